@@ -1,0 +1,32 @@
+"""Covariance functions that PyMC lacks. Each works wherever a PyMC kernel does."""
+
+from pmgp.cov.approximations import HilbertSpace, InducingPoints
+from pmgp.cov.brownian import Brownian, IntegratedBrownian
+from pmgp.cov.composite import Composite, QuasiPeriodic, SpectralMixture
+from pmgp.cov.features import Features, FiniteFeatures, Fourier, Mercer
+from pmgp.cov.function import from_function
+from pmgp.cov.matern import Matern
+from pmgp.cov.oscillator import DampedOscillator
+from pmgp.cov.sobolev import PeriodicSobolev, TruncatedPeriodicSobolev
+from pmgp.cov.validity import KernelCheck, check
+
+__all__ = [
+    "Brownian",
+    "Composite",
+    "DampedOscillator",
+    "Features",
+    "FiniteFeatures",
+    "Fourier",
+    "HilbertSpace",
+    "InducingPoints",
+    "IntegratedBrownian",
+    "KernelCheck",
+    "Matern",
+    "Mercer",
+    "PeriodicSobolev",
+    "QuasiPeriodic",
+    "SpectralMixture",
+    "TruncatedPeriodicSobolev",
+    "check",
+    "from_function",
+]

@@ -1,0 +1,38 @@
+"""Differentiable factors of covariance matrices that may be singular."""
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.gradient import disconnected_grad
+from pytensor.tensor import TensorVariable
+
+from pmgp.cov._arguments import nan_unless
+
+_ROUNDING = 4 * np.finfo(float).eps
+_INVALID = 1e-8
+
+
+def whitener(matrix: TensorVariable) -> TensorVariable:
+    """Give T such that T Tᵀ is a generalised inverse of W, and so W T is a factor of W.
+
+    Cholesky fails on a singular W, and eigenvectors have no gradient at repeated eigenvalues. So
+    the eigenvectors B that span W are held constant, and T = B chol(BᵀWB)⁻ᵀ carries the gradient.
+    T is NaN unless W is finite, symmetric and positive semi-definite.
+    """
+    identity = pt.eye(matrix.shape[0], dtype="float64")
+    finite = pt.all(pt.abs(matrix) < np.inf)
+    matrix = pt.switch(finite, matrix, identity)
+
+    constant = disconnected_grad(matrix)
+    variances = pt.abs(pt.diagonal(constant))
+    scale = pt.sqrt(pt.switch(variances > 0, variances, 1))
+    correlation = constant / scale[:, None] / scale[None, :]
+    eigenvalues, vectors = pt.linalg.eigh(correlation)
+    largest = eigenvalues.max()
+    symmetric = pt.abs(correlation - correlation.T).max() <= _INVALID
+    valid = finite & symmetric & (eigenvalues.min() >= -_INVALID * largest)
+
+    kept = valid & (eigenvalues > _ROUNDING * matrix.shape[0] * largest)
+    span = vectors / scale[:, None] * (kept / pt.sqrt(pt.switch(kept, eigenvalues, 1)))
+    gram = span.T @ matrix @ span + identity * ~kept
+    root = pt.linalg.cholesky((gram + gram.T) / 2)
+    return nan_unless(valid, pt.linalg.solve_triangular(root, span.T, lower=True).T)

@@ -1,0 +1,83 @@
+"""Evaluate small PyTensor graphs without waiting for a compiler."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pytensor
+from pytensor.compile.mode import Mode
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.replace import clone_replace
+from pytensor.graph.traversal import ancestors, graph_inputs
+from pytensor.graph.utils import MissingInputError
+from pytensor.tensor.random.type import RandomType
+
+type Point = Mapping[str, Any] | None
+
+
+def interpret(inputs: Sequence[Variable], outputs: Any) -> Callable[..., Any]:
+    """Turn a graph into a function that runs on NumPy."""
+    function = pytensor.function(
+        list(inputs), outputs, mode=Mode("py", None), on_unused_input="ignore"
+    )
+
+    def quiet(*values: Any) -> Any:
+        # A switch computes both of its branches; callers inspect the result for NaN.
+        with np.errstate(all="ignore"):
+            return function(*values)
+
+    return quiet
+
+
+def fixed_value(tensor: Variable) -> np.ndarray | None:
+    """Give the value of a tensor made of constants alone, or None."""
+    if isinstance(tensor, Constant):
+        return np.asarray(tensor.data)
+    if all(isinstance(leaf, Constant) for leaf in graph_inputs([tensor])):
+        return np.asarray(interpret([], tensor)())
+    return None
+
+
+def known_shape(tensor: Variable) -> tuple[int, ...] | None:
+    """Give a tensor's shape, or None if it depends on an input that has no value."""
+    if None not in tensor.type.shape:
+        return tensor.type.shape
+    try:
+        return tuple(interpret([], tensor.shape)().tolist())
+    except MissingInputError:
+        return None
+
+
+def at_point(
+    outputs: Sequence[Variable], point: Point
+) -> tuple[list[Variable], dict[str, Variable]]:
+    """Put the values in ``point`` in place of the variables with those names.
+
+    Returns the new outputs, and the shared variables that now hold the values.
+    """
+    point = {} if point is None else point
+    if not isinstance(point, Mapping):
+        raise TypeError("point must be a dict from the names of hyperparameters to values.")
+    named = [variable for variable in ancestors(outputs) if variable.name in point]
+    reached = set(ancestors(outputs, blockers=named))
+    replacements = {}
+    for variable in (variable for variable in named if variable in reached):
+        value = np.asarray(point[variable.name], dtype=variable.dtype)
+        if not variable.type.is_valid_value(value):
+            raise ValueError(
+                f"point[{variable.name!r}] has shape {value.shape}, but that variable has shape "
+                f"{variable.type.shape}. Pass one value of it, such as pm.find_MAP returns."
+            )
+        replacements[variable] = pytensor.shared(value, variable.name, shape=variable.type.shape)
+    outputs = clone_replace(list(outputs), replacements)
+    random = {
+        variable.name or "an unnamed variable"
+        for variable in ancestors(outputs)
+        if variable.owner and any(isinstance(i.type, RandomType) for i in variable.owner.inputs)
+    }
+    if random:
+        raise ValueError(
+            f"The kernel depends on random variables with no value: {', '.join(sorted(random))}. "
+            "Pass their values by name in point=, such as pm.find_MAP returns."
+        )
+    return list(outputs), {value.name: value for value in replacements.values()}

@@ -1,0 +1,191 @@
+"""Finite-feature kernels that stand for another kernel, and report their error."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.gp.cov import Covariance, Stationary
+from pytensor.gradient import disconnected_grad
+from pytensor.tensor import TensorVariable
+
+from pmgp.cov._arguments import (
+    active_columns,
+    as_inputs,
+    count,
+    fixed_inputs,
+    nan_unless,
+    parameter,
+    safe_sqrt,
+)
+from pmgp.cov._factor import whitener
+from pmgp.cov._graphs import Point, at_point, fixed_value, interpret
+from pmgp.cov.composite import Composite
+from pmgp.cov.features import FiniteFeatures
+
+_BLOCK_ROWS = 1024
+
+
+def _spectral_density(cov_func: Covariance, omega: np.ndarray) -> TensorVariable | None:
+    """Give a kernel's spectral density, or None. PyMC has several ways to say it has none."""
+    try:
+        density = cov_func.power_spectral_density(pt.constant(omega))
+    except (AttributeError, NotImplementedError, TypeError, ValueError):
+        return None
+    return density if isinstance(density, TensorVariable) and density.ndim == 1 else None
+
+
+class Approximation(FiniteFeatures):
+    """Base of the finite-feature kernels that stand for ``cov_func``."""
+
+    def __init__(self, cov_func: Covariance) -> None:
+        if not isinstance(cov_func, Covariance):
+            raise TypeError(
+                f"cov_func must be a covariance function with an input_dim, not {type(cov_func)}."
+            )
+        super().__init__(cov_func.input_dim, cov_func.active_dims)
+        self.cov_func = cov_func
+        self._stationary = (
+            isinstance(cov_func, Stationary | Composite)
+            or _spectral_density(cov_func, np.ones((1, self.n_dims))) is not None
+        )
+
+    def _exact(self, X: TensorVariable, Xs: TensorVariable) -> TensorVariable:
+        if not self._stationary:
+            return self.cov_func(X, Xs)
+        # PyMC's distances lose accuracy far from zero, and a shift changes nothing else.
+        centre = disconnected_grad(Xs.mean(axis=0))
+        return self.cov_func(X - centre, Xs - centre)
+
+    def approximation_error(self, X: Any, point: Point = None) -> float:
+        """Give the largest error in the covariance over all pairs of rows of ``X``.
+
+        Parameters
+        ----------
+        X : array
+            The inputs at which the kernel will be used. The time grows as their number squared.
+        point : dict, optional
+            Values of the random hyperparameters, by name.
+
+        Returns
+        -------
+        float
+            The largest ``|k_approximate − k|``, divided by the largest variance of ``k``.
+        """
+        X = fixed_inputs(X, self.input_dim)
+        rows, columns = (pt.tensor(dtype="float64", shape=(None, X.shape[1])) for _ in range(2))
+        graphs, _ = at_point([self.features(X), self._exact(rows, columns)], point)
+        features, exact = interpret([], graphs[0])(), interpret([rows, columns], graphs[1])
+        blocks = [slice(start, start + _BLOCK_ROWS) for start in range(0, len(X), _BLOCK_ROWS)]
+        error = variance = 0.0
+        for i, left in enumerate(blocks):
+            for right in blocks[i:]:
+                block = exact(X[left], X[right])
+                error = np.maximum(error, np.abs(features[left] @ features[right].T - block).max())
+                variance = np.maximum(variance, block.max())
+        if not np.isfinite(error):
+            raise ValueError("The kernel is not finite on X. Check the values in point.")
+        return float(error / variance) if error else 0.0
+
+
+class HilbertSpace(Approximation):
+    """A stationary kernel in a sine basis on a box (Solin and Särkkä, 2020).
+
+    ``k(x, x′) = Σⱼ S(ωⱼ) φⱼ(x) φⱼ(x′)``, where S is the spectral density and, in each column,
+    ``φⱼ(x) = √(2/W) sin(ωⱼ (x − lower))``, ``ωⱼ = πj / W`` and ``W = upper − lower``.
+
+    Parameters
+    ----------
+    cov_func : Covariance
+        A kernel with a ``power_spectral_density``.
+    m : int or list of int
+        Number of basis functions for each active column; at most 100,000 in all.
+    domain : pair, or list of pairs
+        ``(lower, upper)`` for each active column. The variance falls to zero at the edges, so
+        leave a few lengthscales beyond the data and the new points. Inputs outside raise, or
+        give NaN if they are symbolic.
+
+    Examples
+    --------
+    >>> import pymc as pm
+    >>> kernel = HilbertSpace(pm.gp.cov.ExpQuad(1, ls=1.0), m=40, domain=(-5, 15))
+    >>> kernel.approximation_error(np.linspace(0, 10, 50)) < 1e-8
+    True
+    """
+
+    def __init__(self, cov_func: Covariance, m: int | Sequence[int], domain: Any) -> None:
+        super().__init__(cov_func)
+        sizes: list = list(m) if isinstance(m, Sequence | np.ndarray) else [m] * self.n_dims
+        self.m = [count("m", size) for size in sizes]
+        if len(self.m) != self.n_dims:
+            raise ValueError(f"m has {len(self.m)} entries. Pass one for each active column.")
+        count("The product of m", math.prod(self.m))
+        edges = fixed_value(parameter("domain", domain, above=-np.inf, max_ndim=2))
+        if edges is None or np.atleast_2d(edges).shape != (self.n_dims, 2):
+            raise ValueError(
+                f"domain must hold one fixed (lower, upper) pair for each of the {self.n_dims} "
+                "active column(s)."
+            )
+        self.domain = np.atleast_2d(edges)
+        self._widths = self.domain[:, 1] - self.domain[:, 0]
+        if np.any(self._widths <= 0):
+            raise ValueError(f"domain is {self.domain.tolist()}. Put each lower edge first.")
+        self._frequencies = np.pi * (np.indices(self.m).reshape(self.n_dims, -1).T + 1)
+        self._frequencies /= self._widths
+        self._density = _spectral_density(cov_func, self._frequencies)
+        if self._density is None:
+            raise ValueError(
+                "cov_func has no spectral density, which HilbertSpace needs. Use a scaled "
+                "stationary kernel or a sum of them on the same columns, or use InducingPoints."
+            )
+
+    def basis(self, X: Any) -> TensorVariable:
+        X = active_columns(self, X)
+        inside = (self.domain[:, 0] <= X) & (self.domain[:, 1] >= X)
+        fixed = fixed_value(inside)
+        if fixed is not None and not fixed.all():
+            raise ValueError(
+                f"Row {np.argwhere(~fixed)[0, 0]} of X is outside the domain "
+                f"{self.domain.tolist()}. Widen it to hold the data and all new points."
+            )
+        offsets = nan_unless(inside, X - self.domain[:, 0])
+        waves = [pt.sin(offsets[:, [i]] * self._frequencies[:, i]) for i in range(self.n_dims)]
+        return pt.mul(np.sqrt(np.prod(2 / self._widths)), *waves)
+
+    def weight_factor(self) -> TensorVariable:
+        return safe_sqrt(self._density)
+
+
+class InducingPoints(Approximation):
+    """A kernel projected on its values at ``Xu``: ``k(x, Xu) k(Xu, Xu)⁻¹ k(Xu, x′)``.
+
+    This is the Nyström, or subset-of-regressors, kernel. Its variance is too small away from
+    ``Xu``. Directions in which ``k(Xu, Xu)`` is zero to rounding are left out; no jitter is added.
+
+    Parameters
+    ----------
+    cov_func : Covariance
+        The kernel to stand for.
+    Xu : array or tensor
+        The m inducing points, with the same columns as ``X``.
+
+    Examples
+    --------
+    >>> import pymc as pm
+    >>> kernel = InducingPoints(pm.gp.cov.ExpQuad(1, ls=1.0), np.linspace(0, 10, 25))
+    >>> kernel.approximation_error(np.linspace(0, 10, 50)) < 1e-5
+    True
+    """
+
+    def __init__(self, cov_func: Covariance, Xu: Any) -> None:
+        super().__init__(cov_func)
+        self.Xu = as_inputs(parameter("Xu", Xu, above=-np.inf, max_ndim=2), self.input_dim, "Xu")
+        if self.Xu.type.shape[0] is not None:
+            count("The number of rows of Xu", self.Xu.type.shape[0], most=10_000)
+
+    def basis(self, X: Any) -> TensorVariable:
+        return self._exact(as_inputs(X, self.input_dim), self.Xu)
+
+    def weight_factor(self) -> TensorVariable:
+        return whitener(self._exact(self.Xu, self.Xu))
