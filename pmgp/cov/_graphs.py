@@ -81,3 +81,9 @@ def at_point(
             "Pass their values by name in point=, such as pm.find_MAP returns."
         )
     return list(outputs), {value.name: value for value in replacements.values()}
+
+
+def evaluate(graph: Variable, point: Point = None) -> np.ndarray:
+    """Give the value of a graph, with its random hyperparameters taken from ``point``."""
+    [graph], _ = at_point([graph], point)
+    return np.asarray(interpret([], graph)(), dtype=float)

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc.gp.cov import Covariance, Stationary
-from pytensor.gradient import disconnected_grad
+from pymc.gp.cov import Covariance
 from pytensor.tensor import TensorVariable
 
 from pmgp.cov._arguments import (
@@ -21,19 +20,10 @@ from pmgp.cov._arguments import (
 )
 from pmgp.cov._factor import whitener
 from pmgp.cov._graphs import Point, at_point, fixed_value, interpret
-from pmgp.cov.composite import Composite
+from pmgp.cov._stationary import centred, spectral_density
 from pmgp.cov.features import FiniteFeatures
 
 _BLOCK_ROWS = 1024
-
-
-def _spectral_density(cov_func: Covariance, omega: np.ndarray) -> TensorVariable | None:
-    """Give a kernel's spectral density, or None. PyMC has several ways to say it has none."""
-    try:
-        density = cov_func.power_spectral_density(pt.constant(omega))
-    except (AttributeError, NotImplementedError, TypeError, ValueError):
-        return None
-    return density if isinstance(density, TensorVariable) and density.ndim == 1 else None
 
 
 class Approximation(FiniteFeatures):
@@ -46,17 +36,6 @@ class Approximation(FiniteFeatures):
             )
         super().__init__(cov_func.input_dim, cov_func.active_dims)
         self.cov_func = cov_func
-        self._stationary = (
-            isinstance(cov_func, Stationary | Composite)
-            or _spectral_density(cov_func, np.ones((1, self.n_dims))) is not None
-        )
-
-    def _exact(self, X: TensorVariable, Xs: TensorVariable) -> TensorVariable:
-        if not self._stationary:
-            return self.cov_func(X, Xs)
-        # PyMC's distances lose accuracy far from zero, and a shift changes nothing else.
-        centre = disconnected_grad(Xs.mean(axis=0))
-        return self.cov_func(X - centre, Xs - centre)
 
     def approximation_error(self, X: Any, point: Point = None) -> float:
         """Give the largest error in the covariance over all pairs of rows of ``X``.
@@ -75,7 +54,7 @@ class Approximation(FiniteFeatures):
         """
         X = fixed_inputs(X, self.input_dim)
         rows, columns = (pt.tensor(dtype="float64", shape=(None, X.shape[1])) for _ in range(2))
-        graphs, _ = at_point([self.features(X), self._exact(rows, columns)], point)
+        graphs, _ = at_point([self.features(X), centred(self.cov_func, rows, columns)], point)
         features, exact = interpret([], graphs[0])(), interpret([rows, columns], graphs[1])
         blocks = [slice(start, start + _BLOCK_ROWS) for start in range(0, len(X), _BLOCK_ROWS)]
         error = variance = 0.0
@@ -133,7 +112,7 @@ class HilbertSpace(Approximation):
             raise ValueError(f"domain is {self.domain.tolist()}. Put each lower edge first.")
         self._frequencies = np.pi * (np.indices(self.m).reshape(self.n_dims, -1).T + 1)
         self._frequencies /= self._widths
-        self._density = _spectral_density(cov_func, self._frequencies)
+        self._density = spectral_density(cov_func, self._frequencies)
         if self._density is None:
             raise ValueError(
                 "cov_func has no spectral density, which HilbertSpace needs. Use a scaled "
@@ -185,7 +164,7 @@ class InducingPoints(Approximation):
             count("The number of rows of Xu", self.Xu.type.shape[0], most=10_000)
 
     def basis(self, X: Any) -> TensorVariable:
-        return self._exact(as_inputs(X, self.input_dim), self.Xu)
+        return centred(self.cov_func, as_inputs(X, self.input_dim), self.Xu)
 
     def weight_factor(self) -> TensorVariable:
-        return whitener(self._exact(self.Xu, self.Xu))
+        return whitener(centred(self.cov_func, self.Xu, self.Xu))

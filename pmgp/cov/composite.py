@@ -129,7 +129,9 @@ class SpectralMixture(Composite):
         return pt.add(*terms)
 
     def diag(self, X: Any) -> TensorVariable:
-        valid = pt.all(self.weights >= 0) & (True if self.nu is None else self.nu > 0)
+        valid = pt.all(self.weights >= 0)
+        if self.nu is not None:
+            valid = valid & (self.nu > 0)
         return nan_unless(valid, self.weights.sum()) * ones_for_rows(self, X)
 
     def power_spectral_density(self, omega: Any) -> TensorVariable:

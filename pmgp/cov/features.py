@@ -107,7 +107,8 @@ class Features(FiniteFeatures):
         width = shape[0] if shape else None
         if names is not None:
             self.names = [] if isinstance(names, str) else [str(name) for name in names]
-            if not self.names or len(set(self.names)) != (width or len(self.names)):
+            distinct = len(set(self.names))
+            if not distinct or distinct != len(self.names) or width not in (None, distinct):
                 raise ValueError(f"names is {names!r}. Pass one distinct name for each weight.")
             width = len(self.names)
         self.phi = phi

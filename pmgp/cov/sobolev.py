@@ -163,6 +163,8 @@ class TruncatedPeriodicSobolev(FiniteFeatures):
         self.alpha = parameter("alpha", alpha, above=0.5)
         self.period = parameter("period", period)
         self.n_terms = count("n_terms", n_terms)
+        # The constant has the same variance as the first pair.
+        self.frequencies = np.r_[1.0, np.repeat(np.arange(1, n_terms + 1), 2)]
         self.names = ["constant", *fourier_names(np.arange(1, n_terms + 1))]
 
     @property
@@ -179,5 +181,4 @@ class TruncatedPeriodicSobolev(FiniteFeatures):
         return pt.concatenate([pt.ones_like(x)[:, None], np.sqrt(2) * waves], axis=1)
 
     def weight_factor(self) -> TensorVariable:
-        frequencies = np.r_[1.0, np.repeat(np.arange(1, self.n_terms + 1), 2)]
-        return nan_unless(self.alpha > 0.5, pt.power(frequencies, -self.alpha))
+        return nan_unless(self.alpha > 0.5, pt.power(self.frequencies, -self.alpha))

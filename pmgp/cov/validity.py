@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 from pymc.gp.cov import BaseCovariance
 
 from pmgp.cov._arguments import fixed_inputs
-from pmgp.cov._graphs import Point, at_point, interpret
+from pmgp.cov._graphs import Point, at_point, evaluate, interpret
 
 _MAX_ROWS = 5000
 _DIAG_TOLERANCE = 1e-5  # the constant under PyMC's square root moves Matern12's diagonal by 1e-6
@@ -92,7 +92,7 @@ def check(
     if len(X) > _MAX_ROWS:
         raise ValueError(f"X has {len(X):,} rows; check takes {_MAX_ROWS:,}. Pass a subset.")
 
-    K = _evaluate(cov_func(X), point)
+    K = evaluate(pt.as_tensor_variable(cov_func(X)), point)
     if K.shape != (len(X), len(X)):
         raise ValueError(f"cov_func returned shape {K.shape}. It must be {(len(X), len(X))}.")
     if not np.isfinite(K).all():
@@ -130,14 +130,9 @@ def check(
     return KernelCheck(problems, skipped, float(eigenvalues[0]), witness)
 
 
-def _evaluate(graph: Any, point: Point) -> np.ndarray:
-    [graph], _ = at_point([pt.as_tensor_variable(graph)], point)
-    return np.asarray(interpret([], graph)(), dtype=float)
-
-
 def _diag_problem(cov_func: BaseCovariance, X: np.ndarray, point: Point, K: np.ndarray) -> str:
     try:
-        diag = _evaluate(cov_func(X, diag=True), point)
+        diag = evaluate(pt.as_tensor_variable(cov_func(X, diag=True)), point)
     except NotImplementedError:
         return "the kernel has no diag method. Predictions need one."
     if diag.shape != (len(X),):
