@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pytensor
+from pymc.pytensorf import resolve_shapes
 from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.replace import clone_replace
@@ -43,7 +44,9 @@ def known_shape(tensor: Variable) -> tuple[int, ...] | None:
     if None not in tensor.type.shape:
         return tensor.type.shape
     try:
-        return tuple(interpret([], tensor.shape)().tolist())
+        # Resolving the shape first avoids drawing from a prior, which may be flat or slow.
+        [shape] = resolve_shapes([tensor.shape])
+        return tuple(interpret([], shape)().tolist())
     except MissingInputError:
         return None
 

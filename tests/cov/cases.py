@@ -22,7 +22,8 @@ FAR = 1.7e9
 
 
 def evaluate(graph):
-    with np.errstate(all="ignore"):
+    # Ops that hold an inner graph compile it in the default mode.
+    with np.errstate(all="ignore"), pytensor.config.change_flags(mode=INTERPRET):
         return pytensor.function([], graph, mode=INTERPRET)()
 
 

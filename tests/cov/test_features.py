@@ -84,3 +84,10 @@ def test_differentiating_a_numpy_map_says_how_to_rewrite_it():
     features = Features(1, lambda X: np.vander(X[:, 0], 3)).features(inputs)
     with pytest.raises(NullTypeGradError, match=r"Write it with pytensor\.tensor"):
         pytensor.grad(features.sum(), inputs)
+
+
+def test_building_a_kernel_draws_nothing_from_its_priors():
+    with pm.Model(coords={"weight": ["a", "b"]}):
+        variances = pm.HalfFlat("variances", dims="weight")
+    K = evaluate_at(Features(2, None, variances)(X), {"variances": [1.0, 2.0]})
+    assert_allclose(K, X * [1, 2] @ X.T)

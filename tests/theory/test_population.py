@@ -23,7 +23,7 @@ def finite_sample(Xnew):
 
 def test_population_gps_match_the_finite_sample_covariances():
     weights, covariance = finite_sample(XNEW)
-    spectrum = theory.periodic_sobolev_spectrum(2, n_terms=5000)
+    spectrum = theory.periodic_sobolev_spectrum(2, n_terms=2500)
     posterior = evaluate(theory.population_posterior(spectrum, 1e-3, 0.1, 200)(XNEW))
     sampling = evaluate(theory.population_sampling(spectrum, 1e-3, 0.1, 200)(XNEW))
     assert_allclose(posterior, covariance, rtol=0, atol=1e-8)
