@@ -2,6 +2,7 @@
 
 from pmgp.cov.approximations import HilbertSpace, InducingPoints
 from pmgp.cov.brownian import Brownian, IntegratedBrownian
+from pmgp.cov.by_group import ByGroup
 from pmgp.cov.composite import Composite, QuasiPeriodic, SpectralMixture
 from pmgp.cov.features import Features, FiniteFeatures, Fourier, Mercer
 from pmgp.cov.function import from_function
@@ -12,6 +13,7 @@ from pmgp.cov.validity import KernelCheck, check
 
 __all__ = [
     "Brownian",
+    "ByGroup",
     "Composite",
     "DampedOscillator",
     "Features",

@@ -1,0 +1,157 @@
+"""Independent copies of a kernel, one for each group."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.gp import cov as stock
+from pytensor.tensor import TensorVariable
+
+from pmgp.cov._arguments import as_tensor, nan_unless, parameter
+
+
+class ByGroup(stock.BaseCovariance):
+    """Independent copies of `cov_func`, one for each value of an input column.
+
+    k(x, x′) = [g = g′] · amplitude[g]² · cov_func(x / ls[g], x′ / ls[g]), with g = x[group_dim].
+
+    Parameters
+    ----------
+    cov_func
+        The kernel within a group. Its `input_dim` counts the group column. `Constant` gives a
+        random intercept, and `WhiteNoise` noise that differs by group.
+    group_dim
+        The column of `X` that holds the groups.
+    amplitude, ls
+        One value for each group, fixed or random. They multiply the sd and the lengthscales
+        (periods too) of `cov_func`.
+    labels
+        The groups in the order of `amplitude` and `ls`. By default: the coordinates of those
+        vectors' dimension, a categorical column's categories, or the sorted labels.
+    input_dim
+        The number of columns of `X`, for a `cov_func` that has none.
+
+    Examples
+    --------
+    >>> import numpy as np, pymc as pm, pmgp
+    >>> within = pm.gp.cov.Matern12(2, ls=1.0, active_dims=[0])
+    >>> X = np.array([[0.0, 0], [1.0, 0], [1.0, 1]])
+    >>> pmgp.cov.ByGroup(within, group_dim=1)(X).eval(mode="FAST_COMPILE")[0].round(2).tolist()
+    [1.0, 0.37, 0.0]
+    """
+
+    cov_func: Any
+    group_dim: int
+    amplitude: Any
+    ls: Any
+    labels: list[Any] | None
+
+    def __new__(cls, cov_func: Any = None, *_: Any, input_dim: int | None = None, **__: Any) -> Any:
+        # PyMC asks every `Covariance` in a sum for the same input_dim, so only a kernel that
+        # knows its own may be one.
+        sized = isinstance(cov_func, stock.Covariance) or input_dim is not None
+        return super().__new__(SizedByGroup if cls is ByGroup and sized else cls)
+
+    def __init__(
+        self,
+        cov_func: stock.BaseCovariance,
+        group_dim: int,
+        *,
+        amplitude: Any = None,
+        ls: Any = None,
+        labels: Sequence[Any] | None = None,
+        input_dim: int | None = None,
+    ) -> None:
+        if not isinstance(cov_func, stock.BaseCovariance):
+            raise TypeError(f"cov_func is {cov_func!r}. Pass a PyMC covariance function.")
+        width = getattr(cov_func, "input_dim", input_dim)
+        if input_dim not in (None, width):
+            raise ValueError(f"input_dim is {input_dim}, but cov_func has {width}. Leave it out.")
+        if not isinstance(group_dim, numbers.Integral) or not 0 <= group_dim < (width or np.inf):
+            raise ValueError(
+                f"group_dim is {group_dim!r}, which is not a column of X. Pass the position of "
+                f"the group column, and count that column in the kernel's input_dim ({width})."
+            )
+        self.cov_func, self.group_dim = cov_func, int(group_dim)
+        self.amplitude = _by_group("amplitude", amplitude, or_equal=True)
+        self.ls = _by_group("ls", ls, or_equal=False)
+        self.labels = None if labels is None else list(labels)
+        if self.labels is not None and len(set(self.labels)) < len(self.labels):
+            raise ValueError("labels names a group twice. Pass each label once.")
+        if width is not None:
+            self.input_dim = width
+            self.active_dims = np.union1d(getattr(cov_func, "active_dims", group_dim), group_dim)
+
+    def _within(self, X: TensorVariable) -> tuple[Any, Any]:
+        """Return the inputs that `cov_func` sees, and each row's amplitude."""
+        groups = X[:, self.group_dim]
+        amplitude = pt.ones_like(groups)
+        if self.amplitude is not None:
+            amplitude = value_of_group(self.amplitude, groups)
+        if self.ls is not None:
+            stretch = value_of_group(self.ls, groups)[:, None]
+            X = (X / stretch)[:, self.group_dim].set(groups)
+        return X, amplitude
+
+    def full(self, X: Any, Xs: Any = None) -> TensorVariable:
+        X = as_tensor("X", X)
+        other = X if Xs is None else as_tensor("Xs", Xs)
+        left, left_amplitude = self._within(X)
+        right, right_amplitude = self._within(other)
+        same = pt.eq(X[:, self.group_dim][:, None], other[:, self.group_dim][None, :])
+        within = self.cov_func(left, None if Xs is None else right)
+        return same * pt.outer(left_amplitude, right_amplitude) * within
+
+    def diag(self, X: Any) -> TensorVariable:
+        X = as_tensor("X", X)
+        inputs, amplitude = self._within(X)
+        return amplitude**2 * self.cov_func(inputs, diag=True)
+
+    def _sized_for(self, other: Any) -> ByGroup:
+        """Return this kernel with an input_dim, unless it or `other` has one."""
+        if isinstance(self, stock.Covariance) or isinstance(other, stock.Covariance):
+            return self
+        return ByGroup(
+            self.cov_func,
+            self.group_dim,
+            amplitude=self.amplitude,
+            ls=self.ls,
+            labels=self.labels,
+            input_dim=1 + max(self.group_dim, getattr(other, "group_dim", 0)),
+        )
+
+    def __add__(self, other: Any) -> Any:
+        return stock.BaseCovariance.__add__(self._sized_for(other), other)
+
+    def __mul__(self, other: Any) -> Any:
+        inner = self.cov_func
+        scalar = not isinstance(other, stock.BaseCovariance) and getattr(other, "ndim", 0) == 0
+        if scalar and type(self) is ByGroup and type(inner) is stock.Constant:
+            scaled = stock.Constant(inner.c * other)
+            return ByGroup(scaled, self.group_dim, amplitude=self.amplitude, labels=self.labels)
+        return stock.BaseCovariance.__mul__(self._sized_for(other), other)
+
+
+class SizedByGroup(ByGroup, stock.Covariance):
+    """What `ByGroup` returns when the number of columns is known."""
+
+
+def value_of_group(values: TensorVariable, groups: TensorVariable) -> TensorVariable:
+    """Return `values[groups]`, with NaN where a group is not a position in `values`."""
+    position = pt.clip(groups, 0, values.shape[0] - 1).astype("int64")
+    return nan_unless(pt.eq(position, groups), values[position])
+
+
+def _by_group(name: str, value: Any, or_equal: bool) -> TensorVariable | None:
+    if value is None:
+        return None
+    vector = parameter(name, value, or_equal=or_equal, max_ndim=1)
+    if vector.ndim != 1:
+        raise ValueError(
+            f"{name} is a scalar. Pass one value for each group, or put a common value in cov_func."
+        )
+    return vector

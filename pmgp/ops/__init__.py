@@ -1,0 +1,1 @@
+"""Numba kernels and PyTensor Ops. Nothing here knows what a covariance function is."""

@@ -1,0 +1,95 @@
+"""Numba functions that compile on first use and are cached on disk."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import numba
+import numpy as np
+
+from pmgp.ops.wide_type import WIDE
+
+# Numba watches only the file that defines a function, and these call across files.
+_SOURCE_DIGEST = hashlib.sha256(
+    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+).hexdigest()
+_COMPILING = threading.RLock()
+_KEPT_ALIVE: list[Any] = []
+
+
+def describe(value: Any) -> Hashable:
+    """Return a cheap, printable stand-in for the Numba type of `value`."""
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind, value.itemsize, value.ndim, value.flags.c_contiguous
+    if isinstance(value, tuple):
+        return tuple([describe(item) for item in value])
+    return type(value).__name__
+
+
+def numba_type(value: Any) -> Any:
+    """Return the Numba type of `value`. Complex storage holds double-double numbers."""
+    if isinstance(value, np.ndarray):
+        if not value.flags.c_contiguous:
+            raise TypeError("Compiled kernels take C-contiguous arrays.")
+        element = WIDE if value.dtype.kind == "c" else numba.from_dtype(value.dtype)
+        return numba.types.Array(element, value.ndim, "C")
+    if isinstance(value, tuple):
+        return numba.types.BaseTuple.from_types([numba_type(item) for item in value], type(value))
+    return numba.typeof(value)
+
+
+def compile_variant(
+    function: Any,
+    arguments: tuple[Any, ...],
+    variant: Hashable,
+    fastmath: tuple[str, ...] = ("contract",),
+    **names: Any,
+) -> Callable[..., Any]:
+    """Compile `function` for these arguments, with `names` added to its globals.
+
+    Each variant has a cache file of its own. Signatures that share a file are numbered in order
+    of arrival, so two processes can leave its index pointing at each other's code.
+    """
+    label = hashlib.sha256(repr((_SOURCE_DIGEST, numba.__version__, variant)).encode())
+    copy = FunctionType(function.__code__, function.__globals__ | names, function.__name__)
+    copy.__qualname__ = f"{function.__name__}_{label.hexdigest()[:20]}"
+    signature = tuple(numba_type(argument) for argument in arguments)
+    # Double-double arithmetic recovers each rounding error, so nothing in it may be fused.
+    flags = False if WIDE.name in str(signature) else set(fastmath)
+    with _COMPILING:
+        dispatcher = numba.njit(
+            cache=True, nogil=True, error_model="numpy", fastmath=flags, _nrt=False
+        )(copy)
+        entry = dispatcher.compile(signature)
+    _KEPT_ALIVE.append(dispatcher)
+    return entry
+
+
+class Compiled:
+    """A function of arrays that allocates nothing and runs without the GIL."""
+
+    def __init__(
+        self, function: Callable[..., Any], fastmath: tuple[str, ...] = ("contract",)
+    ) -> None:
+        self.function = function
+        self.fastmath = fastmath
+        self.__doc__ = function.__doc__
+        self._entries: dict[Hashable, Callable[..., Any]] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        key = describe(arguments)
+        entry = self._entries.get(key)
+        if entry is None:
+            entry = compile_variant(self.function, arguments, key, self.fastmath)
+            self._entries[key] = entry
+        return entry(*arguments)
+
+
+def compiled_sums(function: Callable[..., Any]) -> Compiled:
+    """Compile `function`, and let its sums be reordered so that they vectorise."""
+    return Compiled(function, fastmath=("contract", "reassoc"))

@@ -1,0 +1,136 @@
+"""NumPy arrays of double-double numbers, so that one formula serves both precisions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numba.extending import register_jitable
+
+from pmgp.ops.compiled import Compiled
+from pmgp.ops.wide_type import wide
+
+_BINARY = {np.add: 0, np.subtract: 1, np.multiply: 2, np.divide: 3}
+_UNARY = {np.exp: 0, np.expm1: 1, np.cos: 2, np.sin: 3, np.sqrt: 4}
+_LOG_2 = (0.6931471805599453, 2.3190468138462996e-17)
+_TWO_PI = (6.283185307179586, 2.4492935982947064e-16)
+
+
+class WideArray(np.ndarray):
+    """Complex storage whose real part is the value as a double, and imaginary part the rest.
+
+    Arithmetic, `sum` and a few elementary functions keep 32 digits. Functions that drop the
+    subclass, such as `np.where` and `np.stack`, must not be used: assign into slices.
+    """
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        out = options.pop("out", None)
+        result: np.ndarray
+        if ufunc is np.add and method == "reduce":
+            result = _sum(widen(inputs[0]), options.get("axis"))
+        elif method != "__call__" or options:
+            return NotImplemented
+        elif ufunc is np.negative:
+            result = -1.0 * self
+        elif ufunc in _BINARY or ufunc in _UNARY:
+            result = np.empty(np.broadcast(*inputs).shape, complex).view(WideArray)
+            flat = [np.broadcast_to(widen(each), result.shape).ravel() for each in inputs]
+            if ufunc in _BINARY:
+                _binary(_BINARY[ufunc], *flat, result.reshape(-1))
+            else:
+                _unary(_UNARY[ufunc], *flat, result.reshape(-1))
+        else:
+            return NotImplemented
+        if out is None:
+            return result
+        out[0][...] = result
+        return out[0]
+
+    def __getitem__(self, index: Any) -> Any:
+        # A lone element would come back as a complex scalar, with complex arithmetic.
+        return widen(super().__getitem__(index))
+
+
+def widen(values: Any) -> WideArray:
+    """Return `values` as double-double numbers."""
+    return np.asarray(values, dtype=complex).view(WideArray)
+
+
+def narrow(values: Any) -> np.ndarray:
+    """Return doubles or double-doubles as doubles."""
+    return np.asarray(values).real
+
+
+def dot(a: np.ndarray, b: np.ndarray) -> float:
+    """Return Σ a · b as a double. It avoids BLAS, whose threads chains would fight over."""
+    if a.dtype.kind == "c" or b.dtype.kind == "c":
+        return float(narrow((a * b).sum()))
+    return np.einsum("i,i", a, b)
+
+
+def _sum(values: WideArray, axis: int | None) -> WideArray:
+    lined = values.reshape(-1) if axis is None else np.moveaxis(values, axis, -1)
+    totals = widen(np.zeros(lined.shape[:-1]))
+    _add_rows(np.ascontiguousarray(lined).reshape(totals.size, lined.shape[-1]), totals.reshape(-1))
+    return totals
+
+
+@Compiled
+def _add_rows(values: np.ndarray, totals: np.ndarray) -> None:
+    for i in range(values.shape[0]):
+        for j in range(values.shape[1]):
+            totals[i] += values[i, j]
+
+
+@Compiled
+def _binary(operation: int, a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
+    for i in range(out.size):
+        if operation == 0:
+            out[i] = a[i] + b[i]
+        elif operation == 1:
+            out[i] = a[i] - b[i]
+        elif operation == 2:
+            out[i] = a[i] * b[i]
+        else:
+            out[i] = a[i] / b[i]
+
+
+@register_jitable
+def _exponential(x: Any) -> tuple[Any, Any]:
+    """Return exp(x) and exp(x) − 1: Taylor's series on a small argument, then doubling."""
+    if x.hi < -700.0:
+        return wide(0.0, 0.0), wide(-1.0, 0.0)
+    power = np.rint(x.hi / _LOG_2[0])
+    small = (x - wide(_LOG_2[0], _LOG_2[1]) * power) * 2.0**-6
+    excess = wide(0.0, 0.0)
+    for term in range(11, 0, -1):
+        excess = small * (excess + 1.0) / float(term)
+    for _ in range(6):
+        excess = excess * (excess + 2.0)
+    value = (excess + 1.0) * 2.0**power
+    return value, excess if power == 0.0 else value - 1.0
+
+
+@register_jitable
+def _rotation(x: Any) -> tuple[Any, Any]:
+    """Return cos(x) and sin(x), in the same way."""
+    small = (x - wide(_TWO_PI[0], _TWO_PI[1]) * np.rint(x.hi / _TWO_PI[0])) * 2.0**-6
+    deficit, sine = wide(0.0, 0.0), wide(0.0, 0.0)
+    for term in range(17, 0, -1):
+        deficit, sine = small * sine / float(term), small * (1.0 - deficit) / float(term)
+    for _ in range(6):
+        deficit, sine = 2.0 * sine * sine, 2.0 * sine * (1.0 - deficit)
+    return 1.0 - deficit, sine
+
+
+@Compiled
+def _unary(operation: int, x: np.ndarray, out: np.ndarray) -> None:
+    for i in range(out.size):
+        if operation < 2:
+            out[i] = _exponential(x[i])[operation]
+        elif operation < 4:
+            out[i] = _rotation(x[i])[operation - 2]
+        else:
+            root = wide(math.sqrt(x[i].hi), 0.0)
+            out[i] = (root + x[i] / root) * 0.5 if root.hi > 0.0 else root

@@ -1,0 +1,134 @@
+"""A double-double scalar for Numba: an unevaluated sum of two doubles, good to 32 digits.
+
+The algorithms are the error-free transformations of Dekker (1971) and Knuth.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from numba import types
+from numba.core.typeconv import Conversion
+from numba.extending import (
+    intrinsic,
+    lower_cast,
+    make_attribute_wrapper,
+    models,
+    overload,
+    register_jitable,
+    register_model,
+)
+
+_REAL = (types.Float, types.Integer)
+_EXACT = {"fastmath": False, "error_model": "numpy"}
+
+
+class WideType(types.Type):
+    """The Numba type. Reals convert to it, so one source serves both precisions."""
+
+    def __init__(self) -> None:
+        super().__init__(name="double_double")
+
+    def can_convert_from(self, typingctx: Any, other: Any) -> Any:
+        return Conversion.safe if isinstance(other, _REAL) else None
+
+    def unify(self, typingctx: Any, other: Any) -> Any:
+        return self if isinstance(other, _REAL) else None
+
+
+WIDE = WideType()
+
+
+@register_model(WideType)
+class _WideModel(models.StructModel):
+    def __init__(self, manager: Any, front_type: Any) -> None:
+        super().__init__(manager, front_type, [("hi", types.float64), ("lo", types.float64)])
+
+
+make_attribute_wrapper(WideType, "hi", "hi")
+make_attribute_wrapper(WideType, "lo", "lo")
+
+
+def _pack(context: Any, builder: Any, hi: Any, lo: Any) -> Any:
+    packed = context.get_constant_undef(WIDE)
+    return builder.insert_value(builder.insert_value(packed, hi, 0), lo, 1)
+
+
+@lower_cast(types.Float, WideType)
+@lower_cast(types.Integer, WideType)
+def _widen(context: Any, builder: Any, source: Any, target: Any, value: Any) -> Any:
+    hi = context.cast(builder, value, source, types.float64)
+    return _pack(context, builder, hi, context.get_constant(types.float64, 0.0))
+
+
+@intrinsic
+def wide(typingctx: Any, hi: Any, lo: Any) -> Any:
+    """Return hi + lo."""
+    signature = WIDE(types.float64, types.float64)
+    return signature, lambda context, builder, _, args: _pack(context, builder, *args)
+
+
+@intrinsic
+def _as_wide(typingctx: Any, value: Any) -> Any:
+    return WIDE(WIDE), lambda context, builder, _, args: args[0]
+
+
+@intrinsic
+def _fused(typingctx: Any, a: Any, b: Any, c: Any) -> Any:
+    signature = types.float64(types.float64, types.float64, types.float64)
+    return signature, lambda context, builder, _, args: builder.fma(*args)
+
+
+@register_jitable(**_EXACT)
+def _two_sum(a: float, b: float) -> tuple[float, float]:
+    total = a + b
+    share = total - a
+    return total, (a - (total - share)) + (b - share)
+
+
+@register_jitable(**_EXACT)
+def _normalised(large: float, small: float) -> Any:
+    total = large + small
+    return wide(total, small - (total - large))
+
+
+def _add(left: Any, right: Any) -> Any:
+    a, b = _as_wide(left), _as_wide(right)
+    high, high_error = _two_sum(a.hi, b.hi)
+    low, low_error = _two_sum(a.lo, b.lo)
+    partial = _normalised(high, high_error + low)
+    return _normalised(partial.hi, partial.lo + low_error)
+
+
+def _subtract(left: Any, right: Any) -> Any:
+    b = _as_wide(right)
+    return left + wide(-b.hi, -b.lo)
+
+
+def _multiply(left: Any, right: Any) -> Any:
+    a, b = _as_wide(left), _as_wide(right)
+    product = a.hi * b.hi
+    error = _fused(a.hi, b.hi, -product)
+    return _normalised(product, _fused(a.lo, b.hi, _fused(a.hi, b.lo, error)))
+
+
+def _divide(left: Any, right: Any) -> Any:
+    a, b = _as_wide(left), _as_wide(right)
+    first = a.hi / b.hi
+    return _normalised(first, (a - b * first).hi / b.hi)
+
+
+def _define(implementation: Callable[..., Any], *operators: Callable[..., Any]) -> None:
+    def select(left: Any, right: Any) -> Any:
+        return implementation if WIDE in (left, right) else None
+
+    for each in operators:
+        overload(each, jit_options=_EXACT)(select)
+
+
+_define(_add, operator.add, operator.iadd)
+_define(_subtract, operator.sub, operator.isub)
+_define(_multiply, operator.mul, operator.imul)
+_define(_divide, operator.truediv)

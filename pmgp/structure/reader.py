@@ -1,0 +1,298 @@
+"""Turns a PyMC kernel expression into a `Structure`.
+
+Types are matched exactly: a user's subclass of `Matern32` may compute anything, so it is opaque.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.gp import cov as stock
+from pytensor.tensor import TensorVariable
+
+from pmgp import cov
+from pmgp.cov._arguments import as_tensor
+from pmgp.cov._graphs import fixed_value
+from pmgp.cov.by_group import ByGroup, SizedByGroup
+from pmgp.structure.form import NOISE, Form, Kind, Leaf, Role, Term
+from pmgp.structure.private import factors_of, with_exact_distances
+from pmgp.structure.structure import Grouping, Structure, White, summands_of
+from pmgp.structure.views import ByLabel, Pairs, Rows, View
+
+_MATERN_ORDERS = {stock.Matern12: 1, stock.Exponential: 1, stock.Matern32: 2, stock.Matern52: 3}
+_RADIAL = {
+    stock.ExpQuad: (Kind.EXP_QUAD, ()),
+    stock.Cosine: (Kind.COSINE, ()),
+    stock.RatQuad: (Kind.RAT_QUAD, ("alpha",)),
+    stock.Periodic: (Kind.PERIODIC, ("period",)),
+    cov.Matern: (Kind.BESSEL, ("nu",)),
+}
+_LARGEST_ORDER = 5
+_LARGEST_POWER = 8
+# Past this, multiplying out a product of sums costs more than evaluating it as written.
+_MOST_TERMS = 512
+
+
+@dataclass(frozen=True)
+class _Product:
+    leaves: tuple[Leaf, ...] = ()
+    scales: tuple[TensorVariable, ...] = ()
+    white: bool = False
+
+    def __mul__(self, other: _Product) -> _Product:
+        repeats = [leaf for leaf in other.leaves if leaf.kind is Kind.GROUP and leaf in self.leaves]
+        leaves = (*self.leaves, *(leaf for leaf in other.leaves if leaf not in repeats))
+        return _Product(leaves, (*self.scales, *other.scales), self.white or other.white)
+
+
+type _Sum = list[_Product]
+
+
+def read(cov_func: Any, noise: Any, width: int) -> Structure:
+    """Read the kernel of f and the kernel of the noise, for inputs of `width` columns."""
+    for name, kernel in (("cov_func", cov_func), ("sigma", noise)):
+        expected = getattr(kernel, "input_dim", width)
+        if expected != width:
+            raise ValueError(
+                f"X has {width} column(s), but {name} has input_dim={expected}. Pass one row for "
+                "each observation, set input_dim to the number of columns, and choose among them "
+                "with active_dims."
+            )
+    reader, view = _Reader(), View(tuple(range(width)))
+    summands = summands_of(cov_func)
+    terms: list[Term] = []
+    whites: list[White] = []
+    for place, summand in (*enumerate(summands), (NOISE, noise)):
+        for product in reader.visit(summand, view):
+            scale = reduce(pt.mul, product.scales) if product.scales else as_tensor("scale", 1.0)
+            if product.white:
+                whites.append(White(place, scale, product.leaves))
+            elif fixed_value(scale) != 0:
+                terms.append(Term(len(terms), place, reader.parameter(scale), product.leaves))
+    roles = tuple(_role(recipe) for recipe in reader.recipes)
+    return Structure(
+        Form(tuple(terms), roles),
+        tuple(reader.recipes),
+        tuple(whites),
+        tuple(summands),
+        tuple(reader.groupings),
+        reader.diagonals,
+        reader.finite,
+        width,
+    )
+
+
+def _role(recipe: Any) -> Role:
+    if isinstance(recipe, Pairs):
+        return Role.PAIRS
+    return Role.ROWS if recipe is None or isinstance(recipe, Rows) else Role.PARAMETER
+
+
+def _multiply(sums: Iterable[_Sum]) -> _Sum:
+    return reduce(lambda left, right: [a * b for a in left for b in right], sums, [_Product()])
+
+
+def _scalar(name: str, value: Any) -> TensorVariable | None:
+    tensor = as_tensor(name, value)
+    return tensor.squeeze() if all(tensor.type.broadcastable) else None
+
+
+def _whole_power(value: Any) -> int | None:
+    fixed = fixed_value(as_tensor("power", value))
+    if fixed is None or fixed.size != 1 or fixed.item() not in range(_LARGEST_POWER + 1):
+        return None
+    return int(fixed.item())
+
+
+def _call(function: Callable[..., Any], args: Any, X: Any) -> Any:
+    return function(X, args)
+
+
+def _flat_call(function: Callable[..., Any], args: Any, X: Any) -> Any:
+    return pt.flatten(function(pt.as_tensor(X), args))
+
+
+def _centre(offset: Any, X: Any) -> Any:
+    return as_tensor("X", X) - as_tensor("c", offset)
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.recipes: list[Any] = [None]
+        self.groupings: list[Grouping] = []
+        self.diagonals: dict[Leaf, Any] = {}
+        self.finite: dict[Leaf, Any] = {}
+
+    def parameter(self, recipe: Any) -> int:
+        """Return the slot of `recipe`, which is new unless the same one is there."""
+        for slot, known in enumerate(self.recipes):
+            if known is recipe or (isinstance(recipe, Rows) and recipe == known):
+                return slot
+        self.recipes.append(recipe)
+        return len(self.recipes) - 1
+
+    def visit(self, kernel: Any, view: View) -> _Sum:
+        start = len(self.recipes), len(self.groupings)
+        products = self._known(kernel, view)
+        if products is not None:
+            return products
+        del self.recipes[start[0] :], self.groupings[start[1] :]
+        return self._opaque(kernel, view)
+
+    def _known(self, kernel: Any, view: View) -> _Sum | None:
+        kind = type(kernel)
+        if not isinstance(kernel, stock.BaseCovariance) or kind is stock.Constant:
+            scale = _scalar("cov_func", kernel.c if kind is stock.Constant else kernel)
+            return None if scale is None else [_Product(scales=(scale,))]
+        if kind is stock.WhiteNoise:
+            sd = _scalar("sigma", kernel.sigma)
+            sd = as_tensor("sigma", kernel.sigma).ravel() if sd is None else sd
+            return [_Product(scales=(sd**2,), white=True)]
+        if kind is stock.Add:
+            return [each for factor in factors_of(kernel) for each in self.visit(factor, view)]
+        if kind is stock.Prod:
+            return self._product([self.visit(factor, view) for factor in factors_of(kernel)])
+        if kind is stock.Kron:
+            ends = np.cumsum(kernel.input_dims)
+            views = map(view.select, map(range, ends - kernel.input_dims, ends))
+            return self._product(list(map(self.visit, factors_of(kernel), views)))
+        if kind is stock.Exponentiated:
+            power = _whole_power(kernel.power)
+            return self._product([self.visit(kernel.kernel, view)] * power) if power else None
+        if kind in (cov.SpectralMixture, cov.QuasiPeriodic):
+            return self.visit(kernel.expand(), view)
+        if kind in (ByGroup, SizedByGroup):
+            return self._by_group(kernel, view)
+        if isinstance(kernel, cov.FiniteFeatures) and kind.full is cov.FiniteFeatures.full:
+            columns = view.select(kernel.active_dims).sources
+            return self._features(kernel, Rows(view, kernel.features), columns)
+        if not isinstance(kernel, stock.Covariance):
+            return None
+        return self._on_active_columns(kernel, view)
+
+    def _on_active_columns(self, kernel: Any, whole: View) -> _Sum | None:
+        kind, view = type(kernel), whole.select(kernel.active_dims)
+        if kind in _MATERN_ORDERS or kind in _RADIAL:
+            return self._stationary(kernel, view)
+        if kind is cov.DampedOscillator:
+            view = replace(view, centred=bool(view.stretches))
+            return self._leaf(Kind.OSCILLATOR, kernel, view, [kernel.period, kernel.damping])
+        if kind in (cov.Brownian, cov.IntegratedBrownian):
+            order = 1 if kind is cov.Brownian else 2
+            return self._leaf(Kind.BROWNIAN, kernel, view, [kernel.origin], order, whole)
+        if kind is stock.Coregion and view.plain:
+            self.groupings.append(Grouping(kernel, view.columns[0], {}, (kernel.B,)))
+            return self._leaf(Kind.COREGION, kernel, view, [kernel.B], whole=whole)
+        if kind in (stock.Linear, stock.Polynomial):
+            return self._polynomial(kernel, view)
+        if kind is stock.WarpedInput:
+            return self.visit(kernel.cov_func, view.then(partial(_call, kernel.w, kernel.args)))
+        if kind is stock.ScaledCov:
+            scaling = partial(_flat_call, kernel.scaling_func, kernel.args)
+            factor = self._features(kernel, Rows(view, scaling, "scaling_func"), view.sources)
+            return _multiply([factor, self.visit(kernel.cov_func, view)])
+        return None
+
+    def _product(self, sums: list[_Sum]) -> _Sum | None:
+        return _multiply(sums) if math.prod(map(len, sums)) <= _MOST_TERMS else None
+
+    def _leaf(
+        self,
+        kind: Kind,
+        kernel: Any,
+        view: View,
+        parameters: list[Any],
+        order: int = 0,
+        whole: View | None = None,
+    ) -> _Sum:
+        """Make a leaf. `whole`, the view before slicing, is for one whose diagonal is not 1."""
+        name = type(kernel).__name__
+        slot = 0 if view.plain else self.parameter(Rows(view))
+        slots = tuple(self.parameter(as_tensor(name, each)) for each in parameters)
+        width = len(view.warps[-1] if view.warps else view.columns)  # type: ignore[arg-type]
+        leaf = Leaf(kind, name, view.sources, slot, slots, order, width)
+        if whole is not None:
+            self.diagonals[leaf] = Pairs(whole, kernel)
+        return [_Product((leaf,))]
+
+    def _stationary(self, kernel: Any, view: View) -> _Sum:
+        kind, extras = _RADIAL.get(type(kernel), (Kind.MATERN, ()))
+        order = _MATERN_ORDERS.get(type(kernel), 0)
+        ls = as_tensor("ls", kernel.ls)
+        parameters = [2 * ls if type(kernel) is stock.Exponential else ls]
+        parameters += [as_tensor(name, getattr(kernel, name)) for name in extras]
+        if kind is Kind.BESSEL:
+            nu = fixed_value(parameters[1])
+            if nu is not None and nu.item() + 0.5 in range(1, _LARGEST_ORDER + 1):
+                kind, order, parameters = Kind.MATERN, int(nu.item() + 0.5), parameters[:1]
+        moving = [i for i, column in enumerate(view.columns) if column not in view.groups]
+        if not view.warps and 0 < len(moving) < len(view.columns):
+            # Within a group, the group's own column adds no distance.
+            size = len(view.columns)
+            parameters = [(p.ravel() * np.ones(size))[moving] if p.ndim else p for p in parameters]
+            view = view.select(moving)
+        return self._leaf(
+            kind, kernel, replace(view, centred=bool(view.stretches)), parameters, order
+        )
+
+    def _features(self, kernel: Any, recipe: Rows, columns: tuple[int, ...]) -> _Sum:
+        name = "ByGroup's amplitude" if isinstance(kernel, ByGroup) else type(kernel).__name__
+        leaf = Leaf(Kind.FEATURES, name, columns, self.parameter(recipe))
+        self.diagonals[leaf] = recipe
+        if isinstance(kernel, cov.FiniteFeatures | stock.Linear):
+            self.finite[leaf] = kernel
+        return [_Product((leaf,))]
+
+    def _polynomial(self, kernel: Any, view: View) -> _Sum | None:
+        power, offset = 1, None
+        if type(kernel) is stock.Polynomial:
+            power, offset = _whole_power(kernel.d) or 0, _scalar("offset", kernel.offset)
+            if not power or offset is None:
+                return None
+        [linear] = self._features(kernel, Rows(view, partial(_centre, kernel.c)), view.sources)
+        if offset is None:
+            return [linear]
+        lower = [
+            _Product(
+                linear.leaves * degree, (math.comb(power, degree) * offset ** (power - degree),)
+            )
+            for degree in range(power)
+        ]
+        return [*lower, _Product(linear.leaves * power)]
+
+    def _by_group(self, kernel: ByGroup, view: View) -> _Sum | None:
+        if view.warps:
+            return None
+        [column] = view.select([kernel.group_dim]).columns
+        given = {"amplitude": kernel.amplitude, "ls": kernel.ls}
+        values = {
+            name: ByLabel(vector, pt.constant(np.full(1, np.nan)), column)
+            for name, vector in given.items()
+            if vector is not None
+        }
+        indexed = tuple(each.values for each in values.values())
+        self.groupings.append(Grouping(kernel, column, values, indexed))
+        factors = [[_Product((Leaf(Kind.GROUP, "ByGroup", (column,), width=1),))]]
+        if "amplitude" in values:
+            whole = View(tuple(range(column + 1)))
+            recipe = Rows(whole, values["amplitude"], "amplitude")
+            factors.append(self._features(kernel, recipe, (column,)))
+        stretches = (*view.stretches, values["ls"]) if "ls" in values else view.stretches
+        inner = replace(view, groups=view.groups | {column}, stretches=stretches)
+        return _multiply([*factors, self.visit(kernel.cov_func, inner)])
+
+    def _opaque(self, kernel: Any, view: View) -> _Sum:
+        columns, name = view.sources, type(kernel).__name__
+        if isinstance(kernel, stock.BaseCovariance):
+            recipe = Pairs(view, with_exact_distances(kernel))
+        else:
+            recipe, name = Pairs(view, as_tensor("cov_func", kernel)), "an array"
+        leaf = Leaf(Kind.OPAQUE, name, columns, self.parameter(recipe))
+        self.diagonals[leaf] = recipe
+        return [_Product((leaf,))]
