@@ -1,0 +1,189 @@
+"""Picks the solver: the first in order of preference that applies and is worth its cost."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from pmgp.solvers.dense import DensePlan
+from pmgp.solvers.diagonal import DiagonalPlan
+from pmgp.solvers.features import MOST_HARMONICS, is_finite, width
+from pmgp.solvers.kronecker import KroneckerPlan
+from pmgp.solvers.low_rank import LowRankPlan
+from pmgp.solvers.points import distinct, keys_of
+from pmgp.solvers.seam import Declined, Job, Plan, format_bytes
+from pmgp.solvers.shared import Repeats, SharedPlan
+from pmgp.solvers.state_space import StateSpacePlan
+from pmgp.structure import Kind, Leaf, Term
+from pmgp.structure.form import leaves_of
+
+type Terms = tuple[Term, ...]
+
+# Below this many operations, structure is used even where the dense solver would be quicker.
+_TRIFLING = 2e7
+
+
+@dataclass(frozen=True)
+class Choice:
+    plan: Plan
+    declined: dict[str, str]
+    n: int
+
+    def explain(self) -> str:
+        plan = self.plan
+        detail = f" ({plan.detail})" if plan.detail else ""
+        head = (
+            f"{plan.name} solver{detail}, n = {self.n:,}: about {plan.operations:.1e} operations "
+            f"and {format_bytes(plan.memory)} for each gradient."
+        )
+        return "\n".join(
+            [head, *(f"{name} declined: {why}" for name, why in self.declined.items())]
+        )
+
+
+def choose(terms: Terms, job: Job, requested: str = "auto") -> Choice:
+    """Return the plan to use. Naming a solver that cannot apply raises `Declined`."""
+    n = len(job.points)
+    dense, declined = DensePlan(terms, n), {}
+    if requested != "auto":
+        return Choice(
+            dense if requested == "dense" else _BUILDERS[requested](terms, job, True), {}, n
+        )
+    for name, build in _BUILDERS.items():
+        try:
+            plan = build(terms, job, False)
+            if plan.operations > max(dense.operations, _TRIFLING):
+                raise Declined(f"With {plan.detail}, it costs more than the dense solver.")
+        except Declined as reason:
+            declined[name] = str(reason)
+        else:
+            return Choice(plan, declined, n)
+    return Choice(dense, declined, n)
+
+
+def _check_series(terms: Terms, job: Job) -> None:
+    if any(job.harmonics.get(leaf, 0) > MOST_HARMONICS for leaf in leaves_of(terms)):
+        raise Declined(f"Periodic needs over {MOST_HARMONICS:,} harmonics at this lengthscale.")
+
+
+def _obstacle(own: Terms, inner: Terms, job: Job) -> str:
+    """Return why `own` cannot sit on top of a solver for `inner`, or nothing."""
+    if any(job.points.scale(term) < 0 for term in (*own, *inner)):
+        return "A term has a negative scale."
+    if not job.noise.min() > 0 and not leaves_of(inner, Kind.MATERN, Kind.OSCILLATOR):
+        return "Without noise, the rest of the model has no inverse of its own."
+    return ""
+
+
+def _split_finite(terms: Terms) -> tuple[Terms, Terms]:
+    return tuple(filter(is_finite, terms)), tuple(term for term in terms if not is_finite(term))
+
+
+def _state_space(terms: Terms, job: Job, forced: bool) -> Plan:
+    if not terms:
+        return DiagonalPlan(len(job.points))
+    if leaves_of(terms, Kind.GROUP):
+        raise Declined("ByGroup is the grouped solver's, which runs a state for each group.")
+    plan = StateSpacePlan(terms, job)
+    _check_series(terms, job)
+    finite, rest = _split_finite(terms)
+    if not forced and leaves_of(finite) and not _obstacle(finite, rest, job):
+        names = ", ".join(dict.fromkeys(leaf.name for leaf in leaves_of(finite)))
+        raise Declined(f"{names} has finite rank, which is cheaper outside the state.")
+    return plan
+
+
+def _few_phases(term: Term, job: Job) -> Repeats | None:
+    """Return a Periodic term's distinct phases, if there are fewer of them than features."""
+    with suppress(Declined):
+        if term.of_kind(Kind.PERIODIC):
+            repeats = Repeats(term.leaves, job)
+            features = width(term.leaves, job.points, job.harmonics)
+            if len(repeats.first) <= min(features / 2, len(job.points) / 2):
+                return repeats
+    return None
+
+
+def _low_rank(terms: Terms, job: Job, forced: bool) -> Plan:
+    finite, rest = _split_finite(terms)
+    if not finite:
+        raise Declined("No term has finitely many features.")
+    if reason := _obstacle(finite, rest, job):
+        raise Declined(reason)
+    inner = choose(rest, job)
+    if inner.plan.name == "dense" and not forced:
+        raise Declined("The other terms need the dense solver anyway.")
+    plan, featured = inner.plan, []
+    for term in finite:
+        if (repeats := _few_phases(term, job)) is None:
+            featured.append(term)
+        else:
+            plan = SharedPlan((term,), repeats, plan)
+    _check_series(tuple(featured), job)
+    return LowRankPlan(tuple(featured), plan, job) if featured else plan
+
+
+def _grouped(terms: Terms, job: Job, forced: bool) -> Plan:
+    partitions = dict.fromkeys(
+        leaves
+        for term in terms
+        for leaves in (term.of_kind(Kind.GROUP), term.of_kind(Kind.GROUP)[:1])
+        if leaves
+    )
+    if not partitions:
+        raise Declined("No term is a ByGroup.")
+    plans, reasons = [], []
+    for leaves in partitions:
+        try:
+            plans.append(_grouped_by(leaves, terms, job, forced))
+        except Declined as reason:
+            reasons.append(reason)
+    if not plans:
+        raise reasons[0]
+    return min(plans, key=lambda plan: plan.operations)
+
+
+def _grouped_by(leaves: tuple[Leaf, ...], terms: Terms, job: Job, forced: bool) -> Plan:
+    """Plan blocks by these group columns, with the terms that cross the blocks on top."""
+    points, n = job.points, len(job.points)
+    block_of = distinct(keys_of(points, leaves), n)[0]
+
+    def stays_within(term: Term) -> bool:
+        codes, first = distinct(keys_of(points, term.of_kind(Kind.GROUP)), n)
+        return bool(term.of_kind(Kind.GROUP)) and np.array_equal(block_of[first][codes], block_of)
+
+    within = tuple(filter(stays_within, terms))
+    plan: Plan = DensePlan(within, n, block_of)
+    with suppress(Declined):
+        _check_series(within, job)
+        recursion = StateSpacePlan(within, job)
+        if recursion.operations <= max(plan.operations, _TRIFLING):
+            plan = recursion
+    by_columns: dict[frozenset[int], list[Term]] = {}
+    for term in (term for term in terms if term not in within):
+        columns = frozenset(column for leaf in term.leaves for column in leaf.columns)
+        by_columns.setdefault(columns, []).append(term)
+    for shared in map(tuple, by_columns.values()):
+        if reason := _obstacle(shared, within, job):
+            raise Declined(reason)
+        repeats = Repeats(leaves_of(shared), job)
+        if len(repeats.first) > n / 2 and not forced:
+            raise Declined(
+                f"{shared[0].name} is shared between groups and has {len(repeats.first):,} "
+                "distinct inputs, so no route is linear in the groups. pmgp.cov.HilbertSpace gives "
+                "that term a finite basis, which is an approximation."
+            )
+        plan = SharedPlan(shared, repeats, plan)
+    return plan
+
+
+_BUILDERS: dict[str, Callable[[Terms, Job, bool], Plan]] = {
+    "state_space": _state_space,
+    "low_rank": _low_rank,
+    "grouped": _grouped,
+    "kronecker": lambda terms, job, forced: KroneckerPlan(terms, job),
+}
+SOLVERS = ("auto", "dense", *_BUILDERS)

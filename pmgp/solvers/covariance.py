@@ -1,0 +1,91 @@
+"""Sums of products of leaves on pairs of inputs, and the way back to their parameters."""
+
+from __future__ import annotations
+
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from pmgp.ops.wide import dot
+from pmgp.solvers.derivatives import derivative_covariance
+from pmgp.solvers.leaves import Evaluated, PairList, evaluate
+from pmgp.solvers.points import Gradient, Points
+from pmgp.structure import Leaf, Term
+from pmgp.structure.form import leaves_of
+
+Array = np.ndarray
+
+
+class Covariance:
+    """The kernel on one panel of pairs. Each leaf is evaluated once, however many terms use it."""
+
+    def __init__(
+        self, terms: tuple[Term, ...], left: Points, right: Points, pairs: PairList
+    ) -> None:
+        self.terms, self.points, self.size = terms, right, pairs.size
+        self.leaves: dict[Leaf, Evaluated] = {
+            leaf: evaluate(leaf, left, right, pairs) for leaf in leaves_of(terms)
+        }
+
+    def _product(self, leaves: tuple[Leaf, ...], start: Any) -> Array:
+        return reduce(np.multiply, (self.leaves[leaf][0] for leaf in leaves), start)
+
+    def values(self) -> Array:
+        if len(self.terms) == 1 and self.terms[0].leaves:
+            return self._product(self.terms[0].leaves, self.points.scale(self.terms[0]))
+        total = np.zeros(self.size)
+        for term in self.terms:
+            total += self._product(term.leaves, self.points.scale(term))
+        return total
+
+    def pull(self, adjoint: Array, gradient: Gradient) -> None:
+        by_leaf: dict[Leaf, Array] = {}
+        for term in self.terms:
+            scale, leaves = self.points.scale(term), term.leaves
+            if not leaves:
+                gradient.add(term.scale, adjoint.sum())
+            for place, leaf in enumerate(leaves):
+                others = self._product(leaves[:place] + leaves[place + 1 :], adjoint)
+                if place == 0 and term.scale in gradient.wanted:
+                    gradient.add(term.scale, dot(others, self.leaves[leaf][0]))
+                if not gradient.wanted.isdisjoint((leaf.slot, *leaf.parameters)):
+                    share = scale * others
+                    by_leaf[leaf] = by_leaf[leaf] + share if leaf in by_leaf else share
+        for leaf, share in by_leaf.items():
+            self.leaves[leaf][1](share, gradient)
+
+
+def on_pairs(terms: tuple[Term, ...], left: Points, right: Points, pairs: PairList) -> Array:
+    """Return the covariance of each pair."""
+    flat = np.zeros(pairs.size)
+    for place, panel in pairs.panels if terms and pairs.size else ():
+        if left.orders is None and right.orders is None:
+            flat[place] = Covariance(terms, left, right, panel).values()
+        else:
+            flat[place] = derivative_covariance(terms, left, right, panel)
+    return flat
+
+
+def matrix(terms: tuple[Term, ...], left: Points, right: Points) -> Array:
+    flat = on_pairs(terms, left, right, PairList.all(len(left), len(right)))
+    return flat.reshape(len(left), len(right))
+
+
+def diagonal(terms: tuple[Term, ...], points: Points) -> Array:
+    rows = np.arange(len(points))
+    return on_pairs(terms, points, points, PairList(rows, rows, rows + 1))
+
+
+def prior_spread(terms: tuple[Term, ...], points: Points, spread: str) -> Array:
+    if spread == "none":
+        return np.zeros(())
+    return matrix(terms, points, points) if spread == "full" else diagonal(terms, points)
+
+
+def pull_matrix(
+    terms: tuple[Term, ...], points: Points, adjoint: Array, gradient: Gradient
+) -> None:
+    """Add to `gradient`, given the adjoint of the whole matrix on `points`."""
+    for place, panel in PairList.all(len(points), len(points)).panels:
+        Covariance(terms, points, points, panel).pull(adjoint.reshape(-1)[place], gradient)

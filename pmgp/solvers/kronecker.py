@@ -1,0 +1,186 @@
+"""The solver for one product of kernels on a full grid.
+
+Each axis's matrix is diagonalised, so K⁻¹ = (⊗Q) diag(1/(1 + λ)) (⊗Q)ᵀ, with the noise folded
+into one axis's Q. The gradient is taken in the matrices, never through their eigenvectors, so it
+holds when eigenvalues repeat.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+
+from pmgp.solvers.covariance import matrix, prior_spread, pull_matrix
+from pmgp.solvers.points import Gradient, Points, Target, distinct
+from pmgp.solvers.seam import Declined, Job, Plan, Score, Solver, Spread, explained, like_noise
+from pmgp.solvers.shared import Repeats, check_noise_survives, eigen
+from pmgp.structure import Kind, Leaf, Term
+
+Array = np.ndarray
+
+
+def separate(term: Term) -> list[tuple[Leaf, ...]]:
+    """Return the term's leaves in sets that share no column. An ExpQuad splits by column."""
+    axes: list[tuple[Leaf, ...]] = []
+    for whole in term.leaves:
+        pieces = [whole]
+        if whole.kind is Kind.EXP_QUAD and not whole.slot and whole.width > 1:
+            columns = enumerate(whole.columns)
+            pieces = [replace(whole, columns=(c,), width=1, component=i) for i, c in columns]
+        for leaf in pieces:
+            touching = [a for a in axes if any(set(leaf.columns) & set(b.columns) for b in a)]
+            axes = [axis for axis in axes if axis not in touching] + [(*sum(touching, ()), leaf)]
+    return axes
+
+
+def axis_terms(term: Term, axes: list[tuple[Leaf, ...]]) -> list[tuple[Term]]:
+    """Return a term for each axis. The first keeps the scale."""
+    return [
+        (replace(term, leaves=leaves, scale=-1 if a else term.scale),)
+        for a, leaves in enumerate(axes)
+    ]
+
+
+def on_axis(points: Points, terms: tuple[Term]) -> Points:
+    """Return `points` for one axis: only the axis that holds the column is differentiated."""
+    moves = any(points.column in leaf.columns for leaf in terms[0].leaves)
+    return points if moves or points.orders is None else replace(points, orders=None)
+
+
+def along(matrices: list[Array], grid: Array) -> Array:
+    """Multiply each leading axis of `grid` by its matrix."""
+    for axis, each in enumerate(matrices):
+        grid = np.moveaxis(np.tensordot(each, grid, axes=(1, axis)), 0, axis)
+    return grid
+
+
+class KroneckerPlan(Plan):
+    name = "kronecker"
+
+    def __init__(self, terms: tuple[Term, ...], job: Job) -> None:
+        if len(terms) != 1:
+            raise Declined("It takes one product of kernels, and this is a sum.")
+        self.terms, n, axes = terms, len(job.points), separate(terms[0])
+        if len(axes) < 2:
+            raise Declined(f"{terms[0].name} is not a product of kernels on separate columns.")
+        axes, self.axes = self._merge_scattered(axes, job)
+        self.shape = tuple(len(axis.first) for axis in self.axes)
+        if sum(size > 1 for size in self.shape) < 2 or math.prod(self.shape) != n:
+            raise Declined("The observed rows are not a full grid, with each point once.")
+        self.cell = np.ravel_multi_index([axis.codes for axis in self.axes], self.shape)
+        if len(np.unique(self.cell)) != n:
+            raise Declined("The observed rows are not a full grid, with each point once.")
+        self.axis_terms = axis_terms(terms[0], axes)
+        if not job.noise.min() > 0 or self.noise_axis(job.noise) is None:
+            raise Declined("The noise must be positive, and vary along one axis at most.")
+        self.detail = "a grid of " + " × ".join(f"{size:,}" for size in self.shape)
+        self.operations = sum(12.0 * size**3 + 12.0 * n * size for size in self.shape)
+        self.memory = 8.0 * (8 * n + 6 * sum(size**2 for size in self.shape))
+
+    @staticmethod
+    def _merge_scattered(
+        axes: list[tuple[Leaf, ...]], job: Job
+    ) -> tuple[list[tuple[Leaf, ...]], list[Repeats]]:
+        """Join axes that form no grid with each other, such as the coordinates of stations."""
+        found = [Repeats(axis, job) for axis in axes]
+        for (i, a), (j, b) in itertools.combinations(enumerate(found), 2):
+            both = distinct([a.codes, b.codes], len(a.codes))[1]
+            if len(both) < len(a.first) * len(b.first):
+                rest = [axis for place, axis in enumerate(axes) if place not in (i, j)]
+                return KroneckerPlan._merge_scattered([axes[i] + axes[j], *rest], job)
+        return axes, found
+
+    def noise_axis(self, noise: Array) -> int | None:
+        for place, axis in enumerate(self.axes):
+            if len(noise) == 1 or np.array_equal(noise[axis.first][axis.codes], noise):
+                return place
+        return None
+
+    def fits(self, points: Points, noise: Array) -> bool:
+        return self.noise_axis(noise) is not None and all(axis.hold(points) for axis in self.axes)
+
+    def block_size(self, n: int) -> int:
+        return super().block_size(n // self.shape[0] + sum(self.shape))
+
+    def solver(self, points: Points, noise: Array) -> Kronecker:
+        return Kronecker(self, points, noise)
+
+
+class Kronecker(Solver):
+    def __init__(self, plan: KroneckerPlan, points: Points, noise: Array) -> None:
+        super().__init__(plan, points, noise)
+        self.plan, noisy = plan, plan.noise_axis(noise)
+        self.distinct = [points.take(axis.first) for axis in plan.axes]
+        self.values, self.Q = [], []
+        for place, (terms, rows) in enumerate(zip(plan.axis_terms, self.distinct, strict=True)):
+            variances = np.broadcast_to(noise if place == noisy else 1.0, len(points))
+            scale = variances[plan.axes[place].first][:, None] ** -0.5
+            values, vectors = eigen(scale * matrix(terms, rows, rows) * scale.T)
+            self.values.append(values)
+            self.Q.append(scale * vectors)
+        signal = reduce(np.multiply.outer, self.values)
+        check_noise_survives(signal)
+        self.precision = 1 / (1 + signal)
+        self.log_determinant = float(np.log1p(signal).sum() + np.log(noise).mean() * len(points))
+
+    def _rotate(self, R: Array) -> Array:
+        grid = np.empty_like(R, order="C")
+        grid[self.plan.cell] = R
+        return along([Q.T for Q in self.Q], grid.reshape(*self.plan.shape, R.shape[1]))
+
+    def _rows(self, grid: Array) -> Array:
+        return grid.reshape(len(self.points), -1)[self.plan.cell]
+
+    def whiten(self, R: Array) -> tuple[Array, float]:
+        white = self._rotate(R) * np.sqrt(self.precision)[..., None]
+        return white.reshape(R.shape), self.log_determinant
+
+    def solve(self, R: Array) -> Array:
+        return self._rows(along(self.Q, self._rotate(R) * self.precision[..., None]))
+
+    def precision_diagonal(self) -> Array:
+        return self._rows(along([Q**2 for Q in self.Q], self.precision))[:, 0]
+
+    def score(self, R: Array, copies: float, gradient: Gradient) -> Score:
+        rotated = self._rotate(R)
+        weights = rotated * self.precision[..., None]
+        for axis, Q in enumerate(self.Q):
+            rest = [np.ones(1) if other == axis else v for other, v in enumerate(self.values)]
+            others = reduce(np.multiply.outer, rest)
+            spread = np.moveaxis(weights * np.sqrt(others)[..., None], axis, 0).reshape(len(Q), -1)
+            trace = np.moveaxis(others * self.precision, axis, 0).reshape(len(Q), -1).sum(axis=1)
+            adjoint = 0.5 * Q @ (spread @ spread.T - copies * np.diag(trace)) @ Q.T
+            pull_matrix(self.plan.axis_terms[axis], self.distinct[axis], adjoint, gradient)
+        solved = self._rows(along(self.Q, weights))
+        by_noise = 0.5 * (explained(solved, "diagonal") - copies * self.precision_diagonal())
+        quadratic = (rotated * weights).reshape(R.shape).sum(axis=0)
+        return Score(quadratic, self.log_determinant, -solved, like_noise(by_noise, self.noise))
+
+    def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
+        m, terms = len(target.points), target.among(self.terms)
+        prior = prior_spread(terms, target.points, spread)
+        moved = any(target.points.column in leaf.columns for leaf in self.terms[0].leaves)
+        if not terms or (target.points.order and not moved):
+            return np.zeros((m, R.shape[1])), prior
+        axes = zip(self.plan.axis_terms, self.distinct, self.Q, strict=True)
+        crosses = [matrix(own, on_axis(target.points, own), rows) @ Q for own, rows, Q in axes]
+        weights = self._rotate(R) * self.precision[..., None]
+        means = np.column_stack([_contract(crosses, grid) for grid in np.moveaxis(weights, -1, 0)])
+        if spread == "diagonal":
+            return means, prior - _contract([cross**2 for cross in crosses], self.precision)
+        for index in np.ndindex(self.plan.shape[:-1]) if spread == "full" else ():
+            outer = math.prod(cross[:, [i]] for cross, i in zip(crosses, index, strict=False))
+            prior -= explained(outer * crosses[-1] * np.sqrt(self.precision[index]), spread)
+        return means, prior
+
+
+def _contract(factors: list[Array], grid: Array) -> Array:
+    """Return Σ grid[i, j, …] · factors[0][:, i] · factors[1][:, j] · …."""
+    total = np.tensordot(factors[0], grid, axes=1)
+    for factor in factors[1:]:
+        total = np.einsum("mi,mi...->m...", factor, total)
+    return total

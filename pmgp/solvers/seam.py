@@ -1,0 +1,166 @@
+"""What every solver offers. K is the covariance of the observations, noise included."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+import psutil
+
+from pmgp.errors import TooLargeError
+from pmgp.solvers.covariance import matrix
+from pmgp.solvers.points import Gradient, Points, Target
+from pmgp.structure import Leaf, Term
+
+Array = np.ndarray
+type Spread = Literal["none", "diagonal", "full"]
+
+# Entries in the largest temporary array of any work that goes in blocks.
+BLOCK_ENTRIES = 2**21
+# A squared pivot below this share of its row's variance is rounding error.
+PIVOT_FLOOR = 1e-13
+
+
+class Declined(Exception):
+    """A solver does not apply. The message says why, and what to change."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a solver may look at when it plans."""
+
+    points: Points
+    noise: Array  # (n,), or (1,) for all rows
+    varying: frozenset[int]  # slots that change between evaluations, or that are differentiated
+    repeats: int  # about how many evaluations will follow
+    harmonics: Mapping[Leaf, int]  # where each Periodic's cosine series may be cut
+
+
+class Score(NamedTuple):
+    quadratic: Array  # (k,) the diagonal of RᵀK⁻¹R
+    log_determinant: float
+    by_values: Array  # (n, k) the gradient in R, which is −K⁻¹R
+    by_noise: Array  # shaped like the noise
+
+
+class Plan(ABC):
+    """A solver for one data set, with everything that outlasts the parameter values."""
+
+    name: str
+    terms: tuple[Term, ...]
+    operations: float  # for one gradient
+    memory: float  # bytes
+    detail: str = ""
+    block_of: Array | None = None  # for each row, if K is block diagonal
+    floor = PIVOT_FLOOR
+
+    @abstractmethod
+    def solver(self, points: Points, noise: Array) -> Solver:
+        """Return the solver for these values."""
+
+    def fits(self, points: Points, noise: Array) -> bool:
+        """Whether what the plan found in the values still holds."""
+        return True
+
+    def block_size(self, n: int) -> int:
+        """Return how many new points to predict at once."""
+        return max(BLOCK_ENTRIES // n, 64)
+
+
+class Solver(ABC):
+    """K at fixed values. R is n × k. Any method may raise `NotPositiveDefiniteError`."""
+
+    def __init__(self, plan: Plan, points: Points, noise: Array) -> None:
+        self.terms, self.block_of = plan.terms, plan.block_of
+        self.points, self.noise = points, noise
+
+    @abstractmethod
+    def whiten(self, R: Array) -> tuple[Array, float]:
+        """Return W, linear in R, with WᵀW = RᵀK⁻¹R; and log det K."""
+
+    def evidence(self, R: Array) -> tuple[Array, float]:
+        """Return the diagonal of RᵀK⁻¹R, and log det K."""
+        white, log_determinant = self.whiten(R)
+        return np.einsum("ij,ij->j", white, white), log_determinant
+
+    @abstractmethod
+    def score(self, R: Array, copies: float, gradient: Gradient) -> Score:
+        """Differentiate −(tr RᵀK⁻¹R + copies · log det K)/2, adding to `gradient`."""
+
+    @abstractmethod
+    def solve(self, R: Array) -> Array:
+        """Return K⁻¹R."""
+
+    @abstractmethod
+    def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
+        """Return means (m, k), and variances (m,), their covariance (m, m) or a zero."""
+
+    @abstractmethod
+    def precision_diagonal(self) -> Array:
+        """Return the diagonal of K⁻¹."""
+
+    def precision_blocks(self, groups: list[Array]) -> list[Array]:
+        """Return the block of K⁻¹ for each set of rows."""
+        blocks = []
+        for batch in self._probes(groups):
+            probes = np.zeros((len(self.points), max(start + len(rows) for rows, start in batch)))
+            for rows, start in batch:
+                probes[rows, start + np.arange(len(rows))] = 1.0
+            solved = self.solve(probes)
+            blocks += [solved[rows, start : start + len(rows)] for rows, start in batch]
+        return blocks
+
+    def _probes(self, groups: list[Array]) -> Iterator[list[tuple[Array, int]]]:
+        """Give each group columns of the identity. Independent groups may share theirs."""
+        if self.block_of is not None:
+            touched = np.concatenate([np.unique(self.block_of[rows]) for rows in groups])
+            if len(np.unique(touched)) == len(touched):
+                yield [(rows, 0) for rows in groups]
+                return
+        batch: list[tuple[Array, int]] = []
+        width = 0
+        for rows in groups:
+            if batch and (width + len(rows)) * len(self.points) > BLOCK_ENTRIES:
+                yield batch
+                batch, width = [], 0
+            batch.append((rows, width))
+            width += len(rows)
+        yield batch
+
+    def innovations(self, R: Array) -> tuple[Array, Array]:
+        """Return each row's error (n, k) and variance (n,) given the rows above it."""
+        raise Declined(f"{type(self).__name__} has no one-step form.")
+
+    def sampling_variance(self, target: Target, true_noise: Array) -> Array:
+        """Return the variance of the posterior mean when only the noise is drawn again."""
+        weights = self.solve(matrix(target.among(self.terms), target.points, self.points).T)
+        return np.broadcast_to(true_noise, len(weights)) @ weights**2
+
+
+def explained(rows: Array, spread: Spread) -> Array:
+    """Return rows rowsᵀ, or its diagonal."""
+    if spread == "none":
+        return np.zeros(())
+    return rows @ rows.T if spread == "full" else np.einsum("ij,ij->i", rows, rows)
+
+
+def like_noise(by_row: Array, noise: Array) -> Array:
+    """Return a gradient in each row's noise in the shape of `noise`."""
+    return by_row if len(noise) == len(by_row) else by_row.sum(keepdims=True)
+
+
+def format_bytes(size: float) -> str:
+    if size >= 1e9:
+        return f"{size / 1e9:,.1f} GB"
+    return f"{size / 1e6:.0f} MB" if size >= 1e6 else "under 1 MB"
+
+
+def require_memory(size: float, job: str, way_out: str) -> None:
+    """Refuse a job of `size` bytes that the machine has no room for."""
+    if size > 2**28 and size > (free := psutil.virtual_memory().available):
+        raise TooLargeError(
+            f"{job} needs {format_bytes(size)}, but {format_bytes(free)} is free. {way_out}"
+        )
