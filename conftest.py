@@ -1,0 +1,46 @@
+"""Shared test set-up, and the objects that the docstrings' examples start from."""
+
+import matplotlib
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytest
+from hypothesis import settings
+
+import pmgp
+
+matplotlib.use("Agg")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _example_objects(request):
+    if not isinstance(request.node, pytest.DoctestItem):
+        return
+    X, y = [0, 1, 2.5], [1, -0.5, 0.3]
+    smooth, rough = 0.25 * pm.gp.cov.ExpQuad(1, ls=3.0), pm.gp.cov.Matern32(1, ls=1.0)
+    curve = pm.gp.cov.Matern32(2, ls=1.0, active_dims=[0])
+    line = pmgp.cov.Features(1, None, weight_cov=100.0, names=["slope"])
+    frame = pd.DataFrame({"time": X, "subject": ["a", "b", "a"]})
+    with pm.Model() as model:
+        gp = pmgp.ConjugateGP(cov_func=rough)
+        gp.marginal_likelihood("y", X, y, sigma=pm.HalfNormal("sigma"))
+
+    def posterior(cov_func, X=X):
+        return pmgp.ConjugateGP(cov_func=cov_func).condition(X, y, 0.2)
+
+    request.getfixturevalue("doctest_namespace").update(
+        np=np,
+        pm=pm,
+        pmgp=pmgp,
+        model=model,
+        gp=gp,
+        smooth=smooth,
+        rough=rough,
+        line=line,
+        post=posterior(rough),
+        total=posterior(smooth + rough),
+        fitted=posterior(line),
+        hierarchy=posterior(curve + pmgp.cov.ByGroup(curve, 1), frame),
+    )

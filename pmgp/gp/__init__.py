@@ -1,0 +1,5 @@
+"""The GP that goes in a PyMC model."""
+
+from pmgp.gp.conjugate import ConjugateGP
+
+__all__ = ["ConjugateGP"]

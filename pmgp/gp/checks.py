@@ -1,0 +1,149 @@
+"""Tries a model when it is built, so that faults raise then and not as −inf in the sampler."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from pytensor.graph.basic import Variable
+
+from pmgp.errors import InvalidKernelError, NotPositiveDefiniteError
+from pmgp.gp.evidence import Setting
+from pmgp.posterior.regression import FIRST_SLOT
+from pmgp.solvers import Observations
+from pmgp.solvers.choice import Choice
+from pmgp.solvers.conditioned import jitter_ladder
+from pmgp.solvers.covariance import diagonal
+from pmgp.solvers.seam import require_memory
+from pmgp.solvers.validity import check_semidefinite, check_shapes, check_values
+from pmgp.structure import Role
+from pmgp.structure.graphs import Evaluator, unknowns
+from pmgp.structure.typical import central_values, prior_values
+
+Array = np.ndarray
+
+# The ends of a prior are the second smallest and largest of this many draws: about 1% and 99%.
+_PRIOR_DRAWS = 200
+# Noise above this share of the kernel's variance always lets the covariance factor.
+_AMPLE_NOISE = 1e-9
+
+
+class Trials:
+    """The observations at the initial point, and at the ends of the priors."""
+
+    def __init__(self, graphs: Sequence[Variable], setting: Setting) -> None:
+        self.graphs, self.setting, self.terms = graphs, setting, setting.form.terms
+        self.problem, self.centre = setting.problem(repeats=1), central_values(graphs)
+
+    def value(self, graph: Variable) -> Array:
+        return Evaluator([graph], self.centre)()[0]
+
+    def _at(self, values: dict[Variable, Array]) -> Observations:
+        if opaque := self.setting.form.roles.count(Role.PAIRS):
+            require_room_for_opaque(len(self.value(self.graphs[FIRST_SLOT])), opaque)
+        return Observations.of(self.setting.form, Evaluator(self.graphs, values)())
+
+    @cached_property
+    def central(self) -> Observations:
+        return self._at(self.centre)
+
+    @cached_property
+    def _prior(self) -> dict[Variable, Array]:
+        return prior_values(self.graphs, _PRIOR_DRAWS)
+
+    def extremes(
+        self, slots: Sequence[int], ends: tuple[int, ...] = (1, -2)
+    ) -> Iterator[Observations]:
+        """Yield the observations with each of these parameters at the ends of its prior."""
+        for slot in slots if slots and self._prior else ():
+            graph = self.graphs[FIRST_SLOT + slot]
+            values = Evaluator([graph], drawn=self._prior)
+            order = np.argsort([np.abs(values(draw)[0]).mean() for draw in range(_PRIOR_DRAWS)])
+            for draw in order[list(ends)]:
+                own = {each: self._prior[each][draw] for each in unknowns([graph])}
+                yield self._at(self.centre | own)
+
+    def every(self) -> Iterator[Observations]:
+        """Yield the initial point, a few prior draws, then the ends of each parameter's prior."""
+        yield self.central
+        for draw in range(8 if self._prior else 0):
+            yield self._at({each: draws[draw] for each, draws in self._prior.items()})
+        roles = self.setting.form.roles
+        yield from self.extremes(
+            [s for s in self.setting.random_slots if roles[s] is Role.PARAMETER]
+        )
+
+    def choice_at(self, observations: Observations) -> Choice:
+        check_shapes(self.terms, observations.points)
+        check_values(self.terms, observations.points)
+        batch = self.problem.batches(observations)[0]
+        choice = self.problem.choice(batch.points, batch.noise)
+        check_semidefinite(self.terms, observations.points)
+        # The diagonal meets every input, so it finds a bad output index or an input out of range.
+        diagonal(self.terms, observations.points)
+        return choice
+
+    def choice(self) -> Choice | None:
+        """Return the costliest solver that the priors call for. Raise if no trial is valid."""
+        errors = []
+        for observations in self.every():
+            try:
+                with np.errstate(all="ignore"):
+                    choices = [self.choice_at(observations)]
+            except InvalidKernelError as error:
+                errors.append(error)
+                continue
+            lengths = [leaf.parameters[0] for leaf in self.problem.harmonics(observations.points)]
+            for shortest in self.extremes(
+                [s for s in lengths if s in self.setting.random_slots], (1,)
+            ):
+                try:
+                    choices.append(self.choice_at(shortest))
+                except InvalidKernelError:
+                    continue
+            return max(choices, key=lambda choice: choice.plan.operations)
+        # An improper prior gives no draws, and its initial point alone proves nothing.
+        if len(errors) > 1 or not self.centre:
+            raise errors[0]
+        return None
+
+
+def require_room_for_opaque(n: int, count: int) -> None:
+    require_memory(
+        8.0 * n * n * (1 + 8 * count),
+        f"Evaluating cov_func, which only the dense solver can take, on {n:,} rows",
+        "Use a kernel with structure, such as Matern52 on one input, or approximate this one "
+        "with pmgp.cov.InducingPoints.",
+    )
+
+
+def least_jitter(trials: Trials, first_row: Any = 0) -> float:
+    """Return the relative jitter on the rows from `first_row` on that lets every trial factor."""
+    amount, problem = 0.0, trials.problem
+    for observations in trials.every():
+        rows = np.arange(len(observations.points)) >= first_row
+        try:
+            with np.errstate(all="ignore"):
+                variance = diagonal(trials.terms, observations.points).mean()
+                least = np.nanmin(np.broadcast_to(observations.noise, len(rows))[rows])
+                if least > 1e3 * _AMPLE_NOISE * variance:
+                    break
+                if least <= _AMPLE_NOISE * variance:
+                    ladder = jitter_ladder(trials.choice_at(observations).plan.floor)
+                    while not _factors(problem, observations, amount * variance * rows):
+                        amount = next(each for each in ladder if each > 1.5 * amount)
+        except InvalidKernelError:
+            continue
+    return amount
+
+
+def _factors(problem: Any, observations: Observations, added: Array) -> bool:
+    noise = observations.noise + added if added.any() else observations.noise
+    try:
+        problem.log_evidence(replace(observations, noise=noise))
+    except NotPositiveDefiniteError:
+        return False
+    return True

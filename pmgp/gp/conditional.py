@@ -1,0 +1,191 @@
+"""The law of f, or of new observations, at new inputs given the data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable
+
+from pmgp.errors import JitterWarning, warn
+from pmgp.gp.checks import Trials, least_jitter
+from pmgp.gp.evidence import Evidence, Setting
+from pmgp.gp.marginal import Sampler, stretched
+from pmgp.gp.variable import Law, Tensors, length_of
+from pmgp.posterior.quantity import Quantity, white_at
+from pmgp.posterior.regression import FIRST_SLOT, Regression, mean_at
+from pmgp.solvers import Conditioned, Observations, Points, Target
+from pmgp.structure import NOISE, Form, Kind, Leaf, Role
+from pmgp.structure.graphs import unknowns
+
+Array = np.ndarray
+
+
+def _split(
+    form: Form, arrays: Sequence[Any]
+) -> tuple[list[Any], Any, Any, Any, list[Any], dict[int, Any]]:
+    """Return the data's arrays; the new mean, white variance and prior variance; slots; crosses."""
+    count, rest = len(form.roles), iter(arrays)
+    data = [next(rest) for _ in range(FIRST_SLOT + count)]
+    mean, white, variance = next(rest), next(rest), next(rest)
+    pairs = list(enumerate(form.roles))
+    slots = [data[FIRST_SLOT + s] if role is Role.PARAMETER else next(rest) for s, role in pairs]
+    return (
+        data,
+        mean,
+        white,
+        variance,
+        slots,
+        {s: next(rest) for s, role in pairs if role is Role.PAIRS},
+    )
+
+
+class ConditionalDraws(Sampler):
+    """Pathwise draws at the new inputs, or with a count of −1 their mean."""
+
+    __props__ = ("setting", "selection")
+
+    def __init__(self, setting: Setting, selection: tuple[int, ...]) -> None:
+        self.setting, self.selection = setting, selection
+
+    def compute(self, *arrays: Array) -> Sequence[Array]:
+        form, count, seed = self.setting.form, int(arrays[0]), int(arrays[1])
+        data, mean, white, _, slots, crosses = _split(form, arrays[2:])
+        new, selection = Points(slots, form.roles, crosses=crosses), frozenset(self.selection)
+        if len(white) not in (1, len(new)):
+            raise ValueError(f"Xnew has {len(new)} rows but sigma_new has {len(white)} values.")
+        with np.errstate(all="ignore"):
+            conditioned = Conditioned(self.problem, Observations.of(form, data))
+            if count < 0:
+                values = conditioned.predict(Target(new, selection), "none")[0][None]
+            else:
+                rng = np.random.default_rng(seed)
+                values = conditioned.draw(new, [selection], [(white, [0])], count, rng)[0]
+        if relative := conditioned.jitter[0]:
+            warn(
+                f"Jitter of {relative:.0e} of the kernel's variance was added to factor.",
+                JitterWarning,
+            )
+        return [np.ascontiguousarray(values + mean)]
+
+
+@dataclass(frozen=True, eq=False)
+class ConditionalLaw(Law):
+    """Its parameters are what `_split` takes apart."""
+
+    name: str
+    setting: Setting
+    selection: tuple[int, ...]
+    replicated: bool
+    jitter: float | None  # what the user asked to add at the new inputs
+    original: Tensors  # the parameters as the model has them
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        regression: Regression,
+        quantity: Quantity,
+        Xnew: Any,
+        sd: Any,
+        jitter: float | None,
+    ) -> ConditionalLaw:
+        structure, form = regression.structure, regression.structure.form
+        own = quantity.summands - ({NOISE} if sd is not None else set())
+        whites = [white_at(regression, Xnew, each) for each in sorted(own)]
+        white = sum(whites, pt.constant(np.zeros(1)) if sd is None else sd**2)
+        slots = structure.slots(Xnew, regression.X)
+        parameters = [
+            *regression.graphs,
+            mean_at(quantity.means, Xnew),
+            white,
+            structure.mean_variance(regression.X),
+            *(
+                each
+                for each, role in zip(slots, form.roles, strict=True)
+                if role is not Role.PARAMETER
+            ),
+            *structure.crosses(regression.X, Xnew).values(),
+        ]
+        random = {
+            *regression.random_slots,
+            *(s for s, each in enumerate(slots) if unknowns([each])),
+        }
+        setting = Setting(form, regression.solver, tuple(sorted(random)))
+        selection = tuple(sorted(quantity.selection(structure)))
+        return cls(name, setting, selection, regression.y.ndim == 2, jitter, parameters)
+
+    def shape(self, parameters: Tensors) -> tuple[Any, Any]:
+        data, *_, slots, _ = _split(self.setting.form, parameters)
+        return data[0].shape[0] if self.replicated else 1, length_of(slots[0])
+
+    def centre(self, parameters: Tensors) -> TensorVariable:
+        return self.draws(parameters, -1, pt.constant(0))[0]
+
+    def draws(self, parameters: Tensors, count: Any, seed: TensorVariable) -> TensorVariable:
+        return ConditionalDraws(self.setting, self.selection)(count, seed, *parameters)
+
+    def log_density(self, parameters: Tensors, rows: TensorVariable) -> TensorVariable:
+        # log p(new | y) = log p(y, new) − log p(y), and both are evidences.
+        joint = Evidence(self._joint_setting)(*self._joint(parameters, rows, self._relative_jitter))
+        data = Evidence(self.setting)(*_split(self.setting.form, parameters)[0])
+        data = stretched(data, (rows.shape[0],)) if self.replicated else data[0]
+        return pt.switch(pt.isinf(data), -np.inf, joint - data)
+
+    @cached_property
+    def _joint_setting(self) -> Setting:
+        """Return the setting for the data and the new inputs as one data set.
+
+        A term that is not predicted is multiplied by a feature that is 0 at the new inputs.
+        """
+        form = self.setting.form
+        mask = Leaf(Kind.FEATURES, "the data's rows", (), len(form.roles))
+        terms = [
+            t if t.index in self.selection else replace(t, leaves=(*t.leaves, mask))
+            for t in form.terms
+        ]
+        joint = Form(tuple(terms), (*form.roles, Role.ROWS))
+        solver = "dense" if self.setting.solver == "dense" else "auto"
+        return Setting(joint, solver, self.setting.random_slots, merge_repeats=False)
+
+    def _joint(self, parameters: Tensors, rows: TensorVariable, relative: float) -> list[Any]:
+        form = self.setting.form
+        data, new_mean, white, variance, new_slots, crosses = _split(form, parameters)
+        y, mean, noise, scale_prior, *slots = data
+        k, n, m = rows.shape[0], y.shape[1], rows.shape[1]
+        for slot, role in enumerate(form.roles):
+            if role is Role.ROWS:
+                slots[slot] = pt.concatenate([slots[slot], new_slots[slot]])
+            elif role is Role.PAIRS:
+                blocks = [slots[slot], crosses[slot].T], [crosses[slot], new_slots[slot]]
+                slots[slot] = pt.concatenate([pt.concatenate(each, axis=1) for each in blocks])
+        white = white + (self.jitter or 0.0) + relative * variance
+        return [
+            pt.concatenate([stretched(y, (k,)), rows], axis=1),
+            pt.concatenate([stretched(mean, (k, n)), stretched(new_mean, (k, m))], axis=1),
+            pt.concatenate([stretched(noise, (n,)), stretched(white, (m,))]),
+            scale_prior,
+            *slots,
+            pt.concatenate([pt.ones((n, 1)), pt.zeros((m, 1))]),
+        ]
+
+    @cached_property
+    def _relative_jitter(self) -> float:
+        """Return what the density needs at the new inputs. Draws need none, so it is found late."""
+        if self.jitter is not None:
+            return 0.0
+        rows = pt.zeros(self.shape(self.original))
+        trials = Trials(self._joint(self.original, rows, 0.0), self._joint_setting)
+        amount = least_jitter(trials, first_row=trials.value(self.original[0].shape[1]))
+        if amount:
+            warn(
+                f"The density of {self.name!r} needs jitter of {amount:.0e} of the kernel's "
+                "variance, since the new inputs are so close. Its forward draws have none. Add "
+                "gp.conditional after pm.sample, or pass jitter= to choose the amount.",
+                JitterWarning,
+            )
+        return amount

@@ -1,0 +1,404 @@
+"""`ConjugateGP`, the drop-in for `pm.gp.Marginal`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pymc as pm
+from pymc.gp.cov import BaseCovariance, Constant
+from pymc.gp.mean import Zero
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Variable
+from pytensor.tensor import TensorVariable
+
+from pmgp.errors import JitterWarning, warn
+from pmgp.gp import data
+from pmgp.gp.checks import Trials, least_jitter, require_room_for_opaque
+from pmgp.gp.conditional import ConditionalLaw
+from pmgp.gp.data import Arguments
+from pmgp.gp.evidence import Setting
+from pmgp.gp.marginal import MarginalLaw
+from pmgp.gp.variable import GaussianProcess
+from pmgp.posterior import Posterior, levels, summands
+from pmgp.posterior.fit import Fit
+from pmgp.posterior.new_points import NewNoise
+from pmgp.posterior.quantity import Quantity, new_noise
+from pmgp.posterior.regression import Regression
+from pmgp.posterior.source import is_trace, read_source
+from pmgp.posterior.summaries import Query
+from pmgp.solvers.choice import SOLVERS
+from pmgp.structure import NOISE
+from pmgp.structure.graphs import sources, unknowns
+
+_NO_MEAN, _NO_KERNEL = Zero(), Constant(0.0)
+_GIVEN_KEYS = ("gp", "X", "y", "sigma")
+
+
+def _setting(regression: Regression) -> Setting:
+    return Setting(regression.structure.form, regression.solver, regression.random_slots)
+
+
+def _fitted(regression: Regression, source: Any, also: tuple[Any, ...] = ()) -> Fit:
+    if opaque := len(regression.structure.opaque_slots):
+        X = regression.X
+        require_room_for_opaque(len(data.typical(X) if isinstance(X, Variable) else X), opaque)
+    tensors = [each for each in also if isinstance(each, Variable)]
+    fit = Fit(regression, read_source(regression, source, tensors))
+    fit.check()
+    return fit
+
+
+class ConjugateGP(pm.gp.Marginal):
+    """A Gaussian process with Gaussian noise, integrated out by the cheapest exact solver.
+
+    It takes the place of `pm.gp.Marginal`, and adds `posterior`, `condition` and `explain`.
+
+    Parameters
+    ----------
+    mean_func, cov_func
+        Any PyMC mean function and covariance function.
+    solver
+        "auto", or one of "dense", "state_space", "low_rank", "grouped" and "kronecker". Naming
+        one that cannot apply raises an error with its reason.
+    time_unit
+        The unit that dates and durations in `X` are counted in, such as "D". Dates count from
+        1970. It may also be passed with the data.
+
+    Examples
+    --------
+    >>> import pymc as pm, pmgp
+    >>> with pm.Model():
+    ...     ell = pm.InverseGamma("ell", 5, 5)
+    ...     gp = pmgp.ConjugateGP(cov_func=pm.gp.cov.Matern32(1, ls=ell))
+    ...     y = gp.marginal_likelihood("y", X=[0, 1, 2.5], y=[1, -0.5, 0.3], sigma=0.2)
+    >>> gp.posterior({"ell": 1.0}).solver
+    'state_space'
+    """
+
+    def __init__(
+        self,
+        *,
+        mean_func: Any = _NO_MEAN,
+        cov_func: Any = _NO_KERNEL,
+        solver: str = "auto",
+        time_unit: Any = None,
+    ) -> None:
+        if solver not in SOLVERS:
+            raise ValueError(f"solver is {solver!r}. Pass one of {', '.join(map(repr, SOLVERS))}.")
+        if not isinstance(cov_func, BaseCovariance):
+            raise TypeError(
+                f"cov_func is {cov_func!r}. Pass a PyMC covariance function; "
+                "pmgp.cov.from_function makes one from a plain function."
+            )
+        if not callable(mean_func):
+            raise TypeError(f"mean_func is {mean_func!r}. Pass one such as pm.gp.mean.Constant(c).")
+        super().__init__(mean_func=mean_func, cov_func=cov_func)
+        self.solver, self.time_unit = solver, time_unit
+        self._arguments: Arguments | None = None
+        self._regression: Regression | None = None
+
+    def __add__(self, other: Any) -> ConjugateGP:
+        if not isinstance(other, ConjugateGP):
+            raise TypeError(
+                f"Cannot add {type(other).__name__} to ConjugateGP. Make both ConjugateGPs."
+            )
+        options: dict[str, Any] = {}
+        for name, default in (("solver", "auto"), ("time_unit", None)):
+            values = {getattr(self, name), getattr(other, name)} - {default}
+            if len(values) > 1:
+                raise ValueError(
+                    f"The two GPs have different values of {name}. Give them the same."
+                )
+            options[name] = values.pop() if values else default
+        mean_func, cov_func = self.mean_func + other.mean_func, self.cov_func + other.cov_func
+        return type(self)(mean_func=mean_func, cov_func=cov_func, **options)
+
+    def marginal_likelihood(
+        self,
+        name: str,
+        X: Any,
+        y: Any,
+        sigma: Any,
+        jitter: float | None = None,
+        is_observed: bool = True,
+        *,
+        time_unit: Any = None,
+        scale_prior: Any = None,
+        **kwargs: Any,
+    ) -> TensorVariable:
+        """Add the observations to the model, with f integrated out.
+
+        Parameters
+        ----------
+        name
+            The random variable's name.
+        X
+            The inputs, one row for each observation: an array, a list, a pandas or xarray object,
+            `pm.Data`, or a tensor that may be random.
+        y
+            The observations, with NaN where one is missing. A shape of (k, n) is k replicates.
+        sigma
+            The noise: one sd, one for each row, or a covariance function.
+        jitter
+            A variance to add to the noise. By default none is added, unless the noise is a
+            constant too small for the covariance to factor. A warning then gives the amount.
+        is_observed
+            As in PyMC, False makes a free variable.
+        time_unit
+            The unit for dates and durations in `X`.
+        scale_prior
+            `(alpha, beta)` of an inverse-gamma prior on an unknown factor of the whole covariance,
+            noise included. It is integrated out, so the evidence and the posterior are Student-t.
+        **kwargs
+            Passed on to PyMC, such as `dims`.
+
+        Examples
+        --------
+        >>> with pm.Model() as model:
+        ...     gp = pmgp.ConjugateGP(cov_func=pm.gp.cov.Matern32(1, ls=1.0))
+        ...     y = gp.marginal_likelihood("y", X=[0, 1], y=[1, -0.5], sigma=pm.HalfNormal("sigma"))
+        >>> model.observed_RVs
+        [y]
+        """
+        if self._regression is not None:
+            raise ValueError(
+                f"This GP already has the likelihood {self._regression.name!r}. Make another "
+                "ConjugateGP for other data, or hold X and y in pm.Data to change them."
+            )
+        model = pm.modelcontext(None)
+        arguments = Arguments(X, y, sigma, jitter, time_unit or self.time_unit, scale_prior)
+        regression = self._tried(data.build(self, arguments), jitter)
+        observed, mean, *rest = regression.graphs
+        if is_observed:
+            kwargs["observed"] = regression.y
+        if regression.y.ndim == 2 and not {"shape", "size", "dims"} & set(kwargs):
+            kwargs["size"] = observed.shape[:1]
+        law = MarginalLaw(_setting(regression), regression.y.ndim == 2)
+        variable = GaussianProcess(name, [mean, *rest], law, **kwargs)
+        shared = [each for each in sources(regression.graphs) if isinstance(each, SharedVariable)]
+        originals = {each: each.get_value(borrow=True) for each in shared}
+        self._regression = regression.placed(variable.name, model, originals)
+        self._arguments = arguments
+        self.X, self.y, self.sigma = X, y, data.noise_kernel(sigma)
+        return variable
+
+    @staticmethod
+    def _tried(regression: Regression, jitter: float | None) -> Regression:
+        """Return the regression, with jitter if its noise is a constant that is too small."""
+        trials = Trials(regression.graphs, _setting(regression))
+        trials.choice()
+        if jitter is not None or unknowns([regression.graphs[2]]):
+            return regression
+        if amount := least_jitter(trials):
+            warn(
+                f"The covariance does not factor with this little noise, so jitter of {amount:.0e} "
+                "of the kernel's variance is added in every evaluation. Pass a larger sigma, or "
+                "jitter=, to choose the amount.",
+                JitterWarning,
+            )
+            return replace(regression, relative_jitter=amount)
+        return regression
+
+    def _own(self) -> Regression:
+        if self._regression is None:
+            raise ValueError(
+                "This GP has no data. Call marginal_likelihood first. For one summand, use the "
+                'sum: total.posterior(idata).component(gp), or given={"gp": total}.'
+            )
+        return self._regression
+
+    def _given(
+        self, given: Mapping[str, Any] | None, jitter: float | None
+    ) -> tuple[Regression, Quantity]:
+        """Return the regression to condition through, and this GP's part of it."""
+        given = dict(given or {})
+        if unknown := sorted(set(given) - set(_GIVEN_KEYS)):
+            raise ValueError(f"given has the key(s) {unknown}. Use only {list(_GIVEN_KEYS)}.")
+        total = given.pop("gp", self)
+        if not isinstance(total, ConjugateGP):
+            raise TypeError(
+                f'given["gp"] is a {type(total).__name__}. Pass the sum of ConjugateGPs.'
+            )
+        holder = self if self._arguments is not None else total
+        changes = given if data.check_jitter(jitter) is None else given | {"jitter": jitter}
+        if holder is total and not changes:
+            regression = total._own()
+        elif holder._arguments is not None:
+            arguments = replace(holder._arguments, **changes)
+            regression = replace(
+                data.build(total, arguments, "y" in given), model=holder._own().model
+            )
+        elif missing := [key for key in _GIVEN_KEYS[1:] if key not in given]:
+            raise ValueError(
+                f"This GP has no data, and given lacks {missing}. Call marginal_likelihood first, "
+                'or for one summand pass given={"gp": total}.'
+            )
+        else:
+            regression = data.build(total, Arguments(**changes, time_unit=total.time_unit))
+        whole = summands.whole(regression)
+        return regression, whole if total is self else summands.component(
+            regression, whole, self, "This GP"
+        )
+
+    def conditional(
+        self,
+        name: str,
+        Xnew: Any,
+        pred_noise: bool = False,
+        given: Mapping[str, Any] | None = None,
+        jitter: float | None = None,
+        *,
+        sigma_new: Any = None,
+        **kwargs: Any,
+    ) -> TensorVariable:
+        """Add f at new inputs, given the data, to the model. Its draws are pathwise.
+
+        Parameters
+        ----------
+        name, Xnew
+            The random variable's name, and its inputs.
+        pred_noise, sigma_new
+            Whether to add the noise; and its sd at the new inputs, if `sigma` goes by row.
+        given
+            Any of "X", "y" and "sigma" to use in place of the likelihood's, and "gp": the sum that
+            this GP is a part of.
+        jitter
+            A variance to add to the noise, and in the log density to the new inputs too.
+        **kwargs
+            Passed on to PyMC, such as `dims`.
+
+        Examples
+        --------
+        >>> with model:
+        ...     f = gp.conditional("f", [0.5, 3])
+        >>> f.type.shape
+        (2,)
+        """
+        regression, quantity = self._given(given, jitter)
+        sd = new_noise(regression.structure, pred_noise, sigma_new, "pred_noise")
+        Xnew = data.new_inputs(regression, Xnew, sd)
+        if pred_noise:
+            quantity = replace(quantity, summands=quantity.summands | {NOISE})
+        law = ConditionalLaw.of(
+            name, regression, quantity, Xnew, sd, 0.0 if pred_noise and jitter else jitter
+        )
+        if given:
+            Trials(regression.graphs, _setting(regression)).choice()
+        return GaussianProcess(name, law.original, law, **kwargs)
+
+    def predict(
+        self,
+        Xnew: Any,
+        point: Mapping[str, Any] | None = None,
+        diag: bool = False,
+        pred_noise: bool = False,
+        given: Mapping[str, Any] | None = None,
+        jitter: float | None = None,
+        model: Any = None,
+        *,
+        sigma_new: Any = None,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the mean and the covariance at one `point`, or with `diag` the variances.
+
+        The other arguments are those of `conditional`. `model` is accepted, and not needed.
+
+        Examples
+        --------
+        >>> mean, variance = gp.predict([0.5, 3], point={"sigma": 0.2}, diag=True)
+        >>> mean.shape, variance.shape
+        ((2,), (2,))
+        """
+        if is_trace(point):
+            raise TypeError(
+                "point is a whole trace, and predict takes one set of values. Use "
+                "gp.posterior(idata).predict(Xnew) to predict over all the draws."
+            )
+        regression, quantity = self._given(given, jitter)
+        sd = new_noise(regression.structure, pred_noise, sigma_new, "pred_noise")
+        if pred_noise:
+            quantity = replace(quantity, summands=quantity.summands | {NOISE})
+        fit = _fitted(regression, point, (Xnew, sd))
+        X = levels.encode(fit, [quantity], Xnew).values
+        query = Query(fit, [quantity], X, None if sd is None else NewNoise(fit, sd, len(X)))
+        mean, spread = query.moments() if diag else query.covariance()
+        spread = spread**2 if diag else spread
+        # PyMC returns one covariance for all replicates, as they share it unless their gaps differ.
+        return mean if regression.y.ndim == 2 else mean[0], spread[0] if np.all(
+            spread == spread[0]
+        ) else spread
+
+    def posterior(self, source: Any = None) -> Posterior:
+        """Return the closed-form posterior of f.
+
+        Parameters
+        ----------
+        source
+            The result of `pm.sample`, a point such as `pm.find_MAP` returns, or nothing if no
+            hyperparameter is random. Draws come with the data that they were fitted to, whatever
+            `pm.set_data` has done since. A point takes the data as they stand.
+
+        Examples
+        --------
+        >>> gp.posterior({"sigma": 0.2})
+        <Posterior: 3 rows, state_space solver, hyperparameters: fixed>
+        """
+        regression = self._own()
+        return Posterior(_fitted(regression, source), summands.whole(regression))
+
+    def condition(
+        self,
+        X: Any,
+        y: Any,
+        sigma: Any,
+        *,
+        jitter: float | None = None,
+        time_unit: Any = None,
+        scale_prior: Any = None,
+    ) -> Posterior:
+        """Return the posterior for fixed hyperparameters, with no model and no graph compile.
+
+        The arguments are those of `marginal_likelihood`. `sigma=0` interpolates.
+
+        Examples
+        --------
+        >>> fixed = pmgp.ConjugateGP(cov_func=pm.gp.cov.Matern32(1, ls=1.0))
+        >>> fixed.condition([0, 1], [1, -0.5], sigma=0).predict([1])["mean"].round(9).item()
+        -0.5
+        """
+        regression = data.build(
+            self, Arguments(X, y, sigma, jitter, time_unit or self.time_unit, scale_prior)
+        )
+        return Posterior(_fitted(regression, None), summands.whole(regression))
+
+    def explain(self, X: Any = None) -> str:
+        """Say which solver runs, what it costs, and why each faster one declined.
+
+        It is about the likelihood's data, or about the inputs `X` with some noise. With neither,
+        it is about 1,000 scattered inputs. A random `Periodic` lengthscale is taken at the low end
+        of its prior.
+
+        Examples
+        --------
+        >>> print(pmgp.ConjugateGP(cov_func=pm.gp.cov.Matern32(1, ls=1.0)).explain([0, 1, 2]))
+        state_space solver (a state of size 2), n = 3: about 7.8e+02 operations and ... gradient.
+        """
+        regression, note = self._regression, ""
+        if X is not None or regression is None:
+            if X is None:
+                X, note = (
+                    data.made_up_inputs(self.cov_func),
+                    "\nThis is for made-up inputs: pass X for yours.",
+                )
+            rows = len(data.typical(X) if isinstance(X, Variable) else X)
+            regression = data.build(
+                self, Arguments(X, np.zeros(rows), 1.0, time_unit=self.time_unit)
+            )
+        choice = Trials(regression.graphs, _setting(regression)).choice()
+        if choice is None:
+            raise ValueError(
+                "The kernel is not valid at the initial point. Give its priors an initval."
+            )
+        return choice.explain() + note

@@ -1,0 +1,95 @@
+"""The law of the observations, with f integrated out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Apply
+from pytensor.tensor import TensorVariable
+
+from pmgp.gp.evidence import Evidence, Setting
+from pmgp.gp.variable import Law, Tensors, length_of
+from pmgp.ops.host import HostOp
+from pmgp.solvers import Points, Problem
+from pmgp.solvers.validity import check_shapes, check_values
+
+Array = np.ndarray
+
+# About how many draws predictive sampling asks for.
+_PREDICTIVE_CALLS = 1000
+
+
+class Sampler(HostOp):
+    """An Op of (count, seed, arrays…) whose one output has three dimensions."""
+
+    setting: Setting
+
+    @cached_property
+    def problem(self) -> Problem:
+        return self.setting.problem(repeats=_PREDICTIVE_CALLS)
+
+    def make_node(self, count: Any, seed: Any, *arrays: Any) -> Apply:
+        whole = [pt.cast(pt.as_tensor(each), "int64") for each in (count, seed)]
+        return Apply(self, [*whole, *map(pt.as_tensor, arrays)], [pt.dtensor3()])
+
+
+class PriorDraws(Sampler):
+    """Draws of y less its mean, from the noise, the scale's prior and the slots."""
+
+    __props__ = ("setting",)
+
+    def __init__(self, setting: Setting) -> None:
+        self.setting = setting
+
+    def compute(self, *arrays: Array) -> Sequence[Array]:
+        count, seed, noise, scale_prior, *slots = arrays
+        form, rng, size = self.setting.form, np.random.default_rng(int(seed)), int(count)
+        points = Points(slots, form.roles)
+        check_shapes(form.terms, points)
+        check_values(form.terms, points)
+        with np.errstate(all="ignore"):
+            draws = self.problem.prior.draw(
+                form.terms, points, self.problem.harmonics(points), size, rng
+            )
+            draws += np.sqrt(noise)[:, None] * rng.standard_normal(draws.shape)
+        if scale_prior.size:
+            draws *= np.sqrt(scale_prior[1] / rng.gamma(scale_prior[0], size=size))
+        return [np.ascontiguousarray(draws.T[None])]
+
+
+@dataclass(frozen=True)
+class MarginalLaw(Law):
+    """Its parameters are the arrays of `Observations.of` after y."""
+
+    setting: Setting
+    replicated: bool
+
+    def shape(self, parameters: Tensors) -> tuple[Any, Any]:
+        return parameters[0].shape[0] if self.replicated else 1, length_of(parameters[3])
+
+    def centre(self, parameters: Tensors) -> TensorVariable:
+        return parameters[0]
+
+    def draws(self, parameters: Tensors, count: Any, seed: TensorVariable) -> TensorVariable:
+        mean, *rest = parameters
+        replicates, length = self.shape(parameters)
+        draws = PriorDraws(self.setting)(count * replicates, seed, *rest)
+        return draws.reshape((count, replicates, length)) + stretched(mean, (replicates, length))
+
+    def log_density(self, parameters: Tensors, rows: TensorVariable) -> TensorVariable:
+        mean, *rest = parameters
+        if mean.type.shape[0] != 1:
+            mean = stretched(mean, (rows.shape[0], mean.shape[1]))
+        return Evidence(self.setting)(rows, mean, *rest)
+
+
+def stretched(array: TensorVariable, shape: tuple[Any, ...]) -> TensorVariable:
+    """Repeat `array` to `shape`. Unlike broadcasting, it needs no size to be known beforehand."""
+    for axis, size in enumerate(shape):
+        array = pt.take(array, pt.arange(size) % array.shape[axis], axis=axis)
+    return array

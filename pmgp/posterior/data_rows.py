@@ -1,0 +1,96 @@
+"""Results about the observations themselves, for each draw."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pmgp.inputs import label_array
+from pmgp.posterior import levels, results
+from pmgp.posterior.fit import Fit, Running
+from pmgp.solvers import Conditioned, held_out
+from pmgp.solvers.seam import require_memory
+
+Array = np.ndarray
+
+
+def _terms(conditioned: Conditioned, draw: int) -> Array:
+    quadratic, log_determinant, n = conditioned.evidence_terms()
+    density = conditioned.observations.log_evidence
+    constant = density(np.zeros_like(quadratic), 0.0, n)
+    fit = density(quadratic, 0.0, n) - constant
+    total = density(quadratic, log_determinant, n)
+    return np.sum([total, fit, -0.5 * log_determinant, constant], axis=1)
+
+
+def evidence_terms(fit: Fit, running: Running) -> xr.Dataset:
+    draws = fit.draws
+    values = np.array(list(fit.each_draw(_terms, running, 4))).T.reshape(4, len(draws.chains), -1)
+    names = "log_evidence", "fit", "complexity", "constant"
+    result = xr.Dataset(
+        {name: (("chain", "draw"), each) for name, each in zip(names, values, strict=True)},
+        {"chain": draws.chains, "draw": draws.draws},
+    )
+    return result if draws.sampled else result.squeeze(drop=True)
+
+
+def _predict(
+    predict: Callable[[Conditioned], held_out.Held], conditioned: Conditioned, draw: int
+) -> Any:
+    return predict(conditioned)
+
+
+def _gather(
+    fit: Fit, predict: Callable[[Conditioned], held_out.Held], running: Running, labels: Any = None
+) -> xr.Dataset:
+    shape, student = (fit.draws.count, fit.k, fit.n), fit.first.scale_prior.size > 0
+    require_memory(
+        8.0 * (3 + 2 * student) * np.prod(shape, dtype=float),
+        f"A prediction of {fit.n:,} rows for each of {shape[0]:,} draws",
+        "Thin the draws: gp.posterior(idata.isel(draw=slice(None, None, 10))).",
+    )
+    means, scales = np.empty(shape), np.empty(shape)
+    df = np.empty(shape) if student else np.full((shape[0], 1, 1), np.inf)
+    densities = np.empty(shape if labels is None else (*shape[:2], len(labels)))
+    for draw, held in enumerate(
+        fit.each_draw(partial(_predict, predict), running, 4 * fit.k * fit.n)
+    ):
+        means[draw], scales[draw], densities[draw] = (
+            fit.first.y - held.error,
+            held.scale,
+            held.log_density,
+        )
+        if student:
+            df[draw] = held.df
+    coordinates = results.data_coordinates(fit)
+    result = results.by_draw(fit, coordinates, means, scales, df)
+    if labels is None:
+        return result.assign(log_density=results.label(fit, densities, coordinates))
+    # A column called "group" would clash with the dimension.
+    result = result.rename({"group": "x_group"} if "group" in result.coords else {})
+    by_group = results.label(fit, densities, dims=("group",))
+    return result.assign(log_density=by_group.assign_coords(group=label_array(labels)))
+
+
+def leave_out(fit: Fit, groups: Any, running: Running) -> xr.Dataset:
+    if groups is None:
+        return _gather(fit, held_out.leave_one_out, running)
+    if np.ndim(groups) == 0:
+        name = fit.regression.encoding.coordinate(levels.position(fit, "groups", groups))
+        groups = results.data_coordinates(fit)[name]
+    if np.shape(groups) != (fit.n,) or pd.isna(groups).any():
+        raise ValueError(
+            f"groups must name a column of X, or hold a label for each of its {fit.n} rows."
+        )
+    codes, labels = pd.factorize(np.asarray(groups), sort=True)
+    return _gather(fit, partial(held_out.leave_groups_out, group_of=codes), running, labels)
+
+
+def one_step(fit: Fit, dim: int | str, running: Running) -> xr.Dataset:
+    times = fit.first.points.values[0][:, levels.position(fit, "dim", dim)]
+    return _gather(fit, partial(held_out.one_step, times=times), running)

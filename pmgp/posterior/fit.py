@@ -1,0 +1,167 @@
+"""A regression with values for its hyperparameters, and the loop over their draws."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from pymc.progress_bar import create_simple_progress
+from threadpoolctl import threadpool_limits
+
+from pmgp.errors import JitterWarning, warn
+from pmgp.posterior.regression import FIRST_SLOT, Regression
+from pmgp.posterior.source import Draws
+from pmgp.solvers import Conditioned, Observations, Problem
+from pmgp.solvers.choice import Choice
+from pmgp.solvers.seam import BLOCK_ENTRIES
+from pmgp.solvers.validity import check_semidefinite, check_shapes, check_values
+from pmgp.structure.graphs import Evaluator
+
+Array = np.ndarray
+# A draw's number, then anything else that the job needs.
+type Task = tuple[Any, ...]
+type Job[T] = Callable[..., T]
+
+_THREADS_MEMORY = 2**28
+# Rough costs, to decide when threads and a progress bar are worth having.
+_SECONDS_AN_OPERATION, _SECONDS_A_DRAW = 2e-10, 3e-4
+
+
+@dataclass(frozen=True)
+class Running:
+    """How to run long work."""
+
+    progressbar: bool = False
+    executor: Executor | None = None
+
+
+class Fit:
+    def __init__(self, regression: Regression, draws: Draws) -> None:
+        self.regression, self.draws, self.structure = regression, draws, regression.structure
+        self.data = Evaluator(regression.graphs, draws.fixed, draws.drawn)
+        self.varying = frozenset(
+            place - FIRST_SLOT for place in self.data.varying if place >= FIRST_SLOT
+        )
+        self.problem = Problem(self.structure.form, regression.solver, self.varying, draws.count)
+        self.first = self.observations(0)
+        self.k, self.n = self.first.y.shape
+        self._reported = 0.0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fit, (self.regression, self.draws), {"_reported": self._reported}
+
+    def observations(self, draw: int) -> Observations:
+        return Observations.of(self.structure.form, self.data(draw))
+
+    def check(self) -> None:
+        """Raise now if the first draw's kernel is unusable."""
+        terms, points = self.structure.form.terms, self.first.points
+        check_shapes(terms, points)
+        check_values(terms, points)
+        check_semidefinite(terms, points)
+        with np.errstate(all="ignore"):
+            conditioned = self.conditioned(0)
+            conditioned.log_evidence()
+        self._report(conditioned.jitter)
+
+    @cached_property
+    def choice(self) -> Choice:
+        """Return the solver for the draw that costs the most."""
+        hardest, points = 0, self.first.points
+        lengths = [leaf.parameters[0] for leaf in self.problem.harmonics(points)]
+        if not self.varying.isdisjoint(lengths):
+            graphs = [self.regression.graphs[FIRST_SLOT + slot] for slot in lengths]
+            values = Evaluator(graphs, self.draws.fixed, self.draws.drawn)
+            hardest = min(range(self.draws.count), key=lambda i: np.abs(np.hstack(values(i))).min())
+        batch = self.problem.batches(self.observations(hardest))[0]
+        return self.problem.choice(batch.points, batch.noise)
+
+    @cached_property
+    def _only(self) -> Conditioned:
+        return Conditioned(self.problem, self.first)
+
+    def conditioned(self, draw: int) -> Conditioned:
+        if not self.data.varying:
+            return self._only
+        return Conditioned(self.problem, self.observations(draw))
+
+    def _report(self, jitter: tuple[float, float]) -> None:
+        if jitter[0] > self._reported:
+            self._reported = jitter[0]
+            warn(
+                f"The covariance did not factor, so jitter of {jitter[1]:.3g} ({jitter[0]:.0e} of "
+                "the kernel's variance) was added to the noise variance. Some inputs are too close "
+                "for this little noise; pass a larger sigma or jitter= to choose the amount.",
+                JitterWarning,
+            )
+
+    def run[T](self, job: Job[T], tasks: Sequence[Task]) -> tuple[list[T], tuple[float, float]]:
+        results, jitter = [], (0.0, 0.0)
+        with np.errstate(all="ignore"):
+            for task in tasks:
+                conditioned = self.conditioned(task[0])
+                results.append(job(conditioned, *task))
+                jitter = max(jitter, conditioned.jitter)
+        return results, jitter
+
+    def each_draw[T](self, job: Job[T], running: Running, entries: int) -> Iterator[T]:
+        return self.map(job, [(draw,) for draw in range(self.draws.count)], running, entries)
+
+    def map[T](
+        self, job: Job[T], tasks: Sequence[Task], running: Running, entries: int
+    ) -> Iterator[T]:
+        """Yield `job(conditioned, *task)` for each task in order. A result has about `entries`."""
+        plan = self.choice.plan
+        seconds = _SECONDS_AN_OPERATION * (plan.operations + 100 * entries)
+        workers = min(_cores(), int(_THREADS_MEMORY // (plan.memory + 64 * entries)), len(tasks))
+        size = max(1, min(int(0.1 / (seconds + _SECONDS_A_DRAW)), BLOCK_ENTRIES // (4 * entries)))
+        executor, work = running.executor, partial(self.run, job)
+        slow = len(tasks) > 1 and len(tasks) * (seconds + _SECONDS_A_DRAW) > 1
+        with ExitStack() as stack:
+            if executor is not None:
+                # Each piece carries the whole fit to its worker, so pieces are few.
+                size, workers = max(1, min(-(-len(tasks) // 32), BLOCK_ENTRIES // entries)), 16
+                work = partial(_run_pickled, cloudpickle.dumps(work))
+            elif workers > 1 and seconds > _SECONDS_A_DRAW and len(tasks) > size:
+                stack.enter_context(threadpool_limits(1))
+                executor = stack.enter_context(ThreadPoolExecutor(workers))
+            progress = create_simple_progress(running.progressbar and slow)
+            stack.enter_context(progress)
+            bar = progress.add_task("Conditioning ...", completed=0, total=len(tasks))
+            pieces = (tasks[start : start + size] for start in range(0, len(tasks), size))
+            done = (
+                map(work, pieces)
+                if executor is None
+                else _in_order(executor, work, pieces, workers)
+            )
+            for results, jitter in done:
+                self._report(jitter)
+                progress.advance(bar, len(results))
+                yield from results
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _run_pickled(work: bytes, tasks: Sequence[Task]) -> Any:
+    return cloudpickle.loads(work)(tasks)
+
+
+def _in_order(executor: Executor, work: Any, pieces: Iterator[Any], ahead: int) -> Iterator[Any]:
+    """Like `executor.map`, but with few results waiting in memory."""
+    waiting: deque[Future[Any]] = deque()
+    for piece in pieces:
+        waiting.append(executor.submit(work, piece))
+        if len(waiting) > ahead:
+            yield waiting.popleft().result()
+    while waiting:
+        yield waiting.popleft().result()

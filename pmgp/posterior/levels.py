@@ -1,0 +1,189 @@
+"""Group columns at prediction time: which are known, which may be left out, and new ones."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from pytensor.graph.basic import Variable
+
+from pmgp.cov import ByGroup
+from pmgp.inputs import Inputs, label_array, numbers
+from pmgp.posterior.fit import Fit
+from pmgp.posterior.quantity import Quantity
+from pmgp.posterior.regression import mean_at
+from pmgp.structure import Kind
+from pmgp.structure.form import leaves_of
+from pmgp.structure.graphs import Evaluator, unknowns
+from pmgp.structure.structure import Grouping
+
+Array = np.ndarray
+
+
+def group_columns(fit: Fit) -> list[int]:
+    groupings = fit.structure.groupings
+    return sorted({each.column for each in groupings if isinstance(each.kernel, ByGroup)})
+
+
+def position(fit: Fit, name: str, column: int | str) -> int:
+    """Return the place of a column that is given by its place or its name."""
+    names = [each.name for each in fit.regression.encoding.columns]
+    if column in names:
+        return names.index(column)  # type: ignore[arg-type]
+    if isinstance(column, int | np.integer) and -len(names) <= column < len(names):
+        return int(column) % len(names)
+    raise ValueError(
+        f"{name} is {column!r}, but X has the columns {names}. Pass a name or a place."
+    )
+
+
+def group_column(fit: Fit, column: int | str | None) -> int:
+    columns = group_columns(fit)
+    if not columns:
+        raise ValueError("The model has no groups. Add a pmgp.cov.ByGroup term to cov_func.")
+    if column is None and len(columns) == 1:
+        return columns[0]
+    if column is None or position(fit, "column", column) not in columns:
+        names = [fit.regression.encoding.columns[each].name for each in columns]
+        raise ValueError(f"column is {column!r}, but the groups are in {names}. Pass one of those.")
+    return position(fit, "column", column)
+
+
+def known_groups(fit: Fit, column: int) -> tuple[Array, Array]:
+    """Return the codes of a column's groups, and their labels."""
+    labels = fit.regression.encoding.columns[column].labels
+    if labels is not None:
+        return np.arange(len(labels)), label_array(labels)
+    codes = np.unique(fit.first.points.values[0][:, column])
+    codes = codes.astype(int) if np.array_equal(codes, codes.astype(int)) else codes
+    return codes, codes
+
+
+def code_of(fit: Fit, column: int, label: Any) -> float:
+    codes, labels = known_groups(fit, column)
+    known = fit.regression.encoding.columns[column].labels
+    [place] = (pd.Index(labels) if known is None else known).get_indexer([label])
+    if place < 0:
+        raise _unseen(fit, column, label)
+    return codes[place]
+
+
+def _unseen(fit: Fit, column: int, label: Any) -> ValueError:
+    known = known_groups(fit, column)[1].tolist()
+    shown = ", ".join(map(repr, known[:6])) + (", …" if len(known) > 6 else "")
+    return ValueError(
+        f"{label!r} is not a group in column {fit.regression.encoding.columns[column].name!r}, "
+        f"which has {shown}. Check its spelling, or ask for a new group with post.new_group()."
+    )
+
+
+def _size(fit: Fit, grouping: Grouping) -> int:
+    return len(Evaluator([grouping.indexed[0]], fit.draws.fixed, fit.draws.drawn)(0)[0])
+
+
+def _fresh_code(fit: Fit, column: int) -> float:
+    sizes = [
+        _size(fit, each)
+        for each in fit.structure.groupings
+        if each.column == column and each.values
+    ]
+    return max([known_groups(fit, column)[0].max() + 1, *sizes])
+
+
+def _active(fit: Fit, quantities: Sequence[Quantity]) -> set[int]:
+    """Return the columns that the quantities' kernels read."""
+    chosen = {summand for quantity in quantities for summand in quantity.summands}
+    terms = tuple(term for term in fit.structure.form.terms if term.summand in chosen)
+    whites = [
+        leaf for white in fit.structure.whites if white.summand in chosen for leaf in white.leaves
+    ]
+    leaves = (*leaves_of(terms), *(leaf for leaf in whites if leaf.kind is not Kind.GROUP))
+    return {column for leaf in leaves for column in leaf.columns}
+
+
+def encode(fit: Fit, quantities: Sequence[Quantity], Xnew: Any) -> Inputs:
+    """Encode new inputs, which may leave out a group column that is set or has no effect."""
+    shared, active = quantities[0], _active(fit, quantities)
+    settled, columns = dict(shared.settings[0][1]), group_columns(fit)
+    idle = {c: known_groups(fit, c)[0][0] for c in columns if c not in active and c not in settled}
+    fresh = {} if shared.new_groups is None else {c: _fresh_code(fit, c) for c in columns}
+    if isinstance(Xnew, Variable):
+        Xnew = current_value("Xnew", Xnew, fit)
+    inputs = fit.regression.encoding.encode("Xnew", Xnew, fresh | idle | settled)
+    for column in idle:
+        if fit.regression.encoding.coordinate(column) not in inputs.coordinates:
+            _check_mean_ignores(fit, quantities, inputs.values, column)
+    for grouping in fit.structure.groupings:
+        if grouping.column not in settled:
+            _check_groups(fit, shared, grouping, inputs, grouping.column in active)
+    hidden = {fit.regression.encoding.coordinate(column) for column in settled}
+    return Inputs(inputs.values, {k: v for k, v in inputs.coordinates.items() if k not in hidden})
+
+
+def current_value(name: str, tensor: Variable, fit: Fit) -> Array:
+    """Return a tensor's value now. It may depend on hyperparameters only if they are fixed."""
+    values = {each: value for each, value in fit.draws.fixed.items() if each.owner is not None}
+    if missing := unknowns([tensor], values):
+        raise ValueError(f"{name} depends on the random variable {missing[0]}. Pass numbers.")
+    return Evaluator([tensor], values)()[0]
+
+
+def _check_mean_ignores(fit: Fit, quantities: Sequence[Quantity], X: Array, column: int) -> None:
+    codes, means = known_groups(fit, column)[0], [m for each in quantities for m in each.means]
+    probe = np.tile(X[-1], (len(codes), 1))
+    probe[:, column] = codes
+    if np.ptp(
+        Evaluator([mean_at(means, probe)], fit.draws.fixed, fit.draws.drawn)(0)[0], axis=1
+    ).any():
+        name = fit.regression.encoding.columns[column].name
+        raise ValueError(f"Xnew lacks the column {name!r}, which mean_func reads. Add it.")
+
+
+def _check_groups(
+    fit: Fit, quantity: Quantity, grouping: Grouping, inputs: Inputs, active: bool
+) -> None:
+    encoding, codes = fit.regression.encoding, inputs.values[:, grouping.column]
+    labels = encoding.columns[grouping.column].labels
+    allowed = quantity.new_groups is not None and isinstance(grouping.kernel, ByGroup)
+    if labels is not None and not allowed and np.any(codes >= len(labels)):
+        shown = inputs.coordinates[encoding.coordinate(grouping.column)]
+        raise _unseen(fit, grouping.column, shown[codes >= len(labels)][0].item())
+    if active and grouping.values and np.any(codes >= _size(fit, grouping)):
+        given = quantity.new_groups or {}
+        if absent := [name for name, each in grouping.values.items() if each.spare not in given]:
+            raise ValueError(
+                f"Each group has its own {' and '.join(absent)}, and a new one has none. Pass "
+                f"post.new_group({', '.join(name + '=...' for name in absent)})."
+            )
+
+
+def spare_values(fit: Fit, given: Mapping[str, Any]) -> dict[Variable, Array]:
+    """Return a new group's hyperparameters, each with one row for every draw or for all."""
+    spares = {}
+    for name, value in given.items():
+        owners = [each for each in fit.structure.groupings if name in each.values]
+        by_kernel = value if isinstance(value, Mapping) else {each.kernel: value for each in owners}
+        kernels = {each.kernel for each in owners}
+        if not kernels or not kernels >= set(by_kernel):
+            raise ValueError(
+                f"{name} was given for a ByGroup that has no {name} for each group. Leave it out."
+            )
+        if len(kernels) > 1 and not isinstance(value, Mapping):
+            raise ValueError(f"Several ByGroup terms have their own {name}. Pass a dict by kernel.")
+        for owner in (each for each in owners if each.kernel in by_kernel):
+            spares[owner.values[name].spare] = _by_draw(fit, name, by_kernel[owner.kernel])
+    return spares
+
+
+def _by_draw(fit: Fit, name: str, value: Any) -> Array:
+    if isinstance(value, xr.DataArray):
+        value = value.transpose("chain", "draw", ..., missing_dims="ignore")
+    values, shape = numbers(name, value), (len(fit.draws.chains), len(fit.draws.draws))
+    if values.shape not in ((), shape) or not np.all(np.isfinite(values) & (values > 0)):
+        raise ValueError(
+            f"{name} must be one positive number, or one for each (chain, draw): {shape}."
+        )
+    return values.reshape(-1, 1)

@@ -1,0 +1,79 @@
+"""Equal mixtures of normal or Student-t distributions. The first axis runs over the parts."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy import special
+from scipy.optimize import elementwise
+
+Array = np.ndarray
+
+_ENTRIES_AT_ONCE = 2**19
+
+
+def standard_cdf(z: Array, df: Array) -> Array:
+    return special.ndtr(z) if np.isinf(df).all() else special.stdtr(df, z)
+
+
+def part_cdfs(at: Array, means: Array, scales: Array, df: Array) -> Array:
+    """Return each part's distribution function. A part with no spread is a step."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        z = (at - means) / scales
+    return standard_cdf(np.nan_to_num(z, copy=False, nan=np.inf, posinf=np.inf, neginf=-np.inf), df)
+
+
+def quantile(p: float, means: Array, scales: Array, df: Array) -> Array:
+    """Return the mixture's `p` quantile for each column. `df` is infinite for normal parts."""
+    if p > 0.5:
+        # The lower tail keeps its relative precision.
+        return -quantile(1 - p, -means, scales, df)
+    step = max(_ENTRIES_AT_ONCE // len(means), 1)
+    blocks = (slice(start, start + step) for start in range(0, means.shape[1], step))
+    return np.concatenate(
+        [_solve(p, means[:, b], scales[:, b], np.reshape(df, (-1, 1))) for b in blocks]
+    )
+
+
+def _solve(p: float, means: Array, scales: Array, df: Array) -> Array:
+    own = means + scales * (special.ndtri(p) if np.isinf(df).all() else special.stdtrit(df, p))
+    low, span = own.min(axis=0), np.ptp(own, axis=0)
+    columns = np.flatnonzero(span > 0)
+    if not len(columns):
+        return low
+    centred = means - low
+
+    def excess(share: Array, column: Array) -> Array:
+        mass = part_cdfs(share * span[column], centred[:, column], scales[:, column], df).mean(
+            axis=0
+        )
+        # On the probit scale the function is nearly straight, so the search is short.
+        return special.ndtri(np.clip(mass, 1e-300, 1 - 1e-16)) - special.ndtri(p)
+
+    tolerances = {"xatol": 1e-13, "fatol": 1e-13}
+    found = elementwise.find_root(excess, (0.0, 1.0), args=(columns,), tolerances=tolerances)
+    # Where rounding hides the change of sign, the root is at the end that is nearer to zero.
+    at_end = np.abs(found.f_bracket[1]) < np.abs(found.f_bracket[0])
+    at_end &= found.f_bracket[0] < 0
+    low[columns] += span[columns] * np.where(found.success, found.x, at_end)
+    return low
+
+
+class RunningMoments:
+    """The mean and the variance or covariance of a mixture, one part at a time (Welford)."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.mean = self.total = np.zeros(())
+
+    def add(self, mean: Array, spread: Array) -> None:
+        self.count += 1
+        step = mean - self.mean
+        self.mean = self.mean + step / self.count
+        if self.count > 1:
+            between = step**2 if spread.ndim == mean.ndim else step[..., None] * step[..., None, :]
+            spread = spread + between * (1 - 1 / self.count)
+        self.total = self.total + spread
+
+    @property
+    def spread(self) -> Array:
+        return self.total / self.count

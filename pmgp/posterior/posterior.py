@@ -1,0 +1,464 @@
+"""The `Posterior` that users hold."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
+from typing import Any
+
+import xarray as xr
+
+from pmgp.inputs import Inputs
+from pmgp.posterior import data_rows, levels, results, summands, weights, widening
+from pmgp.posterior.fit import Fit, Running
+from pmgp.posterior.new_points import NewNoise
+from pmgp.posterior.quantity import Quantity, new_noise
+from pmgp.posterior.summaries import Query
+from pmgp.structure import NOISE
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Posterior:
+    """The posterior of f: one Gaussian process, or an equal mixture of one for each draw.
+
+    Get one from `ConjugateGP.posterior` or `ConjugateGP.condition`. It is immutable and holds its
+    own copy of the data. Results are xarray objects along the dimension `point`, with the inputs
+    as coordinates, and along `replicate` if `y` had several rows.
+
+    Methods that loop over draws take `progressbar`, and `executor`: any `concurrent.futures`
+    executor, such as a Dask client's, to spread the draws over. By default they use threads.
+
+    Examples
+    --------
+    >>> import pymc as pm, pmgp
+    >>> gp = pmgp.ConjugateGP(cov_func=pm.gp.cov.Matern32(1, ls=1.0))
+    >>> post = gp.condition([0, 1, 2.5], [1, -0.5, 0.3], sigma=0.2)
+    >>> post.predict([0.5, 3])["mean"].values.round(3).tolist()
+    [0.239, 0.281]
+    """
+
+    _fit: Fit
+    _quantity: Quantity
+
+    def __repr__(self) -> str:
+        draws = self._fit.draws
+        values = f"{len(draws.chains)} × {len(draws.draws)} draws" if draws.sampled else "fixed"
+        return f"<Posterior: {self._fit.n:,} rows, {self.solver} solver, hyperparameters: {values}>"
+
+    @property
+    def solver(self) -> str:
+        """The outermost solver: "dense", "state_space", "low_rank", "grouped" or "kronecker"."""
+        return self._fit.choice.plan.name
+
+    @property
+    def data(self) -> xr.DataArray:
+        """A copy of the `y` that it was conditioned on, with `X` as coordinates."""
+        fit = self._fit
+        return results.label(fit, fit.first.y.copy(), results.data_coordinates(fit)).rename("y")
+
+    def explain(self) -> str:
+        """Say which solver runs, what it costs, and why each faster one declined."""
+        return self._fit.choice.explain()
+
+    def _query(
+        self,
+        Xnew: Any,
+        running: Running,
+        noise: bool = False,
+        sigma_new: Any = None,
+        quantities: Sequence[Quantity] = (),
+    ) -> tuple[Query, Inputs]:
+        fit, quantities = self._fit, quantities or [self._quantity]
+        sd = new_noise(fit.structure, noise, sigma_new)
+        if noise and self._quantity.order:
+            raise ValueError("noise=True has no meaning for a derivative: noise has none.")
+        if noise:
+            quantities = [replace(each, summands=each.summands | {NOISE}) for each in quantities]
+        inputs = levels.encode(fit, quantities, Xnew)
+        given = None if sd is None else NewNoise(fit, sd, len(inputs.values))
+        return Query(fit, quantities, inputs.values, given, running), inputs
+
+    def predict(
+        self,
+        Xnew: Any,
+        noise: bool = False,
+        per_draw: bool = False,
+        *,
+        sigma_new: Any = None,
+        progressbar: bool = True,
+        executor: Executor | None = None,
+    ) -> xr.Dataset:
+        """Return the `mean` and `sd` at each new input.
+
+        Parameters
+        ----------
+        Xnew
+            New inputs, in any form that `X` may take.
+        noise
+            Predict a new observation, not f.
+        per_draw
+            Return each hyperparameter draw's result, over `(chain, draw, point)`, not their
+            mixture's. With `scale_prior`, it also holds the Student-t `scale` and `df`.
+        sigma_new
+            The sd of the white noise at the new inputs. It is needed where `sigma` goes by row.
+
+        Examples
+        --------
+        >>> post.predict([0.5], noise=True)["sd"].values.round(3).tolist()
+        [0.48]
+        """
+        query, inputs = self._query(Xnew, Running(progressbar, executor), noise, sigma_new)
+        if per_draw:
+            means, scales, df = query.per_draw()
+            return results.by_draw(self._fit, inputs.coordinates, means, scales, df[..., None])
+        mean, sd = query.moments()
+        return results.dataset(self._fit, inputs.coordinates, mean=mean, sd=sd)
+
+    def covariance(
+        self,
+        Xnew: Any,
+        noise: bool = False,
+        *,
+        sigma_new: Any = None,
+        progressbar: bool = True,
+        executor: Executor | None = None,
+    ) -> xr.DataArray:
+        """Return the posterior covariance, over `(point, other_point)`.
+
+        Examples
+        --------
+        >>> post.covariance([0.5, 3]).shape
+        (2, 2)
+        """
+        query, inputs = self._query(Xnew, Running(progressbar, executor), noise, sigma_new)
+        dims = "point", "other_point"
+        return results.label(self._fit, query.covariance()[1], inputs.coordinates, dims).rename(
+            "covariance"
+        )
+
+    def band(
+        self,
+        Xnew: Any,
+        prob: float = 0.95,
+        simultaneous: bool = False,
+        noise: bool = False,
+        *,
+        sigma_new: Any = None,
+        shape: str = "pointwise",
+        draws: int = 10_000,
+        random_seed: Any = None,
+        progressbar: bool = True,
+        executor: Executor | None = None,
+    ) -> xr.Dataset:
+        """Return the `mean` and a credible band from `lower` to `upper`.
+
+        A pointwise band is exact: its edges are quantiles of the mixture.
+
+        Parameters
+        ----------
+        Xnew, noise, sigma_new
+            As in `predict`.
+        prob
+            The posterior probability inside the band.
+        simultaneous
+            Hold the whole curve, at all the given points together, with probability `prob`. The
+            result then also has `critical_value` and its Monte Carlo error `critical_value_mcse`.
+        shape
+            For a simultaneous band: "pointwise" multiplies the pointwise half-widths by the
+            critical value, and "constant" makes the critical value the half-width everywhere.
+        draws, random_seed
+            For a simultaneous band: the least number of curves to draw, and their seed.
+
+        Examples
+        --------
+        >>> band = post.band([0.5], prob=0.9)
+        >>> round(band["lower"].item(), 2), round(band["upper"].item(), 2)
+        (-0.48, 0.96)
+        """
+        results.check_prob(prob)
+        if shape not in widening.SHAPES[: None if simultaneous else 1]:
+            raise ValueError(
+                f'shape is {shape!r}. Pass "pointwise", or "constant" with simultaneous=True.'
+            )
+        fit, draws = self._fit, results.check_count("draws", draws)
+        query, inputs = self._query(Xnew, Running(progressbar, executor), noise, sigma_new)
+        mean, lower, upper = query.band(prob)
+        attrs = {
+            "prob": float(prob),
+            "kind": "analytic" if fit.draws.count > 1 else "fixed",
+            "simultaneous": int(simultaneous),
+            "noise": int(noise),
+        }
+        extra = {}
+        if simultaneous:
+            band = mean, lower, upper
+            lower, upper, *found = widening.widen(query, band, prob, shape, draws, random_seed)
+            labelled = (results.label(fit, each, dims=()) for each in found)
+            extra = dict(zip(("critical_value", "critical_value_mcse"), labelled, strict=True))
+        return results.dataset(
+            fit, inputs.coordinates, attrs, mean=mean, lower=lower, upper=upper
+        ).assign(extra)
+
+    def _draw(
+        self, query: Query, inputs: Inputs, draws: int | None, seed: Any
+    ) -> list[xr.DataArray]:
+        count = len(self._fit.draws.draws) if draws is None else results.check_count("draws", draws)
+        return [
+            results.label(self._fit, each, inputs.coordinates)
+            for each in query.all_draws(count, seed)
+        ]
+
+    def draw(
+        self,
+        Xnew: Any,
+        draws: int | None = None,
+        *,
+        noise: bool = False,
+        sigma_new: Any = None,
+        random_seed: Any = None,
+        progressbar: bool = True,
+        executor: Executor | None = None,
+    ) -> xr.DataArray:
+        """Return joint draws over `(chain, draw, point)`.
+
+        There is one for each hyperparameter draw, unless `draws` gives the number in each chain.
+        They are then spread evenly over that chain's hyperparameter draws.
+
+        Examples
+        --------
+        >>> post.draw([0.5, 1.5, 3], draws=100, random_seed=1).shape
+        (1, 100, 3)
+        """
+        query, inputs = self._query(Xnew, Running(progressbar, executor), noise, sigma_new)
+        return self._draw(query, inputs, draws, random_seed)[0].rename("f")
+
+    def draw_components(
+        self,
+        parts: Mapping[str, Any],
+        Xnew: Any,
+        draws: int | None = None,
+        *,
+        random_seed: Any = None,
+        progressbar: bool = True,
+        executor: Executor | None = None,
+    ) -> xr.Dataset:
+        """Return joint draws of each named part, which add up to draws of their sum.
+
+        Examples
+        --------
+        >>> both = total.draw_components({"smooth": smooth, "rough": rough}, [0.5, 3], draws=10)
+        >>> (both["smooth"] + both["rough"]).shape
+        (1, 10, 2)
+        """
+        results.check_named("parts", parts)
+        quantities = [self.component(part)._quantity for part in parts.values()]
+        query, inputs = self._query(Xnew, Running(progressbar, executor), quantities=quantities)
+        return xr.Dataset(
+            dict(zip(parts, self._draw(query, inputs, draws, random_seed), strict=True))
+        )
+
+    def log_evidence(self, *, progressbar: bool = True, executor: Executor | None = None) -> Any:
+        """Return the log marginal likelihood: over `(chain, draw)`, or a float if all is fixed.
+
+        Examples
+        --------
+        >>> round(post.log_evidence(), 4)
+        -3.8442
+        """
+        total = self.evidence_terms(progressbar=progressbar, executor=executor)["log_evidence"]
+        return total if total.ndim else total.item()
+
+    def evidence_terms(
+        self, *, progressbar: bool = True, executor: Executor | None = None
+    ) -> xr.Dataset:
+        """Split the log evidence into `fit + complexity + constant`, summed over any replicates.
+
+        `complexity` is −(log det K)/2, and `fit` is −(rᵀK⁻¹r)/2 for the residuals r, or its
+        Student-t counterpart with `scale_prior`.
+
+        Examples
+        --------
+        >>> terms = post.evidence_terms()
+        >>> round(terms["fit"].item(), 3), round(terms["complexity"].item(), 3)
+        (-1.186, 0.099)
+        """
+        return data_rows.evidence_terms(self._fit, Running(progressbar, executor))
+
+    def leave_one_out(
+        self, groups: Any = None, *, progressbar: bool = True, executor: Executor | None = None
+    ) -> xr.Dataset:
+        """Predict each observation from all the others, exactly, for each hyperparameter draw.
+
+        The result has `mean`, `sd` and `log_density` over `(chain, draw, point)`, and NaN at rows
+        that are not observed. `groups` is a column's name or place, or a label for each row. It
+        leaves whole groups out, and `log_density` is then each group's, along `group`.
+        `pmgp.loo` weighs the draws and sums these up.
+
+        Examples
+        --------
+        >>> post.leave_one_out()["log_density"].values.round(3).tolist()
+        [[[-1.787, -1.462, -1.037]]]
+        """
+        return data_rows.leave_out(self._fit, groups, Running(progressbar, executor))
+
+    def one_step_ahead(
+        self, dim: int | str = 0, *, progressbar: bool = True, executor: Executor | None = None
+    ) -> xr.Dataset:
+        """Predict each observation from those before it along `dim`, as `leave_one_out` does.
+
+        Rows at the same time count as earlier if they stand higher in the data.
+
+        Examples
+        --------
+        >>> round(post.one_step_ahead()["log_density"].sum().item(), 4)
+        -3.8442
+        """
+        return data_rows.one_step(self._fit, dim, Running(progressbar, executor))
+
+    def _about(self, quantity: Quantity) -> Posterior:
+        return Posterior(self._fit, quantity)
+
+    def component(self, part: Any) -> Posterior:
+        """Return the posterior of one summand, or of a list of them, given all the data.
+
+        A part is a GP, with its mean, or a covariance function, without, that was added in.
+
+        Examples
+        --------
+        >>> smooth, rough = 0.25 * pm.gp.cov.ExpQuad(1, ls=3.0), pm.gp.cov.Matern32(1, ls=1.0)
+        >>> total = pmgp.ConjugateGP(cov_func=smooth + rough).condition([0, 1], [1, -0.5], 0.2)
+        >>> total.component(smooth).predict([0.5])["mean"].values.round(3).tolist()
+        [0.061]
+        """
+        return self._about(summands.component(self._fit.regression, self._quantity, part))
+
+    def derivative(self, dim: int | str = 0, order: int = 1) -> Posterior:
+        """Return the posterior of a derivative along one column, per `time_unit` for dates.
+
+        Examples
+        --------
+        >>> post.derivative().predict([0.5])["mean"].values.round(2).tolist()
+        [-1.72]
+        """
+        return self._about(summands.derivative(self._fit, self._quantity, dim, order))
+
+    def population(self) -> Posterior:
+        """Return the posterior of what all groups share: the mean, and each term but `ByGroup`s.
+
+        New inputs may then leave out the group column.
+
+        Examples
+        --------
+        >>> hierarchy.population().predict([0.5, 1.5]).sizes["point"]
+        2
+        """
+        shared = self._quantity.summands - summands.grouped_summands(self._fit)
+        return self._about(replace(self._quantity, summands=shared))
+
+    def deviation(self) -> Posterior:
+        """Return the posterior of the `ByGroup` terms: how each group differs from the population.
+
+        Examples
+        --------
+        >>> hierarchy.deviation().group("a").predict([0.5]).sizes["point"]
+        1
+        """
+        own = self._quantity.summands & summands.grouped_summands(self._fit)
+        return self._about(replace(self._quantity, summands=own, means=()))
+
+    def _set_groups(self, column: int | str | None, *weighted: tuple[float, Any]) -> Posterior:
+        place = levels.group_column(self._fit, column)
+        if place in self._quantity.settings[0][1]:
+            raise ValueError(
+                "That column's group is already chosen. Start from the whole posterior."
+            )
+        settings = tuple(
+            (weight * sign, {**setting, place: levels.code_of(self._fit, place, label)})
+            for weight, setting in self._quantity.settings
+            for sign, label in weighted
+        )
+        return self._about(replace(self._quantity, settings=settings))
+
+    def group(self, label: Any, column: int | str | None = None) -> Posterior:
+        """Return the posterior of one known group's curve. New inputs may leave out its column.
+
+        `column` is needed if the model groups by more than one.
+
+        Examples
+        --------
+        >>> hierarchy.group("a").band([0.5, 1.5]).sizes["point"]
+        2
+        """
+        return self._set_groups(column, (1.0, label))
+
+    def difference(self, first: Any, second: Any, column: int | str | None = None) -> Posterior:
+        """Return the posterior of the first group's curve less the second's.
+
+        Examples
+        --------
+        >>> hierarchy.difference("a", "b").band([0.5, 1.5]).sizes["point"]
+        2
+        """
+        return self._set_groups(column, (1.0, first), (-1.0, second))
+
+    def new_group(self, *, amplitude: Any = None, ls: Any = None) -> Posterior:
+        """Return a posterior that takes any unseen label, or a column left out, as a new group.
+
+        Parameters
+        ----------
+        amplitude, ls
+            The new group's values, where `ByGroup` has one for each group: a number, or an array
+            over `(chain, draw)`. With several such terms, a dict from each `ByGroup` to its value.
+
+        Examples
+        --------
+        >>> hierarchy.new_group().predict([0.5]).sizes["point"]
+        1
+        """
+        levels.group_column(self._fit, next(iter(levels.group_columns(self._fit)), None))
+        given = {"amplitude": amplitude, "ls": ls}
+        spares = levels.spare_values(self._fit, {k: v for k, v in given.items() if v is not None})
+        return self._about(replace(self._quantity, new_groups=spares))
+
+    def coefficients(
+        self, part: Any, prob: float = 0.95, *, covariance: bool = False, progressbar: bool = True
+    ) -> xr.Dataset:
+        """Return the exact `mean`, `sd`, `lower` and `upper` of a linear term's weights.
+
+        `part` is a `Constant`, a `Linear` or a finite-feature kernel in the sum, or a `ByGroup` of
+        one. The dimensions are its group columns, then `coefficient`. With `covariance`, the
+        result also holds that, with `other_` before the names of the second set of dimensions.
+
+        Examples
+        --------
+        >>> line = pmgp.cov.Features(1, None, weight_cov=100.0, names=["slope"])
+        >>> fitted = pmgp.ConjugateGP(cov_func=line).condition([1, 2, 3], [2, 4, 6], 0.1)
+        >>> fitted.coefficients(line)["mean"].values.round(3).tolist()
+        [2.0]
+        """
+        results.check_prob(prob)
+        return weights.summary(
+            self._fit, self._quantity, part, prob, covariance, Running(progressbar)
+        )
+
+    def draw_coefficients(
+        self,
+        parts: Mapping[str, Any],
+        draws: int | None = None,
+        *,
+        random_seed: Any = None,
+        progressbar: bool = True,
+    ) -> xr.Dataset:
+        """Return joint draws of the named linear terms' weights, which `az.summary` reads.
+
+        Examples
+        --------
+        >>> fitted.draw_coefficients({"beta": line}, draws=100, random_seed=1)["beta"].shape
+        (1, 100, 1)
+        """
+        results.check_named("parts", parts)
+        count = len(self._fit.draws.draws) if draws is None else results.check_count("draws", draws)
+        return weights.draws(
+            self._fit, self._quantity, parts, count, random_seed, Running(progressbar)
+        )

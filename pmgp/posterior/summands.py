@@ -1,0 +1,121 @@
+"""Finds the summands and derivatives that a user asks for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.gp.cov import BaseCovariance
+from pymc.gp.gp import Base
+from pytensor.graph.basic import equal_computations
+
+from pmgp.posterior import levels
+from pmgp.posterior.fit import Fit
+from pmgp.posterior.quantity import Quantity
+from pmgp.posterior.regression import FIRST_SLOT, Regression, mean_at, mean_summands
+from pmgp.solvers import Points
+from pmgp.solvers.derivatives import smoothness
+from pmgp.structure import Kind
+from pmgp.structure.form import leaves_of
+from pmgp.structure.graphs import Evaluator
+
+Array = np.ndarray
+
+
+def whole(regression: Regression) -> Quantity:
+    return Quantity(frozenset(range(len(regression.structure.summands))), regression.means)
+
+
+def component(regression: Regression, within: Quantity, part: Any, name: str = "part") -> Quantity:
+    """Return `within` narrowed to a GP, a covariance function or a list of them."""
+    parts = list(part) if isinstance(part, list | tuple) else [part]
+    if not parts or not all(isinstance(each, Base | BaseCovariance) for each in parts):
+        raise TypeError(f"{name} is {part!r}. Pass a GP, a covariance function or a list of them.")
+    gps = [each for each in parts if isinstance(each, Base)]
+    places = regression.structure.find([each.cov_func if each in gps else each for each in parts])
+    means = _find_means(regression, within, [m for gp in gps for m in mean_summands(gp.mean_func)])
+    if places is None or means is None or not within.summands >= set(places):
+        raise ValueError(
+            f"{name} is not one of the terms that were added up. Pass the very GP or covariance "
+            "function that is in the sum, with its amplitude: eta**2 * k, not k."
+        )
+    return replace(within, summands=frozenset(places), means=means)
+
+
+def _find_means(
+    regression: Regression, within: Quantity, wanted: Sequence[Any]
+) -> tuple[Any, ...] | None:
+    left, found = list(within.means), []
+    X = pt.tensor(dtype="float64", shape=(None, regression.structure.width))
+    for mean in wanted:
+        same = [each for each in left if each is mean] or [
+            each
+            for each in left
+            if type(each) is type(mean)
+            and equal_computations([mean_at([each], X)], [mean_at([mean], X)])
+        ]
+        if not same:
+            return None
+        found.append(left.pop(left.index(same[0])))
+    return tuple(found)
+
+
+def grouped_summands(fit: Fit) -> frozenset[int]:
+    levels.group_column(fit, next(iter(levels.group_columns(fit)), None))
+    everything: tuple[Any, ...] = (*fit.structure.form.terms, *fit.structure.whites)
+    kinds: dict[int, set[bool]] = {}
+    for each in everything:
+        if each.summand >= 0:
+            kinds.setdefault(each.summand, set()).add(
+                any(x.kind is Kind.GROUP for x in each.leaves)
+            )
+    if any(len(found) > 1 for found in kinds.values()):
+        raise ValueError(
+            "A product in cov_func mixes shared and ByGroup terms, so they cannot be told apart. "
+            "Multiply it out: write a * shared + a * ByGroup(...)."
+        )
+    return frozenset(summand for summand, found in kinds.items() if True in found)
+
+
+def derivative(fit: Fit, quantity: Quantity, dim: int | str, order: int) -> Quantity:
+    column = levels.position(fit, "dim", dim)
+    if not isinstance(order, int | np.integer) or order < 0:
+        raise ValueError(f"order is {order!r}. Pass a whole number: 1 for the slope.")
+    if quantity.order and column != quantity.column:
+        raise ValueError(
+            "This is already a derivative along another column. Mixed ones are not offered."
+        )
+    if not order:
+        return quantity
+    total = quantity.order + int(order)
+    if fit.regression.encoding.columns[column].labels is not None:
+        raise ValueError(f"dim={dim!r} holds labels, so there is no derivative along it.")
+    if any(white.summand in quantity.summands for white in fit.structure.whites):
+        raise ValueError(
+            "WhiteNoise has 0 derivatives. Take post.component of the other terms first."
+        )
+    for leaf in leaves_of(quantity.terms(fit.structure)):
+        count = smoothness(leaf, _roughest(fit, leaf), column)
+        if count < total and leaf.kind is Kind.OPAQUE:
+            raise ValueError(
+                f"pmgp knows of 0 derivatives of {leaf.name}, which it can only evaluate. Take "
+                "post.component of the other terms, or build that term from known kernels."
+            )
+        if count < total:
+            raise ValueError(
+                f"{leaf.name} has {count} derivative(s) along dim={dim!r}, but order {total} was "
+                "asked for. Use a smoother kernel, or take post.component of the smooth terms."
+            )
+    return replace(quantity, order=total, column=column)
+
+
+def _roughest(fit: Fit, leaf: Any) -> Points:
+    """Return the data's points at the draw where the leaf is least smooth."""
+    if leaf.kind is not Kind.BESSEL or leaf.parameters[1] not in fit.varying:
+        return fit.first.points
+    graph = fit.regression.graphs[FIRST_SLOT + leaf.parameters[1]]
+    nu = Evaluator([graph], fit.draws.fixed, fit.draws.drawn)
+    return fit.observations(min(range(fit.draws.count), key=lambda draw: nu(draw)[0])).points

@@ -1,0 +1,138 @@
+"""Moments, quantiles and draws of a quantity over all hyperparameter draws, as plain arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from pmgp.posterior import mixture
+from pmgp.posterior.fit import Fit, Running
+from pmgp.posterior.new_points import Moments, NewNoise, NewPoints
+from pmgp.posterior.quantity import Quantity
+from pmgp.solvers.seam import BLOCK_ENTRIES, require_memory
+
+Array = np.ndarray
+
+# Every draw's mean and sd at one block of points are held together, in this many entries each.
+_HELD_ENTRIES = 2**23
+# A contrast takes the whole covariance of its block.
+_CONTRAST_BLOCK = 128
+
+
+@dataclass(frozen=True)
+class Query:
+    """Quantities at new inputs. All but `draws` are about the first quantity alone."""
+
+    fit: Fit
+    quantities: Sequence[Quantity]
+    X: Array
+    noise: NewNoise | None = None
+    running: Running = Running()  # noqa: RUF009
+
+    def blocks(self, most: float = np.inf) -> Iterator[tuple[slice, NewPoints]]:
+        size = min(self.fit.choice.plan.block_size(self.fit.n) // self.fit.k, most)
+        size = max(
+            int(min(size, _CONTRAST_BLOCK) if len(self.quantities[0].settings) > 1 else size), 1
+        )
+        for start in range(0, len(self.X), size):
+            rows = slice(start, min(start + size, len(self.X)))
+            yield rows, NewPoints(self.fit, self.quantities, self.X, False, self.noise, rows)
+
+    def _each(self, points: NewPoints, full: bool = False) -> Iterator[Moments]:
+        entries = self.fit.k * points.size ** (1 + full)
+        return self.fit.each_draw(partial(points.moments, full=full), self.running, entries)
+
+    def moments(self) -> tuple[Array, Array]:
+        """Return the mixture's mean and sd, each (k, m)."""
+        mean, sd = np.empty((2, self.fit.k, len(self.X)))
+        for rows, points in self.blocks():
+            total = mixture.RunningMoments()
+            for part in self._each(points):
+                total.add(part.mean, part.covariance)
+            mean[:, rows], sd[:, rows] = total.mean, np.sqrt(total.spread)
+        return mean, sd
+
+    def covariance(self) -> tuple[Array, Array]:
+        """Return the mixture's mean (k, m) and covariance (k, m, m)."""
+        size = len(self.X) * len(self.quantities[0].settings)
+        require_memory(
+            48.0 * self.fit.k * size**2,
+            f"The covariance of {len(self.X):,} points",
+            "Pass fewer points, or ask for pointwise results or draws.",
+        )
+        total = mixture.RunningMoments()
+        for part in self._each(
+            NewPoints(self.fit, self.quantities, self.X, True, self.noise), True
+        ):
+            total.add(part.mean, part.covariance)
+        return total.mean, total.spread
+
+    def _fill(self, points: NewPoints, means: Array, scales: Array, df: Array) -> None:
+        for draw, part in enumerate(self._each(points)):
+            means[draw], scales[draw], df[draw] = part.mean, np.sqrt(part.spread), part.df
+
+    def per_draw(self) -> tuple[Array, Array, Array]:
+        """Return each draw's means and scales (draws, k, m), and degrees of freedom (draws, k)."""
+        shape = self.fit.draws.count, self.fit.k, len(self.X)
+        require_memory(
+            16.0 * np.prod(shape), "A result for each draw", "Pass fewer points or draws."
+        )
+        means, scales, df = np.empty(shape), np.empty(shape), np.empty(shape[:2])
+        for rows, points in self.blocks():
+            self._fill(points, means[..., rows], scales[..., rows], df)
+        return means, scales, df
+
+    def band(self, prob: float) -> tuple[Array, Array, Array]:
+        """Return the mixture's mean and its central interval, each (k, m)."""
+        count, k = self.fit.draws.count, self.fit.k
+        mean, lower, upper = np.empty((3, k, len(self.X)))
+        for rows, points in self.blocks(most=_HELD_ENTRIES // (count * k)):
+            means, scales = np.empty((2, count, k, rows.stop - rows.start))
+            self._fill(points, means, scales, df := np.empty((count, k)))
+            mean[:, rows] = means.mean(axis=0)
+            for r in range(k):
+                parts = means[:, r], scales[:, r], df[:, r]
+                lower[r, rows] = mixture.quantile((1 - prob) / 2, *parts)
+                upper[r, rows] = mixture.quantile((1 + prob) / 2, *parts)
+            del means, scales, parts
+        return mean, lower, upper
+
+    def draws(self, per_chain: int, seed: Any) -> Iterator[Array]:
+        """Yield joint draws in order, chain by chain, some at a time: (quantities, some, k, m).
+
+        They are spread evenly over the hyperparameter draws, and any executor gives the same ones.
+        """
+        fit, points = self.fit, NewPoints(self.fit, self.quantities, self.X, True, self.noise)
+        length, entries = len(fit.draws.draws), len(self.quantities) * fit.k * points.size
+        counts = np.bincount(np.arange(per_chain) * length // per_chain, minlength=length)
+        most = max(BLOCK_ENTRIES // (fit.k * fit.n + entries), 1)
+        sizes = [
+            (draw, min(most, count - done))
+            for draw, count in enumerate(np.tile(counts, len(fit.draws.chains)).tolist())
+            for done in range(0, count, most)
+        ]
+        legacy = isinstance(seed, np.random.RandomState)
+        root = np.random.default_rng(seed.randint(2**31) if legacy else seed).integers(2**63)
+        tasks = [(*size, (int(root), number)) for number, size in enumerate(sizes)]
+        return fit.map(points.draws, tasks, self.running, entries * sizes[0][1])
+
+    def all_draws(self, per_chain: int, seed: Any) -> Array:
+        """Return joint draws: (quantities, chain, draw, k, m)."""
+        shape = (
+            len(self.quantities),
+            len(self.fit.draws.chains) * per_chain,
+            self.fit.k,
+            len(self.X),
+        )
+        require_memory(
+            8.0 * np.prod(shape, dtype=float), "Holding the draws", "Pass fewer points or draws."
+        )
+        out, done = np.empty(shape), 0
+        for some in self.draws(per_chain, seed):
+            out[:, done : done + some.shape[1]] = some
+            done += some.shape[1]
+        return out.reshape(shape[0], -1, per_chain, *shape[2:])

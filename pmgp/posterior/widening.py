@@ -1,0 +1,58 @@
+"""Widens a pointwise band until it holds whole curves."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from arviz_stats.base import array_stats
+
+from pmgp.posterior.summaries import Query
+
+Array = np.ndarray
+
+SHAPES = ("pointwise", "constant")
+# A point this much narrower than the widest is known to rounding, and its draws are only that.
+_PINNED = 1e-5
+
+
+class Widened(NamedTuple):
+    lower: Array  # (k, m)
+    upper: Array
+    critical: Array  # (k,) the factor on the pointwise half-widths, or the constant half-width
+    error: Array  # (k,) its Monte Carlo standard error
+
+
+def widen(
+    query: Query, band: tuple[Array, Array, Array], prob: float, shape: str, draws: int, seed: Any
+) -> Widened:
+    """Scale the band's half-widths by the least factor that holds `prob` of the joint draws."""
+    if draws * min(prob, 1 - prob) < 10:
+        raise ValueError(
+            f"draws={draws} is too few to find a {prob} quantile. Pass at least "
+            f"{int(np.ceil(10 / min(prob, 1 - prob)))}."
+        )
+    mean, lower, upper = band
+    # A very skewed mixture can have its mean outside a narrow band.
+    centre = np.where((lower < mean) & (mean < upper), mean, (lower + upper) / 2)
+    below, above = centre - lower, upper - centre
+    free = upper - lower > _PINNED * (upper - lower).max(axis=-1, keepdims=True)
+    if shape == "constant":
+        centre, free = mean, np.ones_like(free)
+        below = above = np.ones_like(mean)
+    down, up = (np.divide(1, half, out=np.zeros_like(half), where=free) for half in (below, above))
+    chains, length = len(query.fit.draws.chains), len(query.fit.draws.draws)
+    # A whole number of curves for each hyperparameter draw gives them all the same weight.
+    per_chain = length * -(-draws // (chains * length))
+    reach = [
+        np.maximum((some[0] - centre) * up, (centre - some[0]) * down).max(axis=-1)
+        for some in query.draws(per_chain, seed)
+    ]
+    by_chain = np.concatenate(reach).T.reshape(len(mean), chains, per_chain)
+    critical = np.quantile(by_chain, prob, axis=(1, 2), method="inverted_cdf")
+    error = array_stats.mcse(by_chain, chain_axis=1, draw_axis=2, method="quantile", prob=prob)
+    if shape == "pointwise":
+        # Holding every point takes at least what holding one does.
+        critical = np.maximum(critical, 1.0)
+    factor = critical[:, None]
+    return Widened(centre - factor * below, centre + factor * above, critical, np.atleast_1d(error))

@@ -1,0 +1,280 @@
+"""One model for each route through the solvers. `t` holds its hyperparameters."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tests.oracle import Kernels
+
+THETA = np.array([0.9, 1.3, 0.6, 2.1, 0.8, 1.6])
+RNG = np.random.default_rng(5)
+
+
+def line(n=24):
+    """Unsorted times with a tie; new ones at a data point, in a tie, and outside the range."""
+    X = RNG.uniform(0, 6, (n, 1))
+    X[7] = X[2]
+    return X, np.array([[3.3], [-0.4], X[2], [7.0], [3.3], [1.1]])
+
+
+def cloud(n=24):
+    X = RNG.uniform(0, 3, (n, 3))
+    X[7] = X[2]
+    return X, np.vstack([RNG.uniform(0, 3, (4, 3)), X[2]])
+
+
+def days():
+    return RNG.permutation(40)[:, None] * 1.0, np.array([[3.0], [8.5], [44.25]])
+
+
+def panel(common=True, n=36):
+    """Time, six ragged groups (one of size one), their three sites, and a crossed factor."""
+    group = RNG.permutation(np.r_[5, np.arange(n - 1) % 5])
+    time = RNG.choice([0.0, 0.5, 1.5, 2.0, 3.5], n) if common else RNG.uniform(0, 4, n)
+    X = np.column_stack([time, group, group // 2, RNG.permutation(np.arange(n) % 3)])
+    return X, np.array(
+        [[0.7, 0, 0, 1], [1.5, 0, 0, 2], [2.2, 5, 2, 0], [4.5, 3, 0, 1], [0.7, 1, 0, 1]]
+    )
+
+
+def grid(*axes):
+    X = np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1).reshape(-1, len(axes)).astype(float)
+    Xnew = X[[1, 5, 5, 8]] + np.eye(len(axes))[0] * np.array([[0.3], [0], [-0.7], [2]])
+    return RNG.permutation(X), Xnew
+
+
+def stations():
+    places = RNG.uniform(0, 3, (5, 2))
+    X = np.array([[time, *place] for time in (0, 1, 2.5, 3) for place in places])
+    return RNG.permutation(X), RNG.uniform(0, 3, (3, 3))
+
+
+@dataclass(frozen=True)
+class Route:
+    solver: str
+    data: tuple
+    summands: Callable  # of (kernels, t); the first is the one whose component is checked
+    derivatives: int = 0  # along column 0
+
+    @property
+    def X(self):
+        return self.data[0]
+
+    @property
+    def Xnew(self):
+        return self.data[1]
+
+    @property
+    def y(self):
+        return np.sin(self.X.sum(axis=1)) + np.cos(7.0 * np.arange(len(self.X))) / 3
+
+    def parts(self, t=THETA):
+        return self.summands(Kernels(self.X.shape[1]), t)
+
+    def kernel(self, t=THETA):
+        first, *rest = self.parts(t)
+        return sum(rest, first)
+
+
+def m32(k, ls):
+    return k.radial("Matern32", ls)
+
+
+def m52(k, ls):
+    return k.radial("Matern52", ls)
+
+
+LINE, CLOUD, PANEL, SCATTERED = line(), cloud(), panel(), panel(common=False)
+AXES = [0, 0.7, 1.5, 3], [0, 1, 2]
+
+ROUTES = {
+    "matern12": Route("state_space", LINE, lambda k, t: [k.radial("Matern12", t[0]) * t[1]]),
+    "matern32": Route("state_space", LINE, lambda k, t: [m32(k, t[0]) * t[1]], 1),
+    "matern92": Route("state_space", LINE, lambda k, t: [k.radial("Matern", t[0], nu=4.5)], 3),
+    "sum": Route(
+        "state_space",
+        LINE,
+        lambda k, t: [
+            m52(k, t[0]) * t[1],
+            k.radial("Exponential", t[2]),
+            k.constant(t[3]),
+            k.white(t[4] / 3),
+        ],
+    ),
+    "products": Route(
+        "state_space",
+        LINE,
+        lambda k, t: [
+            m52(k, t[0]) * k.radial("Cosine", t[1]) * t[2],
+            (m32(k, t[3]) + t[4]) * m32(k, t[5]),
+        ],
+        1,
+    ),
+    "two cosines": Route(
+        "state_space",
+        LINE,
+        lambda k, t: [k.radial("Cosine", t[0]) * k.radial("Cosine", t[3]), m32(k, t[1]) ** 2],
+        1,
+    ),
+    "oscillators": Route(
+        "state_space",
+        LINE,
+        lambda k, t: [
+            k.oscillator(t[3], t[2]) * t[0],
+            k.oscillator(t[1], t[5]),
+            k.oscillator(3.0, t[4] + 0.2),
+        ],
+        1,
+    ),
+    "brownian": Route(
+        "state_space",
+        LINE,
+        lambda k, t: [k.brownian(-t[0]) * t[1], k.brownian(-t[3], True) * t[2] * 0.1],
+    ),
+    "spline": Route(
+        "state_space", LINE, lambda k, t: [k.brownian(-t[0], True) * m52(k, t[3]) * t[2]], 1
+    ),
+    "quasi-periodic": Route(
+        "state_space", LINE, lambda k, t: [k.periodic(t[3], t[1]) * m32(k, 3 * t[5]) * t[0]], 1
+    ),
+    "scaled": Route(
+        "state_space",
+        LINE,
+        lambda k, t: [k.scaled(m52(k, t[0]), t[2] / 5), k.linear(t[1]) * m52(k, t[3]) * 0.1],
+        2,
+    ),
+    "warped": Route(
+        "state_space", LINE, lambda k, t: [k.warped(m52(k, t[0]) + m52(k, t[3]), t[5])], 2
+    ),
+    "linear": Route(
+        "low_rank", CLOUD, lambda k, t: [k.linear(t[0], (0, 1, 2)) * t[1], k.constant(t[2])], 2
+    ),
+    "polynomial": Route(
+        "low_rank", CLOUD, lambda k, t: [k.linear(t[1], (0, 2), 3, t[2]) * t[0]], 2
+    ),
+    "matern + linear": Route(
+        "low_rank", CLOUD, lambda k, t: [k.linear(t[0], (1, 2)) * t[1], m32(k, t[2]) * t[3]], 1
+    ),
+    "periodic": Route(
+        "low_rank", LINE, lambda k, t: [k.periodic(t[3], t[2]) * t[0], m52(k, t[1])], 2
+    ),
+    "periodic × linear": Route(
+        "low_rank", LINE, lambda k, t: [k.periodic(t[3], t[2]) * k.linear(t[0]) * 0.1], 2
+    ),
+    "weekly": Route(
+        "low_rank",
+        days(),
+        lambda k, t: [k.periodic(7.0, t[2]) * t[0], m32(k, 5 * t[1]), k.constant(t[3])],
+        1,
+    ),
+    "dense radial": Route(
+        "dense",
+        CLOUD,
+        lambda k, t: [
+            k.radial("Matern52", t[:3], (0, 1, 2)) * t[3],
+            k.radial("RatQuad", t[4], (0, 2), alpha=t[5]),
+        ],
+        2,
+    ),
+    "dense products": Route(
+        "dense",
+        CLOUD,
+        lambda k, t: [
+            k.radial("ExpQuad", t[0], (0, 1)) * k.periodic(t[2:4], t[4], (0, 2)) * t[1],
+            k.radial("Matern", t[5], (0, 1), nu=t[3]) * k.linear(t[0], (1, 2)),
+        ],
+        2,
+    ),
+    "own kernel": Route(
+        "dense", LINE, lambda k, t: [k.own(t[0]) * t[1] * m32(k, t[3]), m32(k, t[2]) ** t[5]]
+    ),
+    "groups": Route(
+        "grouped", SCATTERED, lambda k, t: [k.by_group(m32(k, t[0]) * t[1] + t[2], 1)], 1
+    ),
+    "own values": Route(
+        "grouped",
+        SCATTERED,
+        lambda k, t: [
+            k.by_group(m32(k, t[0]), 1, amplitude=t, ls=1 / t),
+            k.by_group(k.white(0.2), 1, amplitude=t),
+        ],
+    ),
+    "dense groups": Route(
+        "grouped",
+        SCATTERED,
+        lambda k, t: [k.by_group(k.radial("ExpQuad", t[0]), 1, ls=t) * t[1]],
+        2,
+    ),
+    "own in groups": Route("grouped", SCATTERED, lambda k, t: [k.by_group(k.own(t[0]), 1) * t[1]]),
+    "shared + groups": Route(
+        "grouped", PANEL, lambda k, t: [m32(k, t[0]) * t[1], k.by_group(m32(k, t[2]), 1) * t[3]], 1
+    ),
+    "singular shared": Route(
+        "grouped",
+        PANEL,
+        lambda k, t: [
+            k.radial("Cosine", 5 * t[0]) * t[1],
+            k.by_group(k.radial("ExpQuad", t[2]), 1),
+        ],
+        2,
+    ),
+    "nested": Route(
+        "grouped",
+        SCATTERED,
+        lambda k, t: [k.by_group(m32(k, t[0]), 2) * t[1], k.by_group(m52(k, t[2]), 1) * t[3]],
+        1,
+    ),
+    "crossed": Route(
+        "grouped",
+        SCATTERED,
+        lambda k, t: [k.by_group(k.constant(t[0]), 3), k.by_group(m32(k, t[1]), 1) * t[2]],
+        1,
+    ),
+    "mixed model": Route(
+        "low_rank",
+        SCATTERED,
+        lambda k, t: [k.by_group(k.linear(t[0]) * t[1] + t[2], 1), k.linear(0.0), k.constant(t[3])],
+        1,
+    ),
+    "all three": Route(
+        "low_rank",
+        PANEL,
+        lambda k, t: [
+            m52(k, t[0]),
+            k.by_group(m32(k, t[1]), 1) * t[2],
+            k.linear(t[3], (3,)) * t[4],
+        ],
+        1,
+    ),
+    "all times distinct": Route(
+        "dense", SCATTERED, lambda k, t: [m32(k, t[0]), k.by_group(m32(k, t[1]), 1)], 1
+    ),
+    "grid": Route(
+        "kronecker", grid(*AXES), lambda k, t: [k.radial("ExpQuad", t[:2], (0, 1)) * t[2]], 2
+    ),
+    "equal axes": Route(
+        "kronecker",
+        grid([0, 1, 2], [0, 1, 2], [0, 1]),
+        lambda k, t: [k.radial("ExpQuad", t[0], (0, 1, 2)) * t[1]],
+        1,
+    ),
+    "outputs": Route(
+        "kronecker", grid(*AXES), lambda k, t: [m52(k, t[0]) * k.coregion(t[1], t[2], 1)], 2
+    ),
+    "repeated eigenvalues": Route(
+        "kronecker",
+        grid(*AXES),
+        lambda k, t: [m32(k, t[0]) * k.radial("ExpQuad", t[1] / 100, (1,)) * t[2]],
+        1,
+    ),
+    "stations": Route(
+        "kronecker", stations(), lambda k, t: [k.radial("ExpQuad", t[:3], (0, 1, 2)) * t[3]], 1
+    ),
+    "grid + constant": Route(
+        "low_rank",
+        grid(*AXES),
+        lambda k, t: [m32(k, t[0]) * k.radial("Matern12", t[1], (1,)), k.constant(t[2])],
+        1,
+    ),
+}
