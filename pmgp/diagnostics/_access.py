@@ -1,0 +1,115 @@
+"""What the diagnostics read from a `Posterior` beyond its public methods."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pmgp.posterior import Posterior
+from pmgp.posterior.fit import Fit, Running
+from pmgp.posterior.source import Draws, read_source
+
+Array = np.ndarray
+
+# Every draw's mean and scale at one block of points are held together, in this many entries each.
+_HELD_ENTRIES = 2**22
+
+
+def check_posterior(post: Any) -> None:
+    if not isinstance(post, Posterior):
+        raise TypeError(
+            f"post is a {type(post).__name__}. Pass the result of gp.posterior or gp.condition."
+        )
+
+
+def draw_shape(post: Posterior) -> tuple[int, int]:
+    """Return the number of chains of hyperparameters, and their length."""
+    return len(post._fit.draws.chains), len(post._fit.draws.draws)
+
+
+def hyperparameters(post: Posterior) -> dict[str, Array]:
+    """Return the draws that the posterior depends on, by name: (chain, draw, ...)."""
+    return {
+        variable.name: values.reshape(*draw_shape(post), *values.shape[1:])
+        for variable, values in post._fit.draws.drawn.items()
+    }
+
+
+def likelihood_name(post: Posterior) -> str:
+    return post._fit.regression.name or "y"
+
+
+def is_derivative(post: Posterior) -> bool:
+    return post._quantity.order > 0
+
+
+def column_name(post: Posterior, column: int | str) -> str:
+    """Return the coordinate that holds a valid column of X, given by its name or its place."""
+    encoding = post._fit.regression.encoding
+    names = [each.name for each in encoding.columns]
+    place = names.index(column) if column in names else int(column)  # type: ignore[arg-type]
+    return encoding.coordinate(place % len(names))
+
+
+def at_point(post: Posterior, point: Mapping[str, Any] | None) -> Posterior:
+    """Return the same quantity, given the same data, at `point` or else at the draws' mean."""
+    fit, quantity = post._fit, post._quantity
+    if point is not None:
+        values = dict(read_source(fit.regression, point).fixed)
+    else:
+        if whole := [each.name for each, v in fit.draws.drawn.items() if v.dtype.kind != "f"]:
+            raise ValueError(
+                f"{whole[0]} takes whole values, so its mean is not one of them. Pass fixed= a "
+                "dict with a value for each hyperparameter."
+            )
+        values = {each: draws.mean(axis=0) for each, draws in fit.draws.drawn.items()}
+    if quantity.new_groups:
+        own = {each: v.mean(axis=0, keepdims=True) for each, v in quantity.new_groups.items()}
+        quantity = replace(quantity, new_groups=own)
+    fixed = Fit(fit.regression, Draws(values | dict(fit.draws.fixed)))
+    fixed.check()
+    return Posterior(fixed, quantity)
+
+
+class Parts(NamedTuple):
+    """The closed-form posterior at some points, for each hyperparameter draw."""
+
+    means: Array  # (draws, points)
+    scales: Array
+    df: Array  # (draws, 1), infinite for normal parts
+
+
+class Mixtures:
+    """One curve's posterior at new inputs, handed out in blocks of points."""
+
+    def __init__(
+        self,
+        post: Posterior,
+        Xnew: Any,
+        replicate: int | None,
+        noise: bool,
+        sigma_new: Any,
+        running: Running,
+    ) -> None:
+        count = post._fit.k
+        if replicate is None and count > 1:
+            raise ValueError(
+                f"y has {count} replicates, each with its own curve. Pass replicate= to choose one."
+            )
+        if replicate is not None and (
+            not isinstance(replicate, int | np.integer) or not 0 <= replicate < count
+        ):
+            raise ValueError(f"replicate is {replicate!r}. Pass a number from 0 to {count - 1}.")
+        self._query, inputs = post._query(Xnew, running, noise, sigma_new)
+        self.replicate, self.replicates = int(replicate or 0), count
+        self.X, self.coordinates = inputs.values, dict(inputs.coordinates)
+
+    def __iter__(self) -> Iterator[tuple[slice, Parts]]:
+        shape, chosen = (self._query.fit.draws.count, self.replicates), self.replicate
+        for rows, points in self._query.blocks(most=_HELD_ENTRIES // np.prod(shape)):
+            means, scales = np.empty((2, *shape, rows.stop - rows.start))
+            self._query._fill(points, means, scales, df := np.empty(shape))
+            yield rows, Parts(means[:, chosen], scales[:, chosen], df[:, chosen, None])
