@@ -3,24 +3,41 @@
 from importlib.metadata import version
 
 from pmgp import cov, theory
-from pmgp.diagnostics import BandComparison, compare_bands
+from pmgp.diagnostics import (
+    BandComparison,
+    FixedComparison,
+    compare_bands,
+    compare_fixed,
+    loo,
+    loo_residuals,
+    one_step_scores,
+    to_arviz,
+)
 from pmgp.errors import JitterWarning, MissingDataWarning
 from pmgp.gp import ConjugateGP
-from pmgp.plots import plot_band, plot_comparison, plot_components, plot_groups
+from pmgp.plots import plot_band, plot_comparison, plot_components, plot_groups, plot_loo, plot_map
 from pmgp.posterior import Posterior
 
 __version__ = version("pmgp")
 __all__ = [
     "BandComparison",
     "ConjugateGP",
+    "FixedComparison",
     "JitterWarning",
     "MissingDataWarning",
     "Posterior",
     "compare_bands",
+    "compare_fixed",
     "cov",
+    "loo",
+    "loo_residuals",
+    "one_step_scores",
     "plot_band",
     "plot_comparison",
     "plot_components",
     "plot_groups",
+    "plot_loo",
+    "plot_map",
     "theory",
+    "to_arviz",
 ]

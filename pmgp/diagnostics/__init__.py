@@ -1,5 +1,17 @@
 """Checks of a posterior: against draws, against fixed hyperparameters, and on held-out data."""
 
 from pmgp.diagnostics.bands import BandComparison, compare_bands
+from pmgp.diagnostics.fixed import FixedComparison, compare_fixed
+from pmgp.diagnostics.held_out import loo, loo_residuals, one_step_scores
+from pmgp.diagnostics.tree import to_arviz
 
-__all__ = ["BandComparison", "compare_bands"]
+__all__ = [
+    "BandComparison",
+    "FixedComparison",
+    "compare_bands",
+    "compare_fixed",
+    "loo",
+    "loo_residuals",
+    "one_step_scores",
+    "to_arviz",
+]

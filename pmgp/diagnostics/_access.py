@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import xarray as xr
 
-from pmgp.posterior import Posterior
+from pmgp.posterior import Posterior, levels
 from pmgp.posterior.fit import Fit, Running
 from pmgp.posterior.source import Draws, read_source
 
@@ -46,12 +47,9 @@ def is_derivative(post: Posterior) -> bool:
     return post._quantity.order > 0
 
 
-def column_name(post: Posterior, column: int | str) -> str:
-    """Return the coordinate that holds a valid column of X, given by its name or its place."""
-    encoding = post._fit.regression.encoding
-    names = [each.name for each in encoding.columns]
-    place = names.index(column) if column in names else int(column)  # type: ignore[arg-type]
-    return encoding.coordinate(place % len(names))
+def input_column(post: Posterior, dim: int | str) -> Array:
+    """Return a column of X as numbers."""
+    return post._fit.first.points.values[0][:, levels.position(post._fit, "dim", dim)]
 
 
 def at_point(post: Posterior, point: Mapping[str, Any] | None) -> Posterior:
@@ -80,6 +78,11 @@ class Parts(NamedTuple):
     means: Array  # (draws, points)
     scales: Array
     df: Array  # (draws, 1), infinite for normal parts
+
+    @property
+    def variances(self) -> Array:
+        with np.errstate(divide="ignore"):
+            return self.scales**2 * np.where(self.df > 2, 1 / (1 - 2 / self.df), np.inf)
 
 
 class Mixtures:
@@ -113,3 +116,12 @@ class Mixtures:
             means, scales = np.empty((2, *shape, rows.stop - rows.start))
             self._query._fill(points, means, scales, df := np.empty(shape))
             yield rows, Parts(means[:, chosen], scales[:, chosen], df[:, chosen, None])
+
+
+def by_point(blocks: list[dict[str, Array]], curve: Mixtures) -> xr.Dataset:
+    """Join the columns found for each block of points into one table."""
+    inputs = {f"x_{k}" if k in blocks[0] else k: v for k, v in curve.coordinates.items()}
+    return xr.Dataset(
+        {name: ("point", np.concatenate([each[name] for each in blocks])) for name in blocks[0]},
+        {name: ("point", values) for name, values in inputs.items()},
+    )

@@ -169,11 +169,8 @@ def _measure(draws: Array, curve: Mixtures, chains: int, prob: float) -> xr.Data
             some = slice(start, start + step)
             parts = Parts(means[:, some], scales[:, some], df)
             blocks.append(_columns(draws[..., rows][..., some].astype(float), parts, chains, prob))
-    return xr.Dataset(
-        {name: ("point", np.concatenate([each[name] for each in blocks])) for name in blocks[0]},
-        {name: ("point", values) for name, values in curve.coordinates.items()},
-        {"prob": float(prob), "chains": draws.shape[0], "draws": draws.shape[1]},
-    )
+    sizes = {"chains": draws.shape[0], "draws": draws.shape[1]}
+    return _access.by_point(blocks, curve).assign_attrs(sizes, prob=float(prob))
 
 
 def _columns(draws: Array, parts: Parts, chains: int, prob: float) -> dict[str, Array]:

@@ -1,6 +1,8 @@
 """Figures. Each takes `ax`, returns what it drew, and loads Matplotlib only when called."""
 
 from pmgp.plots.bands import plot_band, plot_components, plot_groups
+from pmgp.plots.calibration import plot_loo
 from pmgp.plots.comparison import plot_comparison
+from pmgp.plots.maps import plot_map
 
-__all__ = ["plot_band", "plot_comparison", "plot_components", "plot_groups"]
+__all__ = ["plot_band", "plot_comparison", "plot_components", "plot_groups", "plot_loo", "plot_map"]

@@ -54,6 +54,12 @@ def one_curve[T: (xr.Dataset, xr.DataArray)](name: str, result: T) -> T:
     return result.squeeze("replicate")
 
 
+def along(name: str, values: Any, inputs: list[str], source: str) -> xr.DataArray:
+    if not isinstance(values, xr.DataArray) or not set(inputs) <= set(input_names(values)):
+        raise TypeError(f"{name} must be a DataArray with the inputs {inputs}, such as {source}.")
+    return one_curve(name, values)
+
+
 def varying_inputs(result: xr.Dataset | xr.DataArray) -> list[str]:
     names = input_names(result)
     return [name for name in names if len(set(result[name].to_numpy().tolist())) > 1] or names[:1]

@@ -30,12 +30,6 @@ def _listed(band: Any) -> list[xr.Dataset]:
     return [_axes.one_curve("band", each) for each in bands]
 
 
-def _along(name: str, values: Any, x: str, source: str) -> xr.DataArray:
-    if not isinstance(values, xr.DataArray) or x not in input_names(values):
-        raise TypeError(f"{name} must be a DataArray with the input {x!r}, such as {source}.")
-    return _axes.one_curve(name, values)
-
-
 def _name(band: xr.Dataset) -> str:
     attrs = band.attrs
     words = [percent(attrs["prob"])] if "prob" in attrs else []
@@ -83,9 +77,9 @@ def plot_band(
     x = _axes.horizontal(bands[0], x)
     bands = [_axes.in_order(each, _axes.horizontal(each, x)) for each in bands]
     if data is not None:
-        data = _along("data", data, x, "post.data")
+        data = _axes.along("data", data, [x], "post.data")
     if paths is not None:
-        paths = _axes.in_order(_along("paths", paths, x, "post.draw(Xnew)"), x)
+        paths = _axes.in_order(_axes.along("paths", paths, [x], "post.draw(Xnew)"), x)
     [axes] = _axes.panels(ax, 1)
     prefix = "" if label is None else f"{_axes.plain(label)}: "
     at = _axes.positions(bands[0], x)
@@ -172,7 +166,7 @@ def plot_groups(
             "band for fewer groups, or your own axes as ax=."
         )
     if data is not None:
-        data = _along("data", data, by, "post.data")
+        data = _axes.along("data", data, [x, by], "post.data")
     columns = min(check_count("columns", columns), len(groups))
     axes = _axes.panels(ax, len(groups), columns, height=2, sharex=True, sharey=True)
     for number, (panel, group) in enumerate(zip(axes, groups, strict=True)):

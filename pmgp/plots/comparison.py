@@ -1,4 +1,4 @@
-"""The analytic band beside a sampled one."""
+"""The analytic band beside a sampled or a fixed one."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from pmgp.diagnostics import BandComparison
+from pmgp.diagnostics import BandComparison, FixedComparison
 from pmgp.diagnostics._report import percent
 from pmgp.plots import _axes
 
@@ -15,14 +15,17 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def plot_comparison(report: BandComparison, ax: Any = None, *, x: str | None = None) -> Any:
+def plot_comparison(
+    report: BandComparison | FixedComparison, ax: Any = None, *, x: str | None = None
+) -> Any:
     """Draw both bands, and below them how they differ. Return the two axes.
 
     Parameters
     ----------
     report
-        The result of `compare_bands`. The lower panel has each edge's difference in standard
-        errors, and the range that chance allows.
+        The result of `compare_bands`: the lower panel then has each edge's difference in standard
+        errors, and the range that chance allows. Or that of `compare_fixed`: it then has the
+        posterior mass in the fixed band.
     ax
         Two axes to draw in.
     x
@@ -34,8 +37,10 @@ def plot_comparison(report: BandComparison, ax: Any = None, *, x: str | None = N
     >>> report = pmgp.compare_bands(post, post.draw(Xnew, 1000, random_seed=1), Xnew)
     >>> top, bottom = pmgp.plot_comparison(report)
     """
-    if not isinstance(report, BandComparison):
-        raise TypeError(f"report is a {type(report).__name__}. Pass the result of compare_bands.")
+    if not isinstance(report, BandComparison | FixedComparison):
+        raise TypeError(
+            f"report is a {type(report).__name__}. Pass a result of compare_bands or compare_fixed."
+        )
     table = report.table
     if x is None and len(_axes.varying_inputs(table)) > 1:
         table, x = table.assign_coords(point=np.arange(table.sizes["point"])), "point"
@@ -43,9 +48,15 @@ def plot_comparison(report: BandComparison, ax: Any = None, *, x: str | None = N
     table = _axes.in_order(table, x)
     at = _axes.positions(table, x)
     axes = top, bottom = _axes.panels(ax, 2, sharex=True, height_ratios=[3, 2])
-    _both_bands(top, at, table, "sampled")
-    _differences(bottom, at, table, report.threshold)
-    top.set_title(f"Sampled and analytic bands: {report.verdict}")
+    if isinstance(report, BandComparison):
+        _both_bands(top, at, table, "sampled")
+        _differences(bottom, at, table, report.threshold)
+        top.set_title(f"Sampled and analytic bands: {report.verdict}")
+    else:
+        _both_bands(top, at, table, "fixed")
+        bottom.axhline(table.attrs["prob"], color=_axes.ink(), lw=0.8)
+        bottom.plot(at, table["mass"], ".-", color="C1", lw=1, ms=3)
+        bottom.set_ylabel("posterior mass\nin the fixed band")
     _axes.label_axis(bottom.xaxis, table, x)
     return axes
 

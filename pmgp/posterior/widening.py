@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from arviz_stats.base import array_stats
+from scipy import stats
 
 from pmgp.posterior.summaries import Query
 
 Array = np.ndarray
 
 SHAPES = ("pointwise", "constant")
-# A point this much narrower than the widest is known to rounding, and its draws are only that.
-_PINNED = 1e-5
+# A point this much narrower than the widest may be known exactly, with draws that are rounding.
+_NARROW = 1e-4
+_PILOT_DRAWS = 1000
 
 
 class Widened(NamedTuple):
@@ -21,6 +23,22 @@ class Widened(NamedTuple):
     upper: Array
     critical: Array  # (k,) the factor on the pointwise half-widths, or the constant half-width
     error: Array  # (k,) its Monte Carlo standard error
+
+
+def _uncertain(query: Query, lower: Array, upper: Array, prob: float, seed: Any) -> Array:
+    """Return the points that count. Rounding at a known one would set the whole band's width."""
+    widths = upper - lower
+    narrow = widths <= _NARROW * widths.max(axis=-1, keepdims=True)
+    if not np.any(narrow & (widths > 0)):
+        return widths > 0
+    # Narrow points are real if their draws fall inside the pointwise band as often as they should.
+    chains = len(query.fit.draws.chains)
+    per_chain = -(-_PILOT_DRAWS // chains)
+    inside = sum(
+        np.sum((lower < some[0]) & (some[0] < upper), axis=0)
+        for some in query.draws(per_chain, seed)
+    )
+    return ~narrow | (inside > stats.binom.ppf(1e-5, chains * per_chain, prob))
 
 
 def widen(
@@ -36,10 +54,11 @@ def widen(
     # A very skewed mixture can have its mean outside a narrow band.
     centre = np.where((lower < mean) & (mean < upper), mean, (lower + upper) / 2)
     below, above = centre - lower, upper - centre
-    free = upper - lower > _PINNED * (upper - lower).max(axis=-1, keepdims=True)
     if shape == "constant":
-        centre, free = mean, np.ones_like(free)
+        centre, free = mean, np.ones(mean.shape, dtype=bool)
         below = above = np.ones_like(mean)
+    else:
+        free = _uncertain(query, lower, upper, prob, seed) & (below > 0) & (above > 0)
     down, up = (np.divide(1, half, out=np.zeros_like(half), where=free) for half in (below, above))
     chains, length = len(query.fit.draws.chains), len(query.fit.draws.draws)
     # A whole number of curves for each hyperparameter draw gives them all the same weight.

@@ -1,0 +1,64 @@
+"""Pareto-smoothed weights, which take held-out data back out of the hyperparameter draws."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from arviz_stats.base import array_stats
+from scipy import special
+
+from pmgp.diagnostics import _access
+from pmgp.errors import warn
+from pmgp.posterior import Posterior
+
+Array = np.ndarray
+
+
+class Weights(NamedTuple):
+    logs: Array  # (draws, terms), normalised over the draws
+    pareto_k: Array | None  # (terms,); None if the hyperparameters are fixed
+    good_k: float | None
+
+    @property
+    def unreliable(self) -> int:
+        return 0 if self.pareto_k is None else int(np.sum(self.pareto_k > self.good_k))
+
+    def warn_if_unreliable(self, way_out: str) -> None:
+        if self.unreliable:
+            warn(
+                f"Pareto k is above {self.good_k:.2f} for {self.unreliable:,} of "
+                f"{self.logs.shape[1]:,} terms: reweighting the hyperparameter draws cannot be "
+                f"trusted there. See pareto_k. {way_out}"
+            )
+
+
+def _relative_efficiency(post: Posterior) -> float:
+    """Return the hyperparameters' mean effective sample size for each draw, as ArviZ's loo does."""
+    (chains, length), draws = _access.draw_shape(post), _access.hyperparameters(post).values()
+    if chains == 1 or length < 4 or not draws:
+        return 1.0
+    sizes = [array_stats.ess(each, chain_axis=0, draw_axis=1, method="mean") for each in draws]
+    return float(np.concatenate([np.ravel(each) for each in sizes]).mean() / (chains * length))
+
+
+def smoothed_weights(post: Posterior, removed: Array) -> Weights:
+    """Return the weights that remove data whose log likelihood is `removed`: (draws, terms)."""
+    count, terms = removed.shape
+    if count == 1:
+        return Weights(np.zeros_like(removed), None, None)
+    logs, pareto_k, r_eff = np.empty_like(removed), np.empty(terms), _relative_efficiency(post)
+    for term, own in enumerate(removed.T):
+        logs[:, term] = special.log_softmax(-own)
+        if np.ptp(own) <= 1e-10 * (1 + np.abs(own).max()):
+            # The hyperparameters do not touch this term, so equal weights are exact.
+            pareto_k[term] = -np.inf
+            continue
+        try:
+            with np.errstate(all="ignore"):
+                logs[:, term], k = array_stats.psislw(own, r_eff=r_eff)
+        except ValueError:
+            # The tail is too short or too tied to fit: the raw weights stand, unvouched for.
+            k = np.inf
+        pareto_k[term] = np.inf if np.isnan(k) else k
+    return Weights(logs, pareto_k, float(min(1 - 1 / np.log10(count), 0.7)))

@@ -1,0 +1,200 @@
+"""Scores on held-out data, and residuals, from the closed form."""
+
+from __future__ import annotations
+
+from concurrent.futures import Executor
+from typing import Any
+
+import arviz_stats
+import numpy as np
+import xarray as xr
+from scipy import special
+
+from pmgp.diagnostics import _access
+from pmgp.diagnostics._access import Parts
+from pmgp.diagnostics._weights import Weights, smoothed_weights
+from pmgp.posterior import Posterior, mixture
+
+Array = np.ndarray
+
+# An input with one of these names gets a prefix.
+_OWN_NAMES = ("row", "term", "residual", "pit", "pareto_k")
+_LOO_WAY_OUT = "Take more draws, or refit without those observations."
+
+
+def observed_terms(held: xr.Dataset) -> xr.Dataset:
+    """Lay replicates end to end, and drop what was not observed. The last dimension is `point`.
+
+    The coordinate `row` keeps each observation's place in the data.
+    """
+    held = held.rename({name: f"x_{name}" for name in _OWN_NAMES if name in held.coords})
+    dim = "group" if "group" in held["log_density"].dims else "point"
+    if dim == "point":
+        held = held.assign_coords(row=("point", np.arange(held.sizes["point"])))
+    if "replicate" in held.dims:
+        replicate, own = np.indices((held.sizes["replicate"], held.sizes[dim])).reshape(2, -1)
+        places = {"replicate": replicate, dim: own}
+        held = held.isel({name: xr.Variable("term", each) for name, each in places.items()})
+        held = held.assign_coords(replicate=("term", replicate)).swap_dims(term="point")
+        dim = "point"
+    seen = held["log_density"].isel(chain=0, draw=0).notnull().to_numpy()
+    return held if seen.all() else held.isel({dim: seen})
+
+
+def _flat(array: xr.DataArray) -> Array:
+    return array.to_numpy().reshape(-1, array.shape[-1])
+
+
+def _by_term(density: xr.DataArray, values: Array) -> xr.DataArray:
+    return density.isel(chain=0, draw=0, drop=True).copy(data=values)
+
+
+def _scores(density: xr.DataArray, weights: Weights) -> tuple[dict[str, Any], xr.DataArray]:
+    """Return the fields of ArviZ's `ELPDData`, and each term's effective number of parameters."""
+    values = _flat(density)
+    elpd = special.logsumexp(weights.logs + values, axis=0)
+    penalty = special.logsumexp(values, axis=0) - np.log(len(values)) - elpd
+    fields = {
+        "elpd": float(elpd.sum()),
+        "se": float(np.sqrt(len(elpd) * elpd.var())),
+        "p": float(penalty.sum()),
+        "n_samples": len(values),
+        "n_data_points": len(elpd),
+        "scale": "log",
+        "warning": weights.unreliable > 0,
+        "good_k": weights.good_k,
+        "elpd_i": _by_term(density, elpd).rename("elpd_i"),
+    }
+    if weights.pareto_k is not None:
+        fields["pareto_k"] = _by_term(density, weights.pareto_k).rename("pareto_k")
+    return fields, _by_term(density, penalty)
+
+
+def loo(
+    post: Posterior,
+    groups: Any = None,
+    *,
+    progressbar: bool = True,
+    executor: Executor | None = None,
+) -> arviz_stats.ELPDDataLOO:
+    """Score the prediction of each observation from all the others, for `az.compare`.
+
+    It is exact for fixed hyperparameters. Over draws, Pareto-smoothed weights take each
+    observation out of the hyperparameters too. As f is integrated out, `p` counts only those.
+
+    Parameters
+    ----------
+    post
+        The posterior. Terms follow the rows of its data, replicate after replicate, without the
+        missing ones.
+    groups
+        Leave whole groups out: a column's name or place, or a label for each row.
+
+    Examples
+    --------
+    >>> round(pmgp.loo(post).elpd, 4)
+    -4.2863
+    """
+    _access.check_posterior(post)
+    held = post.leave_one_out(groups, progressbar=progressbar, executor=executor)
+    density = observed_terms(held[["log_density"]])["log_density"]
+    del held
+    weights = smoothed_weights(post, _flat(density))
+    weights.warn_if_unreliable(_LOO_WAY_OUT)
+    fields, penalty = _scores(density, weights)
+    logs = density.copy(data=weights.logs.reshape(density.shape)).rename("log_weights")
+    return arviz_stats.ELPDDataLOO(**fields, log_weights=logs, p_loo_i=penalty)
+
+
+def one_step_scores(
+    post: Posterior,
+    dim: int | str = 0,
+    min_observations: int | None = None,
+    *,
+    progressbar: bool = True,
+    executor: Executor | None = None,
+) -> arviz_stats.ELPDDataLFO:
+    """Score the prediction of each observation from the earlier ones, for `az.compare`.
+
+    It is exact for fixed hyperparameters. Over draws, Pareto-smoothed weights take that
+    observation and all later ones out of the hyperparameters, with no refit.
+
+    Parameters
+    ----------
+    post, dim
+        The posterior, and the column of `X` that is time.
+    min_observations
+        How many of the earliest observed rows are not scored. By default it is none for fixed
+        hyperparameters, and half of them for draws, which cannot be reweighted back to the prior.
+        `az.compare` needs the same number for each model.
+
+    Examples
+    --------
+    >>> round(pmgp.one_step_scores(post).elpd, 4) == round(post.log_evidence(), 4)
+    True
+    """
+    _access.check_posterior(post)
+    held = post.one_step_ahead(dim, progressbar=progressbar, executor=executor)
+    density = observed_terms(held[["log_density"]])["log_density"]
+    del held
+    # Each term's turn among the observed rows; replicates of a row share one.
+    rows, of_term = np.unique(density["row"], return_inverse=True)
+    order = np.argsort(_access.input_column(post, dim)[rows], kind="stable")
+    turns = np.argsort(order)[of_term]
+    if min_observations is None:
+        min_observations = 0 if _access.draw_shape(post) == (1, 1) else len(rows) // 2
+    if not isinstance(min_observations, int | np.integer) or not 0 <= min_observations < len(rows):
+        raise ValueError(
+            f"min_observations is {min_observations!r}, and {len(rows)} rows are observed. Pass a "
+            f"whole number from 0 to {len(rows) - 1}."
+        )
+    density, turns = density.isel(point=turns >= min_observations), turns[turns >= min_observations]
+    latest_first = np.argsort(-turns, kind="stable")
+    ends = np.searchsorted(-turns[latest_first], -turns, side="right") - 1
+    weights = smoothed_weights(post, _flat(density)[:, latest_first].cumsum(axis=1)[:, ends])
+    weights.warn_if_unreliable("Raise min_observations, or take more draws.")
+    fields, penalty = _scores(density, weights)
+    return arviz_stats.ELPDDataLFO(
+        **fields,
+        forecast_horizon=1,
+        min_observations=int(min_observations),
+        refits=np.array([], dtype=int),
+        n_refits=0,
+        p_lfo_i=penalty,
+    )
+
+
+def predictive_parts(held: xr.Dataset) -> Parts:
+    """Return the distributions in `observed_terms`, each (draws, terms)."""
+    if "df" in held:
+        return Parts(_flat(held["mean"]), _flat(held["scale"]), _flat(held["df"]))
+    return Parts(_flat(held["mean"]), _flat(held["sd"]), np.full((1, 1), np.inf))
+
+
+def loo_residuals(
+    post: Posterior, *, progressbar: bool = True, executor: Executor | None = None
+) -> xr.Dataset:
+    """Return how each observation compares with its prediction from all the others.
+
+    The result has `y`, the prediction's `mean` and `sd`, the standardised `residual`, and `pit`:
+    the probability of a value below `y`, which is uniform for a right model. Over draws it also
+    has `pareto_k`. Its points are those of `loo`, and the coordinate `row` has their places.
+
+    Examples
+    --------
+    >>> pmgp.loo_residuals(post)["residual"].values.round(2).tolist()
+    [1.39, -1.17, 0.52]
+    """
+    _access.check_posterior(post)
+    held = post.leave_one_out(progressbar=progressbar, executor=executor)
+    held = observed_terms(held.assign(y=post.data))
+    weights = smoothed_weights(post, _flat(held["log_density"]))
+    weights.warn_if_unreliable(_LOO_WAY_OUT)
+    parts, y, share = predictive_parts(held), held["y"].to_numpy(), np.exp(weights.logs)
+    mean = np.sum(share * parts.means, axis=0)
+    sd = np.sqrt(np.sum(share * (parts.variances + (parts.means - mean) ** 2), axis=0))
+    pit = np.sum(share * mixture.part_cdfs(y, *parts), axis=0).clip(0, 1)
+    columns = {"y": y, "mean": mean, "sd": sd, "residual": (y - mean) / sd, "pit": pit}
+    if weights.pareto_k is not None:
+        columns["pareto_k"] = weights.pareto_k
+    return xr.Dataset({name: _by_term(held["log_density"], v) for name, v in columns.items()})
