@@ -10,7 +10,7 @@ from typing import Any
 import xarray as xr
 
 from pmgp.inputs import Inputs
-from pmgp.posterior import data_rows, levels, results, summands, weights, widening
+from pmgp.posterior import data_rows, integrals, levels, results, summands, weights, widening
 from pmgp.posterior.fit import Fit, Running
 from pmgp.posterior.new_points import NewNoise
 from pmgp.posterior.quantity import Quantity, new_noise
@@ -342,6 +342,80 @@ class Posterior:
         [-1.72]
         """
         return self._about(summands.derivative(self._fit, self._quantity, dim, order))
+
+    def integral(
+        self,
+        lower: Any,
+        upper: Any,
+        *,
+        dim: int | str | None = None,
+        at: Any = None,
+        prob: float | None = None,
+        progressbar: bool = True,
+        executor: Executor | None = None,
+    ) -> xr.Dataset:
+        """Return the `mean` and `sd` of the integral over each interval, per `time_unit` for dates.
+
+        Half-integer Matérn, cosine, periodic and oscillator kernels and their products, `ExpQuad`,
+        `RatQuad`, Brownian kernels and constants have closed forms. Anything else, such as a mean
+        function, features, a warp or your own kernel, is integrated by adaptive Gauss-Legendre
+        quadrature to rounding level, and raises an error if that does not converge. A bump in a
+        mean function or a feature that is under 1/1000 of the interval wide can be missed: split
+        the interval there. `WhiteNoise` integrates to zero.
+
+        Parameters
+        ----------
+        lower, upper
+            The limits: one value, or one for each interval. They become the coordinates
+            `lower_limit` and `upper_limit`. If `upper < lower`, the integral changes sign.
+        dim, at
+            With several input columns: the one to integrate along, and a dict from each other
+            one's name or place to its value, or its values.
+        prob
+            Also return a credible interval from `lower` to `upper`: exact mixture quantiles.
+
+        Examples
+        --------
+        >>> area = post.integral(0, [1, 2.5], prob=0.9)
+        >>> area["mean"].values.round(2).tolist(), area["sd"].values.round(2).tolist()
+        ([0.24, -0.02], [0.29, 0.61])
+        """
+        if prob is not None:
+            results.check_prob(prob)
+        fit, running = self._fit, Running(progressbar, executor)
+        query, coordinates = integrals.query(fit, self._quantity, lower, upper, dim, at, running)
+        mean, sd = query.moments()
+        if prob is None:
+            return results.dataset(fit, coordinates, mean=mean, sd=sd)
+        _, low, high = query.band(prob)
+        attrs = {"prob": float(prob)}
+        return results.dataset(fit, coordinates, attrs, mean=mean, sd=sd, lower=low, upper=high)
+
+    def draw_integral(
+        self,
+        lower: Any,
+        upper: Any,
+        draws: int | None = None,
+        *,
+        dim: int | str | None = None,
+        at: Any = None,
+        random_seed: Any = None,
+        progressbar: bool = True,
+        executor: Executor | None = None,
+    ) -> xr.DataArray:
+        """Return joint draws of the integrals over `(chain, draw, point)`.
+
+        The arguments are those of `integral` and `draw`. It forms the intervals' covariance.
+
+        Examples
+        --------
+        >>> post.draw_integral([0, 1], [1, 2.5], draws=100, random_seed=1).shape
+        (1, 100, 2)
+        """
+        fit, running = self._fit, Running(progressbar, executor)
+        query, coordinates = integrals.query(fit, self._quantity, lower, upper, dim, at, running)
+        inputs = Inputs(query.X, coordinates)
+        return self._draw(query, inputs, draws, random_seed)[0].rename("integral")
 
     def population(self) -> Posterior:
         """Return the posterior of what all groups share: the mean, and each term but `ByGroup`s.

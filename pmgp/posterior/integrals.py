@@ -1,0 +1,225 @@
+"""Integrals of a quantity over intervals of one column: moments, bands and joint draws."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pmgp.errors import InvalidKernelError
+from pmgp.inputs import Encoding, columns_of
+from pmgp.posterior import levels
+from pmgp.posterior.fit import Fit, Running
+from pmgp.posterior.integrals_source import AtDraw, Graphs
+from pmgp.posterior.new_points import Moments, NewPoints
+from pmgp.posterior.quantity import Quantity
+from pmgp.posterior.summaries import Query
+from pmgp.solvers import Conditioned
+from pmgp.solvers.integrals import Spans, condition, prior_covariances
+from pmgp.solvers.seam import BLOCK_ENTRIES, require_memory
+from pmgp.solvers.validity import CLEARLY_NEGATIVE
+
+Array = np.ndarray
+
+_BLOCK = 64
+
+
+class Intervals:
+    """One block of intervals. X holds the lower limits in `column`."""
+
+    def __init__(
+        self, graphs: Graphs, quantity: Quantity, X: Array, upper: Array, column: int
+    ) -> None:
+        self.graphs, self.quantity, self.size = graphs, quantity, len(X)
+        self.signs = np.sign(upper - X[:, column])
+        low, high = np.sort([X[:, column], upper], axis=0)
+        copies = len(quantity.settings)
+        spans = Spans(quantity.stack(X), upper, column)
+        self.spans = spans.between(np.tile(low, copies), np.tile(high, copies))
+
+    def _pairs(self, full: bool) -> tuple[Array, Array]:
+        """Return the pairs of stacked rows, on or above the diagonal, that the result needs."""
+        rows = np.arange(len(self.spans.X))
+        needed = full | (rows[:, None] % self.size == rows % self.size)
+        i, j = np.nonzero(np.triu(needed))
+        return i.copy(), j.copy()
+
+    def moments(self, conditioned: Conditioned, draw: int, full: bool = False) -> Moments:
+        data, combine, signs = conditioned.observations.points, self.quantity.combine, self.signs
+        source, (i, j) = AtDraw(self.graphs, draw, data), self._pairs(full)
+        cross, listed = prior_covariances(self.graphs.terms, self.spans, source, data, i, j)
+        stacked = np.zeros((len(cross), len(cross)))
+        stacked[i, j] = stacked[j, i] = listed
+        prior = combine(combine(stacked), axis=0) * np.outer(signs, signs)
+        mean, explained = condition(conditioned, combine(cross, axis=0) * signs[:, None], full)
+        if self.quantity.means:
+            mean += combine(self.spans.integrate(source.mean, "mean_func").T) * signs
+        spread = (prior if full else np.diag(prior)) - explained
+        variances = np.einsum("kii->ki", spread) if full else spread
+        size = np.abs(np.diag(stacked)).reshape(-1, self.size).sum(axis=0)
+        if not (np.all(variances >= CLEARLY_NEGATIVE * size) and np.isfinite(mean).all()):
+            raise InvalidKernelError(
+                f"An integral's variance is {variances.min():.3g}, so cov_func is not a valid "
+                "covariance between lower and upper. pmgp.cov.check(cov_func, X) shows where."
+            )
+        np.maximum(variances, 0.0, out=variances)
+        factor, df = conditioned.scale
+        return Moments(mean, (spread.T * factor).T, df)
+
+
+class Increments:
+    """Integrals of a derivative along its own column: differences of the order below."""
+
+    def __init__(self, fit: Fit, quantity: Quantity, X: Array, upper: Array) -> None:
+        ends = np.vstack([X, X])
+        ends[len(X) :, quantity.column], self.size = upper, len(X)
+        self.ends = NewPoints(fit, [replace(quantity, order=quantity.order - 1)], ends, True)
+
+    def moments(self, conditioned: Conditioned, draw: int, full: bool = False) -> Moments:
+        (mean, spread, df), m = self.ends.moments(conditioned, draw, True), self.size
+        spread = spread[:, m:] - spread[:, :m]
+        spread = spread[..., m:] - spread[..., :m]
+        variances = np.einsum("kii->ki", spread)
+        np.maximum(variances, 0.0, out=variances)
+        return Moments(mean[:, m:] - mean[:, :m], spread if full else variances.copy(), df)
+
+
+@dataclass(frozen=True)
+class _Sampler:
+    intervals: Intervals | Increments
+
+    def __call__(self, conditioned: Conditioned, draw: int, count: int, seed: Any) -> Array:
+        mean, spread, df = self.intervals.moments(conditioned, draw, True)
+        rng = np.random.default_rng(seed)
+        # Intervals that add up to another make the covariance singular, and sizes vary widely.
+        sd = np.sqrt(np.einsum("kii->ki", spread))
+        unit = np.where(sd > 0, sd, np.inf)
+        values, vectors = np.linalg.eigh(spread / unit[:, None] / unit[..., None])
+        normals = rng.standard_normal((count, *mean.shape)) * np.sqrt(np.maximum(values, 0.0))
+        errors = sd * np.einsum("kij,ckj->cki", vectors, normals, optimize=True)
+        if np.isfinite(df).all():
+            errors *= np.sqrt(df / rng.chisquare(df, (count, len(df))))[..., None]
+        return (mean + errors)[None]
+
+
+@dataclass(frozen=True)
+class IntegralQuery(Query):
+    """A `Query` whose points are intervals along `column`, from X to `upper`."""
+
+    upper: Array = field(kw_only=True)
+    column: int = field(kw_only=True)
+
+    def _block(self, graphs: Graphs, rows: slice) -> Any:
+        quantity, X, upper = self.quantities[0], self.X[rows], self.upper[rows]
+        if quantity.order and quantity.column == self.column:
+            return Increments(self.fit, quantity, X, upper)
+        return Intervals(graphs, quantity, X, upper, self.column)
+
+    def blocks(self, most: float = np.inf) -> Iterator[tuple[slice, Any]]:
+        graphs = Graphs(self.fit, self.quantities[0])
+        size = max(int(min(_BLOCK, BLOCK_ENTRIES // (4 * self.fit.n), most)), 1)
+        for start in range(0, len(self.X), size):
+            rows = slice(start, min(start + size, len(self.X)))
+            yield rows, self._block(graphs, rows)
+
+    def draws(self, per_chain: int, seed: Any) -> Iterator[Array]:
+        fit, size = self.fit, len(self.X) * len(self.quantities[0].settings)
+        require_memory(
+            200.0 * size * (fit.n + fit.k * size),
+            f"Drawing {len(self.X):,} integrals jointly",
+            "Pass fewer intervals.",
+        )
+        length = len(fit.draws.draws)
+        counts = np.bincount(np.arange(per_chain) * length // per_chain, minlength=length)
+        legacy = isinstance(seed, np.random.RandomState)
+        root = int(np.random.default_rng(seed.randint(2**31) if legacy else seed).integers(2**63))
+        every = enumerate(np.tile(counts, len(fit.draws.chains)).tolist())
+        tasks = [(draw, count, (root, draw)) for draw, count in every if count]
+        sampler = _Sampler(self._block(Graphs(fit, self.quantities[0]), slice(None)))
+        return fit.map(sampler, tasks, self.running, size * (fit.n + fit.k * counts.max()))
+
+
+def _column(fit: Fit, dim: int | str | None) -> int:
+    columns = fit.regression.encoding.columns
+    labelled = fit.structure.index_columns()
+    free = [place for place in range(len(columns)) if place not in labelled]
+    if dim is None and len(free) != 1:
+        raise ValueError(
+            f"X has the columns {[each.name for each in columns]}. Pass dim= for the one to "
+            "integrate along, and at= for the values of the others."
+        )
+    place = free[0] if dim is None else levels.position(fit, "dim", dim)
+    if place in labelled:
+        raise ValueError(f"dim={dim!r} holds labels, so there is no integral along it.")
+    return place
+
+
+def _series(name: str, values: Any) -> pd.Series:
+    columns, _ = columns_of(name, values)
+    if len(columns) > 1:
+        raise ValueError(f"{name} has {len(columns)} columns. Pass one value, or a list of them.")
+    return columns[0].reset_index(drop=True)
+
+
+def _others(fit: Fit, column: int, at: Any) -> dict[int, pd.Series]:
+    if isinstance(at, pd.DataFrame):
+        at = dict(at.items())
+    if not isinstance(at, Mapping | None):
+        raise TypeError(
+            f"at is a {type(at).__name__}. Pass a dict from each other column's name or place to "
+            "its value, such as {1: 0.5}."
+        )
+    found = {
+        levels.position(fit, "A key of at", k): _series("at", v) for k, v in (at or {}).items()
+    }
+    if column in found:
+        raise ValueError("at has a value for the column that is integrated along. Leave it out.")
+    return found
+
+
+def query(
+    fit: Fit, quantity: Quantity, lower: Any, upper: Any, dim: Any, at: Any, running: Running
+) -> tuple[IntegralQuery, dict[str, Array]]:
+    """Check and encode the intervals. Return them with the result's coordinates."""
+    column, encoding = _column(fit, dim), fit.regression.encoding
+    lower, upper, others = (
+        _series("lower", lower),
+        _series("upper", upper),
+        _others(fit, column, at),
+    )
+    sizes = [len(each) for each in (lower, upper, *others.values())]
+    if set(sizes) - {1, count := max(sizes)}:
+        raise ValueError(
+            f"lower, upper{' and at' * bool(others)} have the lengths {sizes}. Give each one "
+            "value, or one for each interval."
+        )
+
+    def filled(values: pd.Series) -> pd.Series:
+        return values.repeat(count // len(values)).reset_index(drop=True)
+
+    own = Encoding((encoding.columns[column],))
+    ends = [own.encode(name, filled(v)) for name, v in (("lower", lower), ("upper", upper))]
+    given, optional = others | {column: lower}, levels.group_columns(fit)
+    names = [each.name for each in encoding.columns]
+    if missing := [n for i, n in enumerate(names) if i not in given and i not in optional]:
+        raise ValueError(f"at lacks the column(s) {missing}. Pass at={{{missing[0]!r}: value}}.")
+    frame = pd.DataFrame({names[place]: filled(given[place]) for place in sorted(given)})
+    try:
+        inputs = levels.encode(fit, [quantity], frame)
+    except (ValueError, TypeError) as error:
+        if len(given) < len(names) and str(error).startswith("Xnew"):
+            raise ValueError(
+                f"at lacks a group, of the columns {names}. Pass it there, or start from "
+                "post.group(label) or post.population()."
+            ) from None
+        raise type(error)(str(error).replace("Xnew", "at")) from None
+    coordinates = {k: v for k, v in inputs.coordinates.items() if k != encoding.coordinate(column)}
+    for name, end in zip(("lower_limit", "upper_limit"), ends, strict=True):
+        [coordinates[name]] = end.coordinates.values()
+    X, limits = inputs.values.astype(float), ends[1].values[:, 0].astype(float)
+    return IntegralQuery(
+        fit, [quantity], X, None, running, upper=limits, column=column
+    ), coordinates
