@@ -3,6 +3,7 @@
 from importlib.metadata import version
 
 from pmgp import cov, theory
+from pmgp.coverage import band_coverage, bias_aware_band, coverage_study
 from pmgp.diagnostics import (
     BandComparison,
     FixedComparison,
@@ -15,7 +16,15 @@ from pmgp.diagnostics import (
 )
 from pmgp.errors import JitterWarning, MissingDataWarning
 from pmgp.gp import ConjugateGP
-from pmgp.plots import plot_band, plot_comparison, plot_components, plot_groups, plot_loo, plot_map
+from pmgp.plots import (
+    plot_band,
+    plot_comparison,
+    plot_components,
+    plot_coverage,
+    plot_groups,
+    plot_loo,
+    plot_map,
+)
 from pmgp.posterior import Posterior
 
 __version__ = version("pmgp")
@@ -26,15 +35,19 @@ __all__ = [
     "JitterWarning",
     "MissingDataWarning",
     "Posterior",
+    "band_coverage",
+    "bias_aware_band",
     "compare_bands",
     "compare_fixed",
     "cov",
+    "coverage_study",
     "loo",
     "loo_residuals",
     "one_step_scores",
     "plot_band",
     "plot_comparison",
     "plot_components",
+    "plot_coverage",
     "plot_groups",
     "plot_loo",
     "plot_map",

@@ -1,0 +1,88 @@
+"""What every coverage calculation starts from: the truth, its noise, and a fit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from pymc.gp.cov import BaseCovariance
+from pytensor.graph.basic import Variable
+
+from pmgp.gp import ConjugateGP, data
+from pmgp.gp.conjugate import _fitted
+from pmgp.inputs import columns_of, numbers
+from pmgp.posterior import Posterior, summands
+from pmgp.posterior.regression import Regression
+from pmgp.structure.graphs import sources, unknowns
+from pmgp.theory._arguments import vector
+
+Array = np.ndarray
+type Truth = Callable[[Any], Any]
+
+
+def truth_at(truth: Truth, X: Any, name: str) -> Array:
+    """Call the truth with a copy of pandas or xarray inputs, or else with an n × d array."""
+    if not callable(truth):
+        raise TypeError(f"truth is a {type(truth).__name__}. Pass a function of the inputs.")
+    if isinstance(X, Variable):
+        raise TypeError(f"{name} is a tensor. Pass its values, such as {name}.get_value().")
+    columns, _ = columns_of(name, X)
+    labelled = isinstance(X, pd.DataFrame | pd.Series | pd.Index | xr.DataArray | xr.Dataset)
+    given = X.copy(deep=True) if labelled else np.column_stack(columns)
+    called = f"truth({name})"
+    return vector(called, numbers(called, truth(given)), len(columns[0]), f"row of {name}")
+
+
+def true_noise(sigma: Any, true_sigma: Any, n: int) -> Array:
+    """Return the variance of the noise that makes the data: (1,) or (n,)."""
+    if true_sigma is None and isinstance(sigma, Variable | BaseCovariance):
+        raise ValueError(
+            "sigma is not a plain number, so it does not say how noisy the data really are. Pass "
+            "true_sigma=, as one sd or one for each row."
+        )
+    name = "sigma" if true_sigma is None else "true_sigma"
+    sd = numbers(name, sigma if true_sigma is None else true_sigma).ravel()
+    if len(sd) not in (1, n):
+        raise ValueError(f"X has {n} rows but {name} has {len(sd)} values. Pass one, or one each.")
+    if not np.all(np.isfinite(sd) & (sd >= 0)):
+        raise ValueError(f"{name} is an sd. Pass finite values of 0 or more.")
+    return sd**2
+
+
+def rounding(*values: Array) -> float:
+    """Return by how much a band of no width may miss these values through rounding alone."""
+    return 1e-12 * max(float(np.abs(each).max()) for each in values)
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """A GP with its noise model, to be fitted to any data. Data that it already has are ignored."""
+
+    gp: ConjugateGP
+    sigma: Any
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.gp, ConjugateGP):
+            raise TypeError(f"gp is a {type(self.gp).__name__}. Pass a pmgp.ConjugateGP.")
+
+    def regression(self, X: Any, y: Array) -> Regression:
+        own = self.gp._arguments
+        unit = self.gp.time_unit if own is None else own.time_unit
+        jitter, scale_prior = (None, None) if own is None else (own.jitter, own.scale_prior)
+        regression = data.build(
+            self.gp, data.Arguments(X, y, self.sigma, jitter, unit, scale_prior)
+        )
+        shared = set(sources(regression.graphs)) - set(unknowns(regression.graphs))
+        return regression.placed("y", None, {each: each.get_value(borrow=True) for each in shared})
+
+    @staticmethod
+    def posterior(regression: Regression, source: Any = None) -> Posterior:
+        return Posterior(_fitted(regression, source), summands.whole(regression))
+
+
+def random_names(regression: Regression) -> list[str]:
+    return sorted(str(each.name or each) for each in unknowns(regression.graphs))
