@@ -57,6 +57,15 @@ def _mixture_error(edge: Array, parts: Parts, chains: int) -> tuple[Array, Array
         return error, np.where(error > 0, error / density.mean(axis=0), 0.0)
 
 
+def _cautious_ess(ess: Array, count: int, tail: float) -> Array:
+    """Lower a tail's ESS by about its own standard error, since a high one raises false alarms.
+
+    The autocorrelation is learnt from only `ess * tail` separate visits to the tail.
+    """
+    ess = np.minimum(ess, count)
+    return ess / (1 + (1 - ess / count) / np.sqrt(ess * tail))
+
+
 def compare_edge(p: float, draws: Array, parts: Parts, chains: int) -> Edge:
     """Compare the `p` quantiles of the draws and of the mixture, which has `chains` chains.
 
@@ -71,8 +80,8 @@ def compare_edge(p: float, draws: Array, parts: Parts, chains: int) -> Edge:
     options = {"chain_axis": 0, "draw_axis": 1, "method": "quantile", "prob": p}
     with np.errstate(divide="ignore", invalid="ignore"):
         ess, mcse = array_stats.ess(draws, **options), array_stats.mcse(draws, **options)
-    # An estimate above the number of draws is mostly noise, which would raise false alarms.
-    effective = 1 / (1 / np.minimum(ess, draws[..., 0].size) + mass_error**2 / (p * (1 - p)))
+    cautious = _cautious_ess(ess, draws[..., 0].size, min(p, 1 - p))
+    effective = 1 / (1 / cautious + mass_error**2 / (p * (1 - p)))
     share = np.mean(draws <= analytic, axis=(0, 1))
     deviance = 2 * effective * (special.kl_div(share, p) + special.kl_div(1 - share, 1 - p))
     z = np.sign(p - share) * np.sqrt(np.maximum(deviance, 0))

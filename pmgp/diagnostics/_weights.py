@@ -57,7 +57,7 @@ def smoothed_weights(post: Posterior, removed: Array) -> Weights:
         try:
             with np.errstate(all="ignore"):
                 logs[:, term], k = array_stats.psislw(own, r_eff=r_eff)
-        except ValueError:
+        except (ValueError, IndexError):
             # The tail is too short or too tied to fit: the raw weights stand, unvouched for.
             k = np.inf
         pareto_k[term] = np.inf if np.isnan(k) else k

@@ -56,7 +56,7 @@ def _scores(density: xr.DataArray, weights: Weights) -> tuple[dict[str, Any], xr
     penalty = special.logsumexp(values, axis=0) - np.log(len(values)) - elpd
     fields = {
         "elpd": float(elpd.sum()),
-        "se": float(np.sqrt(len(elpd) * elpd.var())),
+        "se": float(np.sqrt(len(elpd) * elpd.var(ddof=1))) if len(elpd) > 1 else np.nan,
         "p": float(penalty.sum()),
         "n_samples": len(values),
         "n_data_points": len(elpd),
