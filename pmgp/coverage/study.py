@@ -178,7 +178,8 @@ def _run(
             (cloudpickle.loads(cloudpickle.dumps(study)) if study.refit else study).run, pieces
         )
     outcomes: list[Outcome] = []
-    with create_simple_progress(progressbar) as progress:
+    progress = create_simple_progress(progressbar)
+    with progress:
         bar = progress.add_task("Simulating ...", completed=0, total=pieces[-1].stop)
         for some in done:
             outcomes += some
