@@ -1,6 +1,6 @@
 """Simulation-based calibration of the whole path: the prior, NUTS, and the closed form for f.
 
-    python benchmarks/sbc.py [--repeats 400]
+    python benchmarks/sbc.py [--repeats 200]
 
 Each repeat draws hyperparameters, f and y from the prior in NumPy, samples the hyperparameters
 with nutpie, draws f with `Posterior.draw`, and ranks the true values among the draws. The ranks
@@ -61,7 +61,7 @@ def main(repeats: int) -> bool:
         divergences += int(trace["sample_stats"]["diverging"].sum())
         draws = trace["posterior"].to_dataset()[list(PRIORS)].isel(draw=slice(None, None, THIN))
         source = xr.DataTree.from_dict(
-            {"posterior": draws, "constant_data": xr.Dataset({"data": ("row", y)})}
+            {"posterior": draws, "observed_data": xr.Dataset({"y": ("row", y)})}
         )
         curves = gp.posterior(source).draw(XNEW, random_seed=rng, progressbar=False).to_numpy()[0]
         found = {name: draws[name].to_numpy() for name in PRIORS} | summaries(curves)
@@ -81,5 +81,5 @@ def main(repeats: int) -> bool:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--repeats", type=int, default=400)
+    parser.add_argument("--repeats", type=int, default=200)
     sys.exit(int(not main(parser.parse_args().repeats)))

@@ -51,7 +51,7 @@ reports = {
 }
 
 az.style.use("arviz-variat")
-figure, axes = plt.subplots(2, 2, figsize=(14, 7), sharex=True, sharey="row", height_ratios=[3, 2])
+figure, axes = plt.subplots(2, 2, figsize=(14, 7), sharex=True, height_ratios=[3, 2])
 for (name, report), column in zip(reports.items(), axes.T, strict=True):
     print(f"\n{name}\n{report}")
     pmgp.plot_comparison(report, column)

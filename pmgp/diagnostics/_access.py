@@ -112,7 +112,7 @@ class Mixtures:
 
     def __iter__(self) -> Iterator[tuple[slice, Parts]]:
         shape, chosen = (self._query.fit.draws.count, self.replicates), self.replicate
-        for rows, points in self._query.blocks(most=_HELD_ENTRIES // np.prod(shape)):
+        for rows, points in self._query.blocks(most=_HELD_ENTRIES // (shape[0] * shape[1])):
             means, scales = np.empty((2, *shape, rows.stop - rows.start))
             self._query._fill(points, means, scales, df := np.empty(shape))
             yield rows, Parts(means[:, chosen], scales[:, chosen], df[:, chosen, None])

@@ -254,7 +254,7 @@ def _regions(table: xr.Dataset, order: Array, threshold: float) -> tuple[Region,
         return ()
     lower, upper = _gaps(table)
     shift, stretch, half_width = (upper + lower) / 2, (upper - lower) / 2, _widths(table) / 2
-    error = np.hypot(table["lower_mcse"], table["upper_mcse"]).to_numpy() / 2
+    error = np.hypot(table["lower_mcse"].to_numpy(), table["upper_mcse"].to_numpy()) / 2
     z, regions = np.nan_to_num(_largest_z(table), nan=np.inf), []
     for points in np.split(order[flagged], np.flatnonzero(np.diff(flagged) > 1) + 1):
         sizes = np.abs([shift[points], stretch[points]])

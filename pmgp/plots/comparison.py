@@ -81,8 +81,7 @@ def _differences(ax: Axes, at: np.ndarray, table: xr.Dataset, threshold: float) 
     if (differs := table["differs"].to_numpy()).any():
         options: dict[str, Any] = {"color": "C1", "transform": ax.get_xaxis_transform()}
         ax.plot(at[differs], np.full(differs.sum(), 0.03), "|", label="differ", **options)
-    low, high = ax.get_ylim()
     # Room for the legend.
-    ax.set_ylim(low - 0.05 * (high - low), high + 0.3 * (high - low))
+    ax.margins(y=0.25)
     ax.set_ylabel("sampled − analytic\n(standard errors)")
     ax.legend(fontsize="small", ncols=4, loc="upper center")

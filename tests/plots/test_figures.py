@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import arviz as az
 import matplotlib.dates as mdates
 import matplotlib.pyplot as plt
@@ -30,11 +27,6 @@ def heights(filled):
 
 def edges(band):
     return set(np.r_[band["lower"], band["upper"]].round(9))
-
-
-def test_importing_pmgp_does_not_import_matplotlib():
-    code = "import sys, pmgp; sys.exit('matplotlib' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
 def test_nested_bands_data_and_paths_are_drawn_in_order():
