@@ -140,15 +140,19 @@ class ConditionalLaw(Law):
     def _joint_setting(self) -> Setting:
         """Return the setting for the data and the new inputs as one data set.
 
-        A term that is not predicted is multiplied by a feature that is 0 at the new inputs.
+        A term that is not predicted is multiplied by a feature that is 0 at the new inputs. So is
+        correlated noise, and its fresh copy there by one that is 0 at the data.
         """
         form = self.setting.form
-        mask = Leaf(Kind.FEATURES, "the data's rows", (), len(form.roles))
-        terms = [
-            t if t.index in self.selection else replace(t, leaves=(*t.leaves, mask))
-            for t in form.terms
-        ]
-        joint = Form(tuple(terms), (*form.roles, Role.ROWS))
+        old, new = (Leaf(Kind.FEATURES, "a mask", (), len(form.roles) + i) for i in range(2))
+        terms = []
+        for term in form.terms:
+            masks: list[tuple[Leaf, ...]] = [(old,)]
+            if term.index in self.selection:
+                masks = [(old,), (new,)] if term.summand == NOISE else [()]
+            for mask in masks:
+                terms.append(replace(term, index=len(terms), leaves=term.leaves + mask))
+        joint = Form(tuple(terms), (*form.roles, Role.ROWS, Role.ROWS))
         solver = "dense" if self.setting.solver == "dense" else "auto"
         return Setting(joint, solver, self.setting.random_slots, merge_repeats=False)
 
@@ -163,6 +167,7 @@ class ConditionalLaw(Law):
             elif role is Role.PAIRS:
                 blocks = [slots[slot], crosses[slot].T], [crosses[slot], new_slots[slot]]
                 slots[slot] = pt.concatenate([pt.concatenate(each, axis=1) for each in blocks])
+        is_data = pt.concatenate([pt.ones((n, 1)), pt.zeros((m, 1))])
         white = white + (self.jitter or 0.0) + relative * variance
         return [
             pt.concatenate([stretched(y, (k,)), rows], axis=1),
@@ -170,7 +175,8 @@ class ConditionalLaw(Law):
             pt.concatenate([stretched(noise, (n,)), stretched(white, (m,))]),
             scale_prior,
             *slots,
-            pt.concatenate([pt.ones((n, 1)), pt.zeros((m, 1))]),
+            is_data,
+            1 - is_data,
         ]
 
     @cached_property

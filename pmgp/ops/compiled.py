@@ -43,28 +43,29 @@ def numba_type(value: Any) -> Any:
     return numba.typeof(value)
 
 
-def compile_variant(
-    function: Any,
-    arguments: tuple[Any, ...],
-    variant: Hashable,
-    fastmath: tuple[str, ...] = ("contract",),
-    **names: Any,
-) -> Callable[..., Any]:
-    """Compile `function` for these arguments, with `names` added to its globals.
+def variant_of(function: Any, variant: Hashable, **names: Any) -> Any:
+    """Return a copy of `function` with `names` added to its globals, and a cache file of its own.
 
-    Each variant has a cache file of its own. Signatures that share a file are numbered in order
-    of arrival, so two processes can leave its index pointing at each other's code.
+    Signatures that share a file are numbered in order of arrival, so two processes can leave its
+    index pointing at each other's code.
     """
     label = hashlib.sha256(repr((_SOURCE_DIGEST, numba.__version__, variant)).encode())
     copy = FunctionType(function.__code__, function.__globals__ | names, function.__name__)
     copy.__qualname__ = f"{function.__name__}_{label.hexdigest()[:20]}"
+    return copy
+
+
+def compile_for(
+    function: Any, arguments: tuple[Any, ...], fastmath: tuple[str, ...] = ("contract",)
+) -> Callable[..., Any]:
+    """Compile `function` for these arguments alone. Calls to the result skip type checks."""
     signature = tuple(numba_type(argument) for argument in arguments)
     # Double-double arithmetic recovers each rounding error, so nothing in it may be fused.
     flags = False if WIDE.name in str(signature) else set(fastmath)
     with _COMPILING:
         dispatcher = numba.njit(
             cache=True, nogil=True, error_model="numpy", fastmath=flags, _nrt=False
-        )(copy)
+        )(function)
         entry = dispatcher.compile(signature)
     _KEPT_ALIVE.append(dispatcher)
     return entry
@@ -85,7 +86,7 @@ class Compiled:
         key = describe(arguments)
         entry = self._entries.get(key)
         if entry is None:
-            entry = compile_variant(self.function, arguments, key, self.fastmath)
+            entry = compile_for(variant_of(self.function, key), arguments, self.fastmath)
             self._entries[key] = entry
         return entry(*arguments)
 

@@ -53,7 +53,7 @@ def _call(key: str, arrays: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
 
 
 @register_funcify_and_cache_key(HostOp)
-def _compile_call(op: HostOp, node: Apply, **_: Any) -> tuple[Callable[..., Any], str]:
+def compile_call(op: HostOp, node: Apply, **_: Any) -> tuple[Callable[..., Any], str]:
     key = op.key
     _OPS.setdefault(key, op)
     results = numba.types.Tuple([get_numba_type(output.type, "C") for output in node.outputs])

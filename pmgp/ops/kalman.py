@@ -55,6 +55,11 @@ class Scratch(NamedTuple):
     earlier: Array  # (d, d)
 
 
+def scratch(empty: Any, entries: int, d: int, k: int) -> Scratch:
+    """Allocate a `Scratch` with `empty`, a function of a shape."""
+    return Scratch._make(map(empty, (entries, d, d, d, k, (d, d), (d, k), (d, d))))
+
+
 class System(NamedTuple):
     basis: Array  # (functions, gaps)
     gap_of: Array  # (n,) each row's distance from the last, as a column of `basis`

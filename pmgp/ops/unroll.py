@@ -17,7 +17,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, overload
 
-from pmgp.ops.compiled import Compiled, compile_variant, describe
+from pmgp.ops.compiled import Compiled, compile_for, describe, variant_of
 
 # Replaced in each unrolled variant's copy of this module's globals.
 _BODY: Any = None
@@ -173,19 +173,24 @@ class Unrollable(Compiled):
 
     def _entry(self, key: Hashable, arguments: tuple[Any, ...]) -> Callable[..., Any]:
         if key not in self._entries:
-            body = _trace(self.function, arguments)
-            self._entries[key] = compile_variant(_run_body, (arguments,), key, _BODY=body)
+            variant = variant_of(_run_body, key, _BODY=self.body(*arguments[1:4]))
+            self._entries[key] = compile_for(variant, (arguments,))
         return self._entries[key]
+
+    def body(self, constants: Any, carried: Any, scratch: Any) -> Any:
+        """Return the unrolled code as a function, for Numba, of one tuple of all the arguments."""
+        return _trace(
+            self.function,
+            constants,
+            [[each.shape for each in group] for group in (carried, scratch)],
+        )
 
 
 def _run_body(arguments: tuple[Any, ...]) -> None:
     _BODY(arguments)
 
 
-def _trace(function: Callable[..., Any], example: tuple[Any, ...]) -> Any:
-    _, constants, carried, scratch, _ = example
-    shapes = [[each.shape for each in group] for group in (carried, scratch)]
-
+def _trace(function: Callable[..., Any], constants: Any, shapes: list[list[Any]]) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         emitter = _Emitter(context, builder)
 

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from pmgp.errors import InvalidKernelError
+from pmgp.ops import transitions
 from pmgp.ops.wide import dot, narrow
 from pmgp.solvers.points import Gradient
 from pmgp.structure import Kind, Leaf
@@ -137,10 +138,7 @@ class Rotation(Atom):
 
 
 class Oscillator(Atom):
-    """A damped oscillator, smooth in the damping ζ through critical damping.
-
-    With q = 1 − ζ², its entries combine even = e^(−ζs) cos(√q s) and odd = e^(−ζs) sin(√q s)/√q.
-    """
+    """A damped oscillator, smooth in the damping through critical damping."""
 
     entries = np.array([[0, 1], [2, 3]])
     cross = np.array([1.0, 0.0])
@@ -158,22 +156,9 @@ class Oscillator(Atom):
         return np.array([[0.0, 1.0], [-1.0, -2.0 * self._damping(values)]])
 
     def fill(self, s: Array, values: Values, number: Number, out: Array) -> None:
-        damping = number(self._damping(values))
-        q = (1.0 - damping) * (1.0 + damping)
-        if narrow(q) > 0:
-            root, decay = np.sqrt(q), np.exp(s * -damping)
-            phase = s * root
-            even, odd = decay * np.cos(phase), decay * np.sin(phase) / root
-        elif narrow(q) < 0:
-            root = np.sqrt(-q)
-            slow, fall = np.exp(s / -(damping + root)), np.expm1(s * (-2.0 * root))
-            even, odd = slow * (1.0 + 0.5 * fall), slow * fall / (-2.0 * root)
-        else:
-            even = np.exp(-s)
-            odd = s * even
-        out[1], out[2] = odd, -odd
-        odd = odd * damping
-        out[0], out[3] = even + odd, even - odd
+        damping = self._damping(values)
+        even, odd = transitions.oscillation(s, number(damping), 1.0 - damping)
+        out[0], out[1], out[2], out[3] = transitions.oscillator_entries(even, odd, damping)
 
     def pull(
         self, s: Array, basis: Array, adjoint: Array, values: Values, gradient: Gradient
@@ -183,21 +168,13 @@ class Oscillator(Atom):
             return
         damping = self._damping(values)
         even, odd = 0.5 * (basis[0] + basis[3]), basis[1]
-        # bend = (odd − s · even)/q, which cancels where q s² is small.
-        small = s * s * (1.0 - damping) * (1.0 + damping)
-        near = np.abs(narrow(small)) < 0.01
-        bend = odd - s * even
-        if damping != 1.0:
-            bend = bend / (1.0 - damping) / (1.0 + damping)
-        close, series = s[near], 0.0 * s[near]
-        for j in range(11 if s.dtype.kind == "c" else 5, 0, -1):
-            series = (1.0 - small[near] * series) / (2 * j * (2 * j + 3))
-        bend[near] = (1.0 - small[near] * series) / 3.0 * (close * close * close)
-        bend[near] *= np.exp(close * -damping)
-        by_odd = damping * bend - s * odd
-        total = dot(adjoint[0], bend) + dot(adjoint[1] - adjoint[2], by_odd)
-        total += dot(adjoint[3], 2.0 * s * (damping * odd - even) - bend)
-        gradient.add(self.damping_slot, float(total))
+        near = np.abs(narrow(s) ** 2 * (1.0 - damping**2)) < transitions.NEAR_CRITICAL
+        bend = 0.0 * s if damping == 1.0 else transitions.bend_far(s, even, odd, damping)
+        bend[near] = transitions.bend_near(s[near], damping, 11 if s.dtype.kind == "c" else 5)
+        slopes = transitions.entries_by_damping(s, even, odd, bend, damping)
+        gradient.add(
+            self.damping_slot, float(sum(dot(adjoint[j], slope) for j, slope in enumerate(slopes)))
+        )
 
 
 class Drift(Atom):

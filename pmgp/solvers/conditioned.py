@@ -8,12 +8,13 @@ from functools import cached_property
 import numpy as np
 
 from pmgp.errors import InvalidKernelError, NotPositiveDefiniteError
-from pmgp.solvers.covariance import diagonal
+from pmgp.solvers.covariance import diagonal, prior_spread
 from pmgp.solvers.observations import Batch, Observations
 from pmgp.solvers.points import Points, Target
 from pmgp.solvers.problem import Problem
 from pmgp.solvers.seam import Solver, Spread
 from pmgp.solvers.validity import CLEARLY_NEGATIVE, check_shapes
+from pmgp.structure import NOISE
 
 Array = np.ndarray
 
@@ -65,6 +66,8 @@ class Conditioned:
 
     def __init__(self, problem: Problem, observations: Observations) -> None:
         self.problem, self.observations, self.terms = problem, observations, problem.form.terms
+        # As in PyMC, correlated noise at new inputs is drawn afresh: the data say nothing of it.
+        self._noise_terms = frozenset(term.index for term in self.terms if term.summand == NOISE)
         self.k, self.n = observations.y.shape
         self.parts = [Part(problem, batch) for batch in problem.batches(observations)]
 
@@ -105,12 +108,16 @@ class Conditioned:
     def predict(self, target: Target, spread: Spread) -> tuple[Array, Array]:
         """Return means (k, m), and variances (k, m) or covariances (k, m, m), before `scale`."""
         check_shapes(self.terms, target.points)
+        fresh = tuple(term for term in target.among(self.terms) if term.index in self._noise_terms)
+        target = Target(target.points, target.terms - self._noise_terms)
         found = {
             part: part.run(lambda solver: solver.predict(part.batch.residuals, target, spread))  # noqa: B023
             for part in self.parts
         }
         means = self._gather(lambda part: found[part][0].T)
         spreads = self._gather(lambda part: found[part][1][None])
+        if fresh:
+            spreads = spreads + prior_spread(fresh, target.points, spread)
         variances = np.einsum("kii->ki", spreads) if spread == "full" else spreads
         if not (np.isfinite(means).all() and np.isfinite(variances).all()):
             raise InvalidKernelError("cov_func gives NaN or infinity at Xnew. Check those inputs.")
@@ -162,6 +169,11 @@ class Conditioned:
         at_data = np.sqrt(batch.noise)[:, None] * rng.standard_normal((n, count * k))
         at_new = np.zeros((len(selections), m, count * k))
         harmonics, joint = self.problem.harmonics(batch.points), batch.points.join(new)
+        noisy = [place for place, each in enumerate(selections) if each & self._noise_terms]
+        if noisy:
+            fresh = tuple(term for term in self.terms if term.index in self._noise_terms)
+            at_new[noisy] += self.problem.prior.draw(fresh, new, harmonics, count * k, rng)
+        selections = [each - self._noise_terms for each in selections]
         cells: dict[tuple[bool, ...], list] = {}
         for term in self.terms:
             cells.setdefault(tuple(term.index in each for each in selections), []).append(term)

@@ -25,7 +25,7 @@ from pmgp.structure.form import leaves_of
 Array = np.ndarray
 
 # How far rounding error may grow in doubles: in a pivot, in a variance, and in a prior draw.
-_PIVOT_LOSS, _VARIANCE_LOSS, _DRAW_LOSS = 1e7, 1e8, 1e11
+PIVOT_LOSS, _VARIANCE_LOSS, _DRAW_LOSS = 1e7, 1e8, 1e11
 # What `PIVOT_FLOOR` is to doubles.
 _WIDE_FLOOR = 1e-26
 
@@ -141,10 +141,10 @@ class StateSpace(Solver):
         if sweep.number is widen:
             precisions = narrow(sweep.filtered.precisions)[rows]
             return bool(np.all((precisions > 0) & (precisions * prior * _WIDE_FLOOR < 1)))
-        if len(prior) == 1 and variances.min() * _PIVOT_LOSS > prior[0]:
+        if len(prior) == 1 and variances.min() * PIVOT_LOSS > prior[0]:
             return True
         finite = np.isfinite(sweep.filtered.precisions[rows])
-        if np.all((variances * _PIVOT_LOSS >= prior) & finite):
+        if np.all((variances * PIVOT_LOSS >= prior) & finite):
             return True
         sweep.check_finite()
         return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ Array = np.ndarray
 # A longer tape is recorded a piece at a time, at the cost of filtering twice.
 _TAPE_BYTES = 2**26
 # Unrolling pays within these limits on d (d + k), and from this much work in all.
-_ALWAYS_UNROLL, _NEVER_UNROLL, _WORTH_UNROLLING = 12, 260, 2e7
+_ALWAYS_UNROLL, NEVER_UNROLL, _WORTH_UNROLLING = 12, 260, 2e7
 _OBSERVED = np.ones(1)
 
 
@@ -87,16 +88,15 @@ class Sweep:
         return kalman.Pattern(*layout, self.vectors.by_row, step, record)
 
     def _scratch(self, width: int) -> kalman.Scratch:
-        d, empty = self.model.size, self.empty
-        vectors = empty(len(self.model.rows)), empty(d), empty(d), empty(d), empty(width)
-        return kalman.Scratch(*vectors, empty(d, d), empty(d, width), empty(d, d))
+        empty = partial(self.kind, dtype=self.dtype)
+        return kalman.scratch(empty, len(self.model.rows), self.model.size, width)
 
     def _run(
         self, kernel: Unrollable, count: int, state: kalman.State, record: bool, *rest: Any
     ) -> None:
         size, width = state.vectors.shape
         step = size * (size + width)
-        worth = step <= _NEVER_UNROLL and step * self.count * self.repeats >= _WORTH_UNROLLING
+        worth = step <= NEVER_UNROLL and step * self.count * self.repeats >= _WORTH_UNROLLING
         # A Periodic's series changes length as its lengthscale moves, and each would compile.
         unroll = (step <= _ALWAYS_UNROLL or worth) and not self.model.harmonics
         run = kernel.unrolled if unroll else kernel

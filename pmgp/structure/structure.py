@@ -52,28 +52,23 @@ class Structure:
 
     def slots(self, X: Any, anchor: Any = None, diag: bool = False) -> list[TensorVariable]:
         """Return each slot's graph at the inputs X; `anchor` is the data, if X is not."""
-        anchor = X if anchor is None else anchor
         graphs = [as_tensor("X", X)]
         for recipe in self.recipes[1:]:
             if isinstance(recipe, Rows):
-                recipe = recipe(X, anchor)
+                recipe = recipe(X, X if anchor is None else anchor)
             elif isinstance(recipe, Pairs):
-                recipe = recipe(X, None, anchor, diag)
+                if anchor is not None and getattr(recipe.kernel, "ndim", 0) == 2:
+                    raise ValueError(
+                        "cov_func holds a matrix for the rows of X, which says nothing about new "
+                        "inputs. Write that term as a covariance function to predict."
+                    )
+                recipe = recipe(X, None, X if anchor is None else anchor, diag)
             graphs.append(recipe)
         return graphs
 
     def crosses(self, X: Any, Xnew: Any) -> dict[int, TensorVariable]:
         """Return each opaque kernel between the new inputs (rows) and the data (columns)."""
-        crosses = {}
-        for slot, recipe in enumerate(self.recipes):
-            if isinstance(recipe, Pairs):
-                if not callable(recipe.kernel) and recipe.kernel.ndim == 2:
-                    raise ValueError(
-                        "cov_func holds a matrix for the rows of X, which says nothing about new "
-                        "inputs. Write that term as a covariance function to predict."
-                    )
-                crosses[slot] = recipe(X, Xnew, X).T
-        return crosses
+        return {slot: self.recipes[slot](X, Xnew, X).T for slot in self.opaque_slots}
 
     def _diagonal(self, scale: Any, leaves: tuple[Leaf, ...], X: Any, anchor: Any) -> Any:
         for leaf in leaves:

@@ -1,0 +1,316 @@
+"""The evidence and gradient of a stationary state-space model, with no Python in the call.
+
+It strings the passes of `kalman` together for the commonest model, where a round trip through
+the interpreter would cost more than the arithmetic and make parallel chains queue for the GIL.
+It gives up, by returning 0, on anything unusual, and the caller then uses the general solver.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import llvmlite.binding
+import numba
+import numpy as np
+from numba import carray, types
+from numba.extending import register_jitable
+
+from pmgp.ops import kalman, transitions
+from pmgp.ops.compiled import variant_of
+from pmgp.ops.kalman import Adjoints, Filtered, Scratch, State, System
+
+Array = np.ndarray
+
+DECAY, ROTATION, OSCILLATOR, CONSTANT = range(4)
+# A piece's working arrays hold this many numbers: few enough that the allocator reuses them.
+_PIECE_ENTRIES = 2_400_000
+# How many of the latest distinct gaps are compared with each new one.
+_LOOK_BACK = 3
+
+
+class Layout(NamedTuple):
+    """A model in tables. Parameters are places in one vector."""
+
+    pattern: kalman.Pattern
+    atoms: Array  # (atoms, 5): kind, first basis function, their count, length's place, damping's
+    speeds: Array  # (atoms,) rate × length
+    slopes: Array  # (terms, 3): atom, a, b, for "basis a's derivative holds basis b"
+    weights: Array  # (terms, 2): how much of it: a constant, plus this much of the damping
+    scales: Array  # (d,) the parameter that scales each entry of u
+    cross: Array  # (d,) u at a scale of 1
+    pivot_loss: float
+
+
+class Data(NamedTuple):
+    times: Array
+    y: Array
+    mean: Array  # (n,), or (1,); and so is the noise
+    noise: Array
+    order: Array  # (n,), or empty if the rows are sorted
+
+
+# Set in each variant's copy of this module's globals.
+_LAYOUT: Any = None
+_FILTER: Any = None
+_REVERSE: Any = None
+_GRADIENT = False
+
+_inlined = register_jitable(forceinline=True, _nrt=False)
+
+
+@_inlined
+def _gather(data: Data, start: int, count: int, gaps: Array, system: System, values: Array) -> int:
+    """Copy a piece's rows in order. Return how many distinct gaps it has, or 0 if out of order."""
+    distinct, sorted_already = 0, data.order.size == 0
+    before = max(start - 1, 0)
+    last = data.times[before if sorted_already else data.order[before]]
+    for place in range(count):
+        row = start + place if sorted_already else data.order[start + place]
+        gap, last = data.times[row] - last, data.times[row]
+        seen = data.y[row] == data.y[row]
+        noise = data.noise[row if data.noise.size > 1 else 0] if seen else 1.0
+        if not (gap >= 0.0 and noise > 0.0):
+            return 0
+        values[place, 0] = (
+            data.y[row] - data.mean[row if data.mean.size > 1 else 0] if seen else 0.0
+        )
+        system.noise[place], system.observed[place] = noise, seen
+        entry = distinct
+        for known in range(max(distinct - _LOOK_BACK, 0), distinct):
+            entry = known if gaps[known] == gap else entry
+        system.gap_of[place] = entry
+        if entry == distinct:
+            gaps[distinct] = gap
+            distinct += 1
+    return distinct
+
+
+@_inlined
+def _fill(atom: Array, rate: float, damping: float, gaps: Array, basis: Array) -> None:
+    kind, first = atom[0], atom[1]
+    if kind == DECAY:
+        for g in range(gaps.size):
+            basis[first, g] = transitions.fast_decay(rate * gaps[g])
+        for j in range(1, atom[2]):
+            lower, higher = basis[first + j - 1], basis[first + j]
+            for g in range(gaps.size):
+                higher[g] = lower[g] * (rate / j * gaps[g])
+    for g in range(0 if kind == DECAY else gaps.size):
+        s = rate * gaps[g]
+        if kind == CONSTANT:
+            basis[first, g] = 1.0
+        elif kind == ROTATION:
+            basis[first, g], basis[first + 1, g] = np.cos(s), np.sin(s)
+            basis[first + 2, g] = -basis[first + 1, g]
+        else:
+            even, odd = transitions.oscillation(s, damping, 1.0 - damping)
+            entries = transitions.oscillator_entries(even, odd, damping)
+            for j in range(4):
+                basis[first + j, g] = entries[j]
+
+
+@register_jitable(fastmath={"reassoc", "contract"}, _nrt=False)
+def _triple_sum(a: Array, b: Array, c: Array) -> float:
+    total = 0.0
+    for i in range(c.size):
+        total += a[i] * b[i] * c[i]
+    return total
+
+
+@_inlined
+def _by_damping(
+    first: int, rate: float, damping: float, gaps: Array, basis: Array, by: Array
+) -> float:
+    total = 0.0
+    for g in range(gaps.size):
+        s, even, odd = (
+            rate * gaps[g],
+            0.5 * (basis[first, g] + basis[first + 3, g]),
+            basis[first + 1, g],
+        )
+        if abs(s * s * (1.0 - damping * damping)) < transitions.NEAR_CRITICAL:
+            bend = transitions.bend_near(s, damping, 5)
+        else:
+            bend = transitions.bend_far(s, even, odd, damping)
+        slopes = transitions.entries_by_damping(s, even, odd, bend, damping)
+        for j in range(4):
+            total += by[first + j, g] * slopes[j]
+    return total
+
+
+@_inlined
+def _evidence(system: System, filtered: Filtered, count: int, least: float) -> float:
+    """Return a piece's log evidence, or NaN if a variance is too small to trust."""
+    total, product, seen = 0.0, 1.0, 0.0
+    for place in range(count):
+        precision, error = filtered.precisions[place], filtered.errors[place, 0]
+        if not filtered.variances[place] > least:
+            return np.nan
+        total -= precision * error * error
+        seen += system.observed[place]
+        product *= precision + (1.0 - system.observed[place])
+        # One logarithm serves many rows.
+        if not 1e-100 < product < 1e100:
+            total, product = total + np.log(product), 1.0
+    return 0.5 * (total + np.log(product) - seen * np.log(2 * np.pi))
+
+
+def _run(
+    sizes_at: Any, times: Any, y: Any, mean: Any, noise: Any, order: Any, theta_at: Any, out_at: Any
+) -> int:
+    """Fill `out` with the log evidence, then its gradient in theta, the mean and the noise."""
+    sizes = carray(sizes_at, 5)
+    n, parameters = sizes[0], sizes[4]
+    data = Data(
+        carray(times, n),
+        carray(y, n),
+        carray(mean, sizes[1]),
+        carray(noise, sizes[2]),
+        carray(order, sizes[3]),
+    )
+    theta, out = carray(theta_at, parameters), carray(out_at, 1 + parameters + sizes[1] + sizes[2])
+    atoms, d = _LAYOUT.atoms, _LAYOUT.cross.size
+    functions, taped = atoms[-1, 1] + atoms[-1, 2], d * (d + 3) // 2
+    length = min(n, _PIECE_ENTRIES // (2 * functions + taped + d + 10))
+    pieces = (n + length - 1) // length
+
+    # One allocation, cut up: small arrays first, as they start at zero.
+    small = 2 * d + (pieces + 2) * d * (d + 1)
+    slab = np.empty(small + length * (2 * functions + taped + d + 10))
+    for i in range(small):
+        slab[i] = 0.0
+    cross, by_cross = _cut(slab, 0, 1, d), _cut(slab, d, 1, d)
+    states = _cut(slab, 2 * d, pieces + 2, d * (d + 1))
+    rows = _cut(slab, small, 2 * functions + taped + d + 10, length)
+    basis, by_basis = rows[10 : 10 + functions], rows[10 + functions : 10 + 2 * functions]
+    start = small + length * (10 + 2 * functions)
+    gains, tape = _cut(slab, start, length, d), _cut(slab, start + length * d, length, taped)
+    values, by_values = _cut(rows[0], 0, length, 1), _cut(rows[1], 0, length, 1)
+    system = System(basis, rows[2].view(np.int64), cross, cross, rows[3], rows[4])
+    filtered = Filtered(gains, rows[5], rows[6], _cut(rows[7], 0, length, 1))
+    adjoints = Adjoints(by_basis, by_cross, by_cross, rows[8], by_values)
+    work = Scratch(slab, slab, slab, slab, slab, slab, slab, slab)
+    state, adjoint = _state(states[pieces], d), _state(states[pieces + 1], d)
+
+    prior = 0.0
+    for i in range(d):
+        cross[0, i] = theta[_LAYOUT.scales[i]] * _LAYOUT.cross[i]
+        prior += cross[0, i] * _LAYOUT.pattern.read[i]
+        if not theta[_LAYOUT.scales[i]] >= 0.0:
+            return 0
+    for a in range(atoms.shape[0]):
+        if atoms[a, 0] == OSCILLATOR and not min(theta[atoms[a, 3]], theta[atoms[a, 4]]) > 0.0:
+            return 0
+        if atoms[a, 0] != CONSTANT and not abs(theta[atoms[a, 3]]) > 1e-300:
+            return 0
+
+    # Forward through the pieces, then back. Each but the last is filtered again on the way back.
+    for turn in range(2 * pieces - 1 if _GRADIENT else pieces):
+        piece = min(turn, 2 * pieces - 2 - turn)
+        stop = n - (pieces - 1 - piece) * length
+        first = max(stop - length, 0)
+        count, distinct = stop - first, _gather(data, first, stop - first, rows[9], system, values)
+        if distinct == 0:
+            return 0
+        gaps = rows[9][:distinct]
+        for a in range(atoms.shape[0]):
+            _fill(
+                atoms[a],
+                _LAYOUT.speeds[a] / abs(theta[atoms[a, 3]]),
+                theta[atoms[a, 4]],
+                gaps,
+                basis,
+            )
+        for i in range(states.shape[1]):
+            if turn < pieces:
+                states[piece, i] = states[pieces, i]
+            else:
+                states[pieces, i] = states[piece, i]
+        _FILTER((count, 0, state, work, (system, values, filtered, tape)))
+        if turn < pieces:
+            out[0] += _evidence(system, filtered, count, prior / _LAYOUT.pivot_loss)
+        if not _GRADIENT or turn < pieces - 1:
+            continue
+
+        for j in range(functions):
+            for g in range(distinct):
+                by_basis[j, g] = 0.0
+        for place in range(count):
+            adjoints.noise[place] = 0.0
+        _REVERSE((count, 0, adjoint, work, (system, filtered, tape, 1.0, adjoints)))
+        _scatter(data, first, count, adjoints, out[1 + parameters :])
+        for term in range(_LAYOUT.slopes.shape[0]):
+            a, by, of = _LAYOUT.slopes[term, 0], _LAYOUT.slopes[term, 1], _LAYOUT.slopes[term, 2]
+            weight = _LAYOUT.weights[term, 0] + _LAYOUT.weights[term, 1] * theta[atoms[a, 4]]
+            weight *= _LAYOUT.speeds[a] / (abs(theta[atoms[a, 3]]) * theta[atoms[a, 3]])
+            out[1 + atoms[a, 3]] -= weight * _triple_sum(by_basis[by], basis[of], gaps)
+        for a in range(atoms.shape[0]):
+            if atoms[a, 0] == OSCILLATOR:
+                rate, damping = _LAYOUT.speeds[a] / theta[atoms[a, 3]], theta[atoms[a, 4]]
+                out[1 + atoms[a, 4]] += _by_damping(
+                    atoms[a, 1], rate, damping, gaps, basis, by_basis
+                )
+    for i in range(d):
+        out[1 + _LAYOUT.scales[i]] += by_cross[0, i] * _LAYOUT.cross[i]
+    for i in range(1 + parameters):
+        if not np.isfinite(out[i]):
+            return 0
+    # Only when nothing is observed is it exactly zero.
+    return int(out[0] != 0.0)
+
+
+@register_jitable
+def _cut(slab: Array, start: int, rows: int, columns: int) -> Array:
+    return slab[start : start + rows * columns].reshape(rows, columns)
+
+
+@register_jitable
+def _state(numbers: Array, d: int) -> State:
+    return State(_cut(numbers, 0, d, d), _cut(numbers, d * d, d, 1))
+
+
+@_inlined
+def _scatter(data: Data, start: int, count: int, adjoints: Adjoints, out: Array) -> None:
+    by_mean, by_noise = 0.0, 0.0
+    for place in range(count):
+        by_mean -= adjoints.values[place, 0]
+        by_noise += adjoints.noise[place]
+    out[0] += by_mean if data.mean.size == 1 else 0.0
+    out[data.mean.size] += by_noise if data.noise.size == 1 else 0.0
+    for place in range(count if data.mean.size + data.noise.size > 2 else 0):
+        row = start + place if data.order.size == 0 else data.order[start + place]
+        if data.mean.size > 1:
+            out[row] = -adjoints.values[place, 0]
+        if data.noise.size > 1:
+            out[data.mean.size + row] = adjoints.noise[place]
+
+
+_REALS, _WHOLES = types.CPointer(types.float64), types.CPointer(types.int64)
+_SIGNATURE = types.int64(_WHOLES, _REALS, _REALS, _REALS, _REALS, _WHOLES, _REALS, _REALS)
+_LINKED: dict[str, Any] = {}
+
+
+def link(layout: Layout, gradient: bool) -> Any:
+    """Compile `_run` for this layout, and return it as a function that Numba code can call.
+
+    Callers reach it by a symbol, so their own cached code does not hold or optimise it again.
+    """
+    d, pattern = len(layout.cross), layout.pattern._replace(record=gradient)
+    state = State(np.empty((d, d)), np.empty((d, 1)))
+    work = kalman.scratch(np.empty, len(pattern.rows), d, 1)
+    with np.printoptions(threshold=10**6, floatmode="unique"):
+        variant = repr((layout, gradient))
+    function = variant_of(
+        _run,
+        variant,
+        _LAYOUT=layout,
+        _GRADIENT=gradient,
+        _FILTER=kalman.filter_rows.body(pattern, state, work),
+        _REVERSE=kalman.reverse_rows.body(pattern, state, work),
+    )
+    name = f"pmgp{function.__qualname__}"
+    if name not in _LINKED:
+        options = {"cache": True, "error_model": "numpy", "fastmath": {"contract"}}
+        _LINKED[name] = numba.cfunc(_SIGNATURE, **options)(function)
+        llvmlite.binding.add_symbol(name, _LINKED[name].address)
+    return types.ExternalFunction(name, _SIGNATURE)
