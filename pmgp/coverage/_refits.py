@@ -28,8 +28,9 @@ _COMPILING = threading.Lock()
 _FLAT = 0.01
 
 
-def priors(model: pm.Model, analysis: Analysis, regression: Regression) -> list[Any]:
+def priors(analysis: Analysis, regression: Regression) -> list[Any]:
     """Return the model's variables that a refit needs, or raise if it cannot be repeated."""
+    model: Any = analysis.model
     own = analysis.gp._regression
     if others := [rv.name for rv in model.observed_RVs if own is None or rv.name != own.name]:
         raise ValueError(
@@ -42,11 +43,12 @@ def priors(model: pm.Model, analysis: Analysis, regression: Regression) -> list[
     return [rv for rv in model.free_RVs if rv in needed]
 
 
-def _with_changeable_data(model: pm.Model, analysis: Analysis, first: Regression) -> pm.Model:
-    """Return a model of the priors and the GP alone. It takes over the variables of `model`."""
+def _with_changeable_data(analysis: Analysis, first: Regression) -> pm.Model:
+    """Return a model of the priors and the GP alone. It takes over the variables of the user's."""
+    model: Any = analysis.model
     gp = analysis.gp
     with pm.Model(model=None) as fresh:
-        for rv in priors(model, analysis, first):
+        for rv in priors(analysis, first):
             fresh.register_rv(
                 rv,
                 rv.name,
@@ -68,9 +70,9 @@ def _with_changeable_data(model: pm.Model, analysis: Analysis, first: Regression
 class Mode:
     """The MAP estimate, as `pm.find_MAP` defines it."""
 
-    def __init__(self, model: pm.Model, analysis: Analysis, first: Regression) -> None:
+    def __init__(self, analysis: Analysis, first: Regression) -> None:
         with _COMPILING:
-            self.model = model = _with_changeable_data(model, analysis, first)
+            self.model = model = _with_changeable_data(analysis, first)
             start = model.initial_point(random_seed=0)
             self.start = DictToArrayBijection.map({v.name: start[v.name] for v in model.value_vars})
             [cost], flat = join_nonshared_inputs(
@@ -106,14 +108,12 @@ class Mode:
 class Sampler:
     """Draws by NUTS."""
 
-    def __init__(
-        self, model: pm.Model, analysis: Analysis, first: Regression, options: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, analysis: Analysis, first: Regression, options: Mapping[str, Any]) -> None:
         import nutpie
 
         self.options = {"draws": 500, "tune": 500, "chains": 2, **options}
         with _COMPILING:
-            fresh = _with_changeable_data(model, analysis, first)
+            fresh = _with_changeable_data(analysis, first)
             self.compiled = nutpie.compile_pymc_model(fresh, freeze_model=False)
 
     def __call__(self, X: Array, y: Array, seed: int) -> tuple[Any, int]:

@@ -72,7 +72,6 @@ class Study:
     widening: Mapping[str, Any] | None  # the options of a simultaneous band
     refit: str | None
     point: Mapping[str, Any] | None
-    model: Any
     sample_kwargs: Mapping[str, Any]
     # If every replicate has the same band about its mean: a simultaneous one's half-width.
     alike: bool = False
@@ -82,8 +81,8 @@ class Study:
     def _fitter(self) -> _refits.Mode | _refits.Sampler:
         first = self.analysis.regression(*self.design.simulate(0)[:2])
         if self.refit == "map":
-            return _refits.Mode(self.model, self.analysis, first)
-        return _refits.Sampler(self.model, self.analysis, first, self.sample_kwargs)
+            return _refits.Mode(self.analysis, first)
+        return _refits.Sampler(self.analysis, first, self.sample_kwargs)
 
     def _outcome(self, mean: Array, pointwise: Array, band: Array, divergences: int = 0) -> Outcome:
         slack = rounding(self.wanted, mean)

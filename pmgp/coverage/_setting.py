@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pymc as pm
 import xarray as xr
 from pymc.gp.cov import BaseCovariance
 from pytensor.graph.basic import Variable
@@ -64,20 +66,29 @@ class Analysis:
 
     gp: ConjugateGP
     sigma: Any
+    model: pm.Model | None
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.gp, ConjugateGP):
-            raise TypeError(f"gp is a {type(self.gp).__name__}. Pass a pmgp.ConjugateGP.")
+    @classmethod
+    def of(cls, gp: ConjugateGP, sigma: Any, model: pm.Model | None = None) -> Analysis:
+        """By default the model is the one with the GP's likelihood, or else the one in context."""
+        if not isinstance(gp, ConjugateGP):
+            raise TypeError(f"gp is a {type(gp).__name__}. Pass a pmgp.ConjugateGP.")
+        if model is None and gp._regression is not None:
+            model = gp._regression.model
+        return cls(gp, sigma, pm.Model.get_context(error_if_none=False) if model is None else model)
 
     def regression(self, X: Any, y: Array) -> Regression:
         own = self.gp._arguments
         unit = self.gp.time_unit if own is None else own.time_unit
         jitter, scale_prior = (None, None) if own is None else (own.jitter, own.scale_prior)
-        regression = data.build(
-            self.gp, data.Arguments(X, y, self.sigma, jitter, unit, scale_prior)
-        )
+        arguments = data.Arguments(X, y, self.sigma, jitter, unit, scale_prior)
+        # The model's coords give the order of values that go by group.
+        with nullcontext() if self.model is None else self.model:
+            regression = data.build(self.gp, arguments)
         shared = set(sources(regression.graphs)) - set(unknowns(regression.graphs))
-        return regression.placed("y", None, {each: each.get_value(borrow=True) for each in shared})
+        return regression.placed(
+            "y", self.model, {each: each.get_value(borrow=True) for each in shared}
+        )
 
     @staticmethod
     def posterior(regression: Regression, source: Any = None) -> Posterior:

@@ -84,7 +84,7 @@ def band_coverage(
     if simultaneous and norm_bound is not None:
         raise ValueError("The bias-aware band is pointwise. Pass norm_bound or simultaneous=True.")
     analysis, values, wanted = (
-        Analysis(gp, sigma),
+        Analysis.of(gp, sigma),
         truth_at(truth, X, "X"),
         truth_at(truth, Xnew, "Xnew"),
     )

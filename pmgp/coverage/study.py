@@ -107,18 +107,16 @@ def coverage_study(
     """
     _simultaneous.check_band(prob, simultaneous, shape, draws)
     replicates = results.check_count("replicates", replicates)
-    analysis, wanted = Analysis(gp, sigma), truth_at(truth, Xnew, "Xnew")
+    analysis, wanted = Analysis.of(gp, sigma, model), truth_at(truth, Xnew, "Xnew")
     require_memory(64.0 * replicates * (len(wanted) + 10), "The study", "Pass fewer replicates.")
     rng = np.random.default_rng(random_seed)
     design = Design(X, truth, sigma, true_sigma, int(rng.integers(2**63)))
     first = design.simulate(0)
     regression = analysis.regression(first.X, first.y)
     coordinates = regression.encoding.encode("Xnew", Xnew).coordinates
-    model = _check_refit(analysis, regression, refit, point, model, sample_kwargs)
+    _check_refit(analysis, regression, refit, point, sample_kwargs)
     widening = {"shape": shape, "draws": draws} if simultaneous else None
-    study = Study(
-        design, analysis, Xnew, wanted, prob, widening, refit, point, model, sample_kwargs or {}
-    )
+    study = Study(design, analysis, Xnew, wanted, prob, widening, refit, point, sample_kwargs or {})
     size = 1 if refit == "nuts" else 8
     with threadpool_limits(1):
         if refit is None and not callable(X) and regression.scale_prior.type.shape == (0,):
@@ -136,9 +134,8 @@ def coverage_study(
 
 
 def _check_refit(
-    analysis: Analysis, regression: Regression, refit: Any, point: Any, model: Any, options: Any
-) -> pm.Model | None:
-    """Return the model to refit, if there is one."""
+    analysis: Analysis, regression: Regression, refit: Any, point: Any, options: Any
+) -> None:
     names = random_names(regression)
     if refit not in (None, "map", "nuts"):
         raise ValueError(f'refit is {refit!r}. Pass "map", "nuts", or None to fix the values.')
@@ -153,18 +150,15 @@ def _check_refit(
                 f'The GP depends on {names}. Pass refit="map" or refit="nuts" to fit them to each '
                 "data set, or point= with one value for each."
             )
-        return None
+        return
     if not names or point is not None:
         cause = "point fixes the hyperparameters" if names else "no hyperparameter is random"
         raise ValueError(f"refit is {refit!r}, but {cause}. Leave refit out.")
-    if model is None and analysis.gp._regression is not None:
-        model = analysis.gp._regression.model
-    if model is None and (model := pm.Model.get_context(error_if_none=False)) is None:
+    if analysis.model is None:
         raise ValueError(
             f"refit needs the priors of {names}. Pass model=, or call it in `with model`."
         )
-    _refits.priors(model, analysis, regression)
-    return model
+    _refits.priors(analysis, regression)
 
 
 def _run(

@@ -191,6 +191,18 @@ def test_a_point_fixes_random_hyperparameters_and_dates_reach_the_truth():
         pmgp.bias_aware_band(gp.posterior(draws), dates, 1.0)
 
 
+def test_values_by_group_keep_the_order_of_the_models_coords():
+    frame = pd.DataFrame({"t": X[:, 0], "g": ["a", "b"] * 30})
+    with pm.Model(coords={"g": ["b", "a"]}):
+        curve = pm.gp.cov.Matern52(2, ls=0.6, active_dims=[0])
+        gp = pmgp.ConjugateGP(
+            cov_func=pmgp.cov.ByGroup(curve, 1, amplitude=pm.HalfNormal("a", dims="g"))
+        )
+        gp.marginal_likelihood("y", frame, kink(X), 0.1)
+    found = pmgp.band_coverage(gp, frame, lambda d: d["t"], 0.1, frame[:1], point={"a": [9.0, 1.0]})
+    assert_allclose(found["posterior_sd"] ** 2, smoother(KERNEL, X[::2], X[:1], 0.1)[1][0])
+
+
 @pytest.mark.parametrize("function", [pmgp.band_coverage, pmgp.coverage_study])
 @pytest.mark.parametrize(
     ("changes", "message"),
