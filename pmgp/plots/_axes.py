@@ -99,12 +99,18 @@ def in_order[T: (xr.Dataset, xr.DataArray)](result: T, name: str) -> T:
 
 
 def label_axis(axis: Any, result: xr.Dataset | xr.DataArray, name: str) -> None:
-    from matplotlib.dates import ConciseDateFormatter
+    from matplotlib import dates
 
     kind = result[name].dtype.kind
     axis.set_label_text(plain(name) + " (days)" * (kind == "m"))
     if kind == "M":
-        axis.set_major_formatter(ConciseDateFormatter(axis.get_major_locator()))
+        # Matplotlib's date ticks take no account of a narrow panel.
+        most = int(np.clip(axis.axes.get_position().width * axis.figure.get_figwidth(), 5, 11))
+        locator = dates.AutoDateLocator(minticks=2, maxticks=most)
+        # Two months of days need this many at the longest step.
+        locator.maxticks[dates.DAILY] = max(most, 6)
+        axis.set_major_locator(locator)
+        axis.set_major_formatter(dates.ConciseDateFormatter(locator))
 
 
 def legend(ax: Axes) -> None:
