@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from pytensor.link.jax.dispatch import jax_funcify
 
+from pmgp.cov._feature_map import _NumpyFeatures
 from pmgp.cov.matern import MaternOp, matern_with_slopes
 
 
@@ -32,3 +34,15 @@ def _jax_matern(op: MaternOp, **kwargs: Any) -> Callable:
         return _matern(jax.numpy.asarray(nu), jax.numpy.asarray(square_distance))
 
     return matern
+
+
+@jax_funcify.register(_NumpyFeatures)
+def _jax_features(op: _NumpyFeatures, **kwargs: Any) -> Callable:
+    def on_host(X: Any) -> np.ndarray:
+        return op.feature_map.on_array(np.asarray(X))
+
+    def features(X: Any) -> Any:
+        result = jax.ShapeDtypeStruct((len(X), op.feature_map.width), np.float64)
+        return jax.pure_callback(on_host, result, X, vmap_method="sequential")
+
+    return features

@@ -1,0 +1,124 @@
+"""The JAX form of each `HostOp`: a call back to the solvers, or work on the accelerator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_batching import sequential_vmap
+from pytensor.graph.basic import Apply
+from pytensor.link.jax.dispatch import jax_funcify
+
+from pmgp.gp.conditional import ConditionalDraws, _split
+from pmgp.gp.evidence import Evidence
+from pmgp.gp.jax import device
+from pmgp.gp.marginal import PriorDraws, Sampler
+from pmgp.ops.host import HostOp
+from pmgp.solvers import Observations
+
+
+def _require_doubles() -> None:
+    if jax.dtypes.canonicalize_dtype(np.float64) != np.float64:
+        raise RuntimeError(
+            "pmgp needs double precision, but JAX has jax_enable_x64 off. Leave PyTensor's floatX "
+            'at "float64", and call jax.config.update("jax_enable_x64", True).'
+        )
+
+
+def _call_back(op: HostOp, shapes: Sequence[tuple[int, ...]], *arrays: Any) -> list[jax.Array]:
+    def compute(*given: Any) -> list[np.ndarray]:
+        # JAX's buffers are read-only, and Numba would compile every loop again for those.
+        return list(op.compute(*(np.array(each, order="C") for each in given)))
+
+    results = [jax.ShapeDtypeStruct(shape, np.float64) for shape in shapes]
+    return jax.pure_callback(compute, results, *arrays, vmap_method="sequential")
+
+
+def _evaluate(op: Evidence, node: Apply, *inputs: Any) -> list[jax.Array]:
+    """Return the outputs of `op`, from the accelerator if it can be trusted with them."""
+    arrays = [jnp.asarray(each) for each in (inputs[:-1] if op.wanted else inputs)]
+    # Shapes that disagree raise here, where the error is not wrapped in one of JAX's.
+    Observations.of(op.setting.form, arrays)  # type: ignore[arg-type]
+    shapes = [arrays[0].shape[:1], *(arrays[place].shape for place in op.wanted)]
+    on_host = partial(_call_back, op, shapes)
+    route = None if jax.default_backend() == "cpu" else device.route(op.setting, node, arrays)
+    if route is None:
+        return on_host(*inputs)
+
+    # Batched plainly, a conditional would run both of its branches.
+    @sequential_vmap
+    def settle(sound: Any, results: Any, given: Any) -> Any:
+        return jax.lax.cond(sound, lambda: results, lambda: on_host(*given))
+
+    results, sound = device.score(route, op.setting.form, arrays, op.wanted, inputs[-1])
+    return settle(sound, results, inputs)
+
+
+def _differentiable(op: Evidence, node: Apply) -> Callable[..., jax.Array]:
+    """Return the log evidence, with a gradient in just the inputs that JAX differentiates."""
+    # An Op keeps its plans, so it is made once for each set of gradients.
+    with_gradient = cache(partial(Evidence, op.setting))
+
+    @jax.custom_vjp
+    def evidence(*arrays: Any) -> jax.Array:
+        return _evaluate(op, node, *arrays)[0]
+
+    def forward(*primals: Any) -> Any:
+        arrays = [each.value for each in primals]
+        wanted = tuple(place for place, each in enumerate(primals) if each.perturbed)
+        if len(arrays[0]) > 1 or not wanted:
+            # The weights of the replicates are not known yet.
+            return _evaluate(op, node, *arrays)[0], (arrays, dict.fromkeys(wanted))
+        value, *gradients = _evaluate(with_gradient(wanted), node, *arrays, np.ones(1))
+        return value, (None, dict(zip(wanted, gradients, strict=True)))
+
+    def backward(kept: Any, weights: Any) -> tuple[Any, ...]:
+        arrays, found = kept
+        if arrays is None:
+            found = {place: weights[0] * gradient for place, gradient in found.items()}
+        elif wanted := tuple(found):
+            gradients = _evaluate(with_gradient(wanted), node, *arrays, weights)[1:]
+            found = dict(zip(wanted, gradients, strict=True))
+        return tuple(found.get(place) for place in range(len(node.inputs)))
+
+    evidence.defvjp(forward, backward, symbolic_zeros=True)
+    return evidence
+
+
+@jax_funcify.register(Evidence)
+def _jax_evidence(op: Evidence, node: Apply, **_: Any) -> Callable[..., Any]:
+    _require_doubles()
+    run = partial(_evaluate, op, node) if op.wanted else _differentiable(op, node)
+
+    def evidence(*inputs: Any) -> Any:
+        _require_doubles()
+        return run(*inputs)
+
+    return evidence
+
+
+@jax_funcify.register(PriorDraws)
+@jax_funcify.register(ConditionalDraws)
+def _jax_draws(op: Sampler, node: Apply, **_: Any) -> Callable[..., Any]:
+    _require_doubles()
+
+    def draws(count: Any, seed: Any, *arrays: Any) -> jax.Array:
+        _require_doubles()
+        if isinstance(count, jax.core.Tracer):
+            raise NotImplementedError(
+                "JAX must know the number of GP draws when it compiles, but here that number "
+                "depends on data. Draw with the default back end, or fix the sizes with "
+                "pymc.model.transform.optimization.freeze_dims_and_data."
+            )
+        if isinstance(op, ConditionalDraws):
+            data, *_, slots, _ = _split(op.setting.form, arrays)
+            shape = 1 if count < 0 else int(count), len(data[0]), len(slots[0])
+        else:
+            shape = 1, int(count), len(arrays[2])
+        return _call_back(op, [shape], count, seed, *arrays)[0]
+
+    return draws
