@@ -26,6 +26,7 @@ from pmgp.plots import (
     plot_map,
 )
 from pmgp.posterior import Posterior
+from pmgp.search import KernelSearch, lengthscale_prior, search_kernel
 
 __version__ = version("pmgp")
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "ConjugateGP",
     "FixedComparison",
     "JitterWarning",
+    "KernelSearch",
     "MissingDataWarning",
     "Posterior",
     "band_coverage",
@@ -41,6 +43,7 @@ __all__ = [
     "compare_fixed",
     "cov",
     "coverage_study",
+    "lengthscale_prior",
     "loo",
     "loo_residuals",
     "one_step_scores",
@@ -51,6 +54,7 @@ __all__ = [
     "plot_groups",
     "plot_loo",
     "plot_map",
+    "search_kernel",
     "theory",
     "to_arviz",
 ]

@@ -6,11 +6,11 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from arviz_stats.base import array_stats
 from scipy import optimize, special, stats
 
 from pmgp.diagnostics._access import Parts
 from pmgp.posterior import mixture
+from pmgp.posterior.arviz import array_stats
 
 Array = np.ndarray
 
@@ -37,7 +37,7 @@ def r_hat(draws: Array) -> Array:
     if draws.shape[1] < _LEAST_DRAWS:
         return np.full(draws.shape[2], np.nan)
     with np.errstate(divide="ignore", invalid="ignore"):
-        return array_stats.rhat(draws, chain_axis=0, draw_axis=1)
+        return array_stats().rhat(draws, chain_axis=0, draw_axis=1)
 
 
 def _mixture_error(edge: Array, parts: Parts, chains: int) -> tuple[Array, Array]:
@@ -50,7 +50,7 @@ def _mixture_error(edge: Array, parts: Parts, chains: int) -> tuple[Array, Array
         error = masses.std(axis=0, ddof=1) / np.sqrt(count)
     else:
         by_chain = masses.reshape(chains, -1, len(edge))
-        error = array_stats.mcse(by_chain, chain_axis=0, draw_axis=1, method="mean")
+        error = array_stats().mcse(by_chain, chain_axis=0, draw_axis=1, method="mean")
     law = stats.norm if np.isinf(parts.df).all() else stats.t(parts.df)
     with np.errstate(all="ignore"):
         density = np.nan_to_num(law.pdf((edge - parts.means) / parts.scales) / parts.scales)
@@ -79,7 +79,7 @@ def compare_edge(p: float, draws: Array, parts: Parts, chains: int) -> Edge:
     mass_error, edge_error = _mixture_error(analytic, parts, chains)
     options = {"chain_axis": 0, "draw_axis": 1, "method": "quantile", "prob": p}
     with np.errstate(divide="ignore", invalid="ignore"):
-        ess, mcse = array_stats.ess(draws, **options), array_stats.mcse(draws, **options)
+        ess, mcse = array_stats().ess(draws, **options), array_stats().mcse(draws, **options)
     cautious = _cautious_ess(ess, draws[..., 0].size, min(p, 1 - p))
     effective = 1 / (1 / cautious + mass_error**2 / (p * (1 - p)))
     share = np.mean(draws <= analytic, axis=(0, 1))

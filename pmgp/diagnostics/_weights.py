@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from arviz_stats.base import array_stats
 from scipy import special
 
 from pmgp.diagnostics import _access
 from pmgp.errors import warn
 from pmgp.posterior import Posterior
+from pmgp.posterior.arviz import array_stats
 
 Array = np.ndarray
 
@@ -38,7 +38,7 @@ def _relative_efficiency(post: Posterior) -> float:
     (chains, length), draws = _access.draw_shape(post), _access.hyperparameters(post).values()
     if chains == 1 or length < 4 or not draws:
         return 1.0
-    sizes = [array_stats.ess(each, chain_axis=0, draw_axis=1, method="mean") for each in draws]
+    sizes = [array_stats().ess(each, chain_axis=0, draw_axis=1, method="mean") for each in draws]
     return float(np.concatenate([np.ravel(each) for each in sizes]).mean() / (chains * length))
 
 
@@ -56,7 +56,7 @@ def smoothed_weights(post: Posterior, removed: Array) -> Weights:
             continue
         try:
             with np.errstate(all="ignore"):
-                logs[:, term], k = array_stats.psislw(own, r_eff=r_eff)
+                logs[:, term], k = array_stats().psislw(own, r_eff=r_eff)
         except (ValueError, IndexError):
             # The tail is too short or too tied to fit: the raw weights stand, unvouched for.
             k = np.inf

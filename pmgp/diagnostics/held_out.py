@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from concurrent.futures import Executor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import arviz_stats
 import numpy as np
 import xarray as xr
 from scipy import special
@@ -14,6 +13,9 @@ from pmgp.diagnostics import _access
 from pmgp.diagnostics._access import Parts
 from pmgp.diagnostics._weights import Weights, smoothed_weights
 from pmgp.posterior import Posterior, mixture
+
+if TYPE_CHECKING:
+    import arviz_stats
 
 Array = np.ndarray
 
@@ -103,6 +105,8 @@ def loo(
     weights.warn_if_unreliable(_LOO_WAY_OUT)
     fields, penalty = _scores(density, weights)
     logs = density.copy(data=weights.logs.reshape(density.shape)).rename("log_weights")
+    import arviz_stats
+
     return arviz_stats.ELPDDataLOO(**fields, log_weights=logs, p_loo_i=penalty)
 
 
@@ -154,6 +158,8 @@ def one_step_scores(
     weights = smoothed_weights(post, _flat(density)[:, latest_first].cumsum(axis=1)[:, ends])
     weights.warn_if_unreliable("Raise min_observations, or take more draws.")
     fields, penalty = _scores(density, weights)
+    import arviz_stats
+
     return arviz_stats.ELPDDataLFO(
         **fields,
         forecast_horizon=1,

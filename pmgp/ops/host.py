@@ -8,6 +8,7 @@ into it. The graph stays a single node, and compiles in the same time whatever t
 from __future__ import annotations
 
 import hashlib
+import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -21,6 +22,7 @@ from pytensor.link.numba.dispatch.basic import (
     numba_njit,
     register_funcify_and_cache_key,
 )
+from threadpoolctl import ThreadpoolController
 
 # Cached machine code outlives the process, so it finds its Op by name.
 _OPS: dict[str, HostOp] = {}
@@ -48,8 +50,38 @@ class HostOp(Op):
         return type(self).__name__
 
 
+class _OneBlasThread:
+    """Holds BLAS to one thread for as long as any caller is inside."""
+
+    def __init__(self) -> None:
+        self.lock, self.inside = threading.Lock(), 0
+
+    @cached_property
+    def controller(self) -> ThreadpoolController:
+        return ThreadpoolController().select(user_api="blas")
+
+    def __enter__(self) -> None:
+        with self.lock:
+            self.inside += 1
+            if self.inside == 1:
+                self.limits = self.controller.limit(limits=1)
+
+    def __exit__(self, *_: Any) -> None:
+        with self.lock:
+            self.inside -= 1
+            if not self.inside:
+                self.limits.restore_original_limits()
+
+
+_ONE_BLAS_THREAD = _OneBlasThread()
+
+
 def _call(key: str, arrays: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
-    return tuple(_OPS[key].compute(*arrays))
+    if threading.current_thread() is threading.main_thread():
+        return tuple(_OPS[key].compute(*arrays))
+    # nutpie runs chains on threads of one process, where they would share one pool of BLAS threads.
+    with _ONE_BLAS_THREAD:
+        return tuple(_OPS[key].compute(*arrays))
 
 
 @register_funcify_and_cache_key(HostOp)

@@ -182,19 +182,9 @@ def _add_outer(vectors: Array, direction: Array, scale: Any, amounts: Array) -> 
 def _add_symmetric(lower: Array, a: Array, b: Array, scale: Any) -> None:
     """lower += scale · (a bᵀ + b aᵀ)."""
     for i in range(lower.shape[0]):
-        from_a, from_b = scale * a[i], scale * b[i]
+        from_b = scale * b[i]
         for j in range(i + 1):
-            lower[i, j] += from_a * b[j] + from_b * a[j]
-
-
-@_inlined
-def _pull_gain(state: State, filtered: Filtered, row: int, work: Scratch) -> Any:
-    """Set pushed = S gain and error = mᵀ gain, and return gainᵀ S gain."""
-    for i in range(work.gain.shape[0]):
-        work.gain[i] = filtered.gains[row, i]
-    _symmetric_product(state.matrix, work.gain, work.pushed)
-    _project(state.vectors, work.gain, work.error)
-    return _dot(work.gain, work.pushed)
+            lower[i, j] = lower[i, j] + a[i] * (scale * b[j]) + from_b * a[j]
 
 
 @Unrollable
@@ -224,9 +214,8 @@ def filter_rows(count: int, pattern: Pattern, state: State, work: Scratch, rest:
             filtered.errors[row, k] = work.error[k]
         for i in range(size):
             filtered.gains[row, i] = work.gain[i]
-            weight = precision * work.gain[i]
             for j in range(i + 1):
-                state.matrix[i, j] += weight * work.gain[j]
+                state.matrix[i, j] += precision * (work.gain[i] * work.gain[j])
         _add_outer(state.vectors, work.gain, precision, work.error)
         filtered.variances[row] = variance
         filtered.precisions[row] = precision
@@ -242,24 +231,29 @@ def reverse_rows(count: int, pattern: Pattern, state: State, work: Scratch, rest
         _load(pattern, system, row, work)
         precision = filtered.precisions[row]
 
-        # Through the update. `pushed` becomes the gain's adjoint, and `error` the errors'.
-        total = _pull_gain(state, filtered, row, work)
+        # Through the update. Each step waits for the last, so whatever does not depend on the
+        # state is multiplied out first. `pushed` becomes half the gain's adjoint.
         for i in range(size):
-            pushed = 2.0 * work.pushed[i]
-            for k in range(width):
-                pushed += state.vectors[i, k] * filtered.errors[row, k]
-            work.pushed[i] = precision * pushed
+            work.gain[i] = precision * filtered.gains[row, i]
+        _symmetric_product(state.matrix, work.gain, work.pushed)
+        _project(state.vectors, work.gain, work.error)
+        total = 0.5 * weight * precision
         for k in range(width):
-            error = filtered.errors[row, k]
-            total += (work.error[k] - 0.5 * error) * error
-            work.error[k] = precision * (work.error[k] - error)
+            scaled = precision * filtered.errors[row, k]
+            total += (work.error[k] - 0.5 * scaled) * scaled
+            work.error[k] = work.error[k] - scaled
             adjoints.values[row, k] = work.error[k]
-        pivot_adjoint = precision * (-0.5 * weight - precision * total)
-        adjoints.noise[row * pattern.noise_step] += pivot_adjoint
         for i in range(size):
-            work.pushed[i] += pivot_adjoint * work.read[i]
-            adjoints.cross[row if pattern.by_row else 0, i] += work.pushed[i]
-        _add_symmetric(state.matrix, work.pushed, work.read, -0.5)
+            total += work.gain[i] * work.pushed[i]
+        adjoints.noise[row * pattern.noise_step] -= total
+        for i in range(size):
+            from_errors = state.vectors[i, 0] * filtered.errors[row, 0]
+            for k in range(1, width):
+                from_errors += state.vectors[i, k] * filtered.errors[row, k]
+            work.pushed[i] += 0.5 * precision * from_errors
+            work.pushed[i] -= 0.5 * work.read[i] * total
+            adjoints.cross[row if pattern.by_row else 0, i] += 2.0 * work.pushed[i]
+        _add_symmetric(state.matrix, work.pushed, work.read, -1.0)
         _add_outer(state.vectors, work.read, -1.0, work.error)
 
         # Through the transition, whose adjoint is 2 S̄ A S + m̄ mᵀ with S and m from the tape.
@@ -274,7 +268,9 @@ def reverse_rows(count: int, pattern: Pattern, state: State, work: Scratch, rest
         _multiply(pattern.rows, pattern.columns, work.transition, work.earlier, work.half)
         _pull_transition(pattern, system, row, state, work, adjoints.basis)
         if pattern.by_row:
-            _pull_read(pattern, pivot_adjoint, work)
+            for i in range(size):
+                work.gain[i] = -1.0 * total * filtered.gains[row, i]
+            _pull_read(pattern, work)
             for i in range(size):
                 adjoints.read[row, i] = work.gain[i]
         _move(pattern.columns, pattern.rows, state, work)
@@ -304,14 +300,12 @@ def _pull_transition(
 
 
 @_inlined
-def _pull_read(pattern: Pattern, pivot_adjoint: Any, work: Scratch) -> None:
-    """Replace `gain` with the adjoint of h, given half = A S and moved = m before the step."""
-    for i in range(work.gain.shape[0]):
-        work.gain[i] = pivot_adjoint * work.gain[i]
+def _pull_read(pattern: Pattern, work: Scratch) -> None:
+    """Complete the adjoint of h in `gain`, given half = A S and moved = m before the step."""
     for entry in range(pattern.rows.shape[0]):
         i, inner, weight = pattern.rows[entry], pattern.columns[entry], work.transition[entry]
         for j in range(work.gain.shape[0]):
-            work.gain[j] -= work.half[j, inner] * (weight * work.pushed[i])
+            work.gain[j] -= work.half[j, inner] * (2.0 * weight * work.pushed[i])
         for k in range(work.moved.shape[1]):
             work.gain[i] -= weight * work.moved[inner, k] * work.error[k]
 
@@ -329,7 +323,11 @@ def smooth_rows(count: int, pattern: Pattern, state: State, work: Scratch, rest:
         row = count - 1 - step
         _load(pattern, system, row, work)
         precision = filtered.precisions[row]
-        removed = _pull_gain(state, filtered, row, work)
+        for i in range(size):
+            work.gain[i] = filtered.gains[row, i]
+        _symmetric_product(state.matrix, work.gain, work.pushed)
+        _project(state.vectors, work.gain, work.error)
+        removed = _dot(work.gain, work.pushed)
         explained[row] = removed
         for k in range(width):
             work.error[k] = filtered.errors[row, k] - work.error[k]

@@ -62,10 +62,10 @@ def narrow(values: Any) -> np.ndarray:
     return np.asarray(values).real
 
 
-def dot(a: np.ndarray, b: np.ndarray) -> float:
-    """Return Σ a · b as a double. It avoids BLAS, whose threads chains would fight over."""
+def dot(a: np.ndarray, b: np.ndarray) -> Any:
+    """Return Σ a · b. It avoids BLAS, whose threads chains would fight over."""
     if a.dtype.kind == "c" or b.dtype.kind == "c":
-        return float(narrow((a * b).sum()))
+        return (a * b).sum()
     return np.einsum("i,i", a, b)
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from arviz_stats.base import array_stats
 
 from pmgp.diagnostics._report import input_names
 from pmgp.plots import _axes
+from pmgp.posterior.arviz import array_stats
 
 
 def plot_loo(residuals: xr.Dataset, ax: Any = None, *, x: str | None = None) -> Any:
@@ -44,7 +44,7 @@ def plot_loo(residuals: xr.Dataset, ax: Any = None, *, x: str | None = None) -> 
     # The test takes no value of exactly 0 or 1, which a far outlier rounds to.
     pit = np.sort(residuals["pit"].to_numpy()).clip(1e-15, 1 - 1e-15)
     count = len(pit)
-    p_value = float(array_stats.uniformity_test(pit)[0]) if count > 1 else np.nan
+    p_value = float(array_stats().uniformity_test(pit)[0]) if count > 1 else np.nan
     corners = np.r_[0, np.repeat(pit, 2), 1]
     left.axhline(0, color=_axes.ink(), lw=0.8)
     left.plot(corners, np.repeat(np.arange(count + 1) / count, 2) - corners, color="C0")

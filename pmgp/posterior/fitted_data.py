@@ -46,10 +46,10 @@ def fitted_data(
     # Setting a shared variable replaces its array, so an untouched one still has the first.
     untouched = {each for each in shared if each.get_value(borrow=True) is originals.get(each)}
     at_build = {each: np.array(originals[each]) for each in shared if each in originals}
-    at_build[y] = Evaluator([y], at_build)()[0].copy()
     stored = {each: _stored(tree, "constant_data", each.name, each) for each in shared}
-    stored[y] = _stored(tree, "observed_data", regression.name, y)
     found = {variable: values for variable, values in stored.items() if values is not None}
+    if (observed := _stored(tree, "observed_data", regression.name, y)) is not None:
+        found[y], at_build[y] = observed, Evaluator([y], at_build)()[0].copy()
     absent = [each for each in sources(regression.graphs, found) if each in shared]
     if lost := [each.name or "a shared variable" for each in absent if each not in untouched]:
         raise ValueError(
@@ -57,8 +57,6 @@ def fitted_data(
             f"what it held during sampling. {_WAY_OUT}"
         )
     recorded = at_build | found
-    if y not in found:
-        del recorded[y]
     # Predictive sampling that extends a trace overwrites its record of the data.
     rewritten = {"posterior_predictive", "prior", "prior_predictive"} & set(tree.children)
     if rewritten and shared and not (len(untouched) == len(shared) and _equal(recorded, at_build)):

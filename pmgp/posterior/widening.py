@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import numpy as np
-from arviz_stats.base import array_stats
 from scipy import stats
 
+from pmgp.posterior.arviz import array_stats
 from pmgp.posterior.summaries import Query
 
 Array = np.ndarray
@@ -69,7 +69,7 @@ def widen(
     ]
     by_chain = np.concatenate(reach).T.reshape(len(mean), chains, per_chain)
     critical = np.quantile(by_chain, prob, axis=(1, 2), method="inverted_cdf")
-    error = array_stats.mcse(by_chain, chain_axis=1, draw_axis=2, method="quantile", prob=prob)
+    error = array_stats().mcse(by_chain, chain_axis=1, draw_axis=2, method="quantile", prob=prob)
     if shape == "pointwise":
         # Holding every point takes at least what holding one does.
         critical = np.maximum(critical, 1.0)

@@ -88,7 +88,7 @@ class Atom:
         if self.slot in gradient.wanted:
             scaled = basis * s
             total = sum(c * dot(adjoint[a], scaled[b]) for a, b, c in self.slopes(values))
-            gradient.add(self.slot, -float(total) / values[self.slot].item())
+            gradient.add(self.slot, -float(narrow(total)) / values[self.slot].item())
 
     def series(self, order: int, times: Array, values: Values, number: Number) -> list[list[Array]]:
         """Return the Taylor coefficients of h and of u in a shift of the input: (1 or n, size)."""
@@ -172,9 +172,8 @@ class Oscillator(Atom):
         bend = 0.0 * s if damping == 1.0 else transitions.bend_far(s, even, odd, damping)
         bend[near] = transitions.bend_near(s[near], damping, 11 if s.dtype.kind == "c" else 5)
         slopes = transitions.entries_by_damping(s, even, odd, bend, damping)
-        gradient.add(
-            self.damping_slot, float(sum(dot(adjoint[j], slope) for j, slope in enumerate(slopes)))
-        )
+        total = sum(dot(adjoint[j], slope) for j, slope in enumerate(slopes))
+        gradient.add(self.damping_slot, float(narrow(total)))
 
 
 class Drift(Atom):

@@ -16,7 +16,7 @@ import numpy as np
 
 from pmgp.solvers.covariance import matrix, prior_spread, pull_matrix
 from pmgp.solvers.points import Gradient, Points, Target, distinct
-from pmgp.solvers.seam import Declined, Job, Plan, Score, Solver, Spread, explained, like_noise
+from pmgp.solvers.seam import Declined, Job, Plan, Score, Solver, Spread, explained
 from pmgp.solvers.shared import Repeats, check_noise_survives, eigen
 from pmgp.structure import Kind, Leaf, Term
 
@@ -54,7 +54,12 @@ def on_axis(points: Points, terms: tuple[Term]) -> Points:
 def along(matrices: list[Array], grid: Array) -> Array:
     """Multiply each leading axis of `grid` by its matrix."""
     for axis, each in enumerate(matrices):
-        grid = np.moveaxis(np.tensordot(each, grid, axes=(1, axis)), 0, axis)
+        shape = (*grid.shape[:axis], len(each), *grid.shape[axis + 1 :])
+        stacked = grid.reshape(math.prod(shape[:axis]), grid.shape[axis], -1)
+        # A stack of single columns is one product, from the other side.
+        grid = (stacked[..., 0] @ each.T if stacked.shape[2] == 1 else each @ stacked).reshape(
+            shape
+        )
     return grid
 
 
@@ -118,7 +123,7 @@ class Kronecker(Solver):
         self.values, self.Q = [], []
         for place, (terms, rows) in enumerate(zip(plan.axis_terms, self.distinct, strict=True)):
             variances = np.broadcast_to(noise if place == noisy else 1.0, len(points))
-            scale = variances[plan.axes[place].first][:, None] ** -0.5
+            scale = 1 / np.sqrt(variances[plan.axes[place].first][:, None])
             values, vectors = eigen(scale * matrix(terms, rows, rows) * scale.T)
             self.values.append(values)
             self.Q.append(scale * vectors)
@@ -156,9 +161,15 @@ class Kronecker(Solver):
             adjoint = 0.5 * Q @ (spread @ spread.T - copies * np.diag(trace)) @ Q.T
             pull_matrix(self.plan.axis_terms[axis], self.distinct[axis], adjoint, gradient)
         solved = self._rows(along(self.Q, weights))
-        by_noise = 0.5 * (explained(solved, "diagonal") - copies * self.precision_diagonal())
+        by_noise = 0.5 * explained(solved, "diagonal")
+        if len(self.noise) == 1:
+            by_noise = (
+                by_noise.sum(keepdims=True) - 0.5 * copies * self.precision.sum() / self.noise
+            )
+        else:
+            by_noise -= 0.5 * copies * self.precision_diagonal()
         quadratic = (rotated * weights).reshape(R.shape).sum(axis=0)
-        return Score(quadratic, self.log_determinant, -solved, like_noise(by_noise, self.noise))
+        return Score(quadratic, self.log_determinant, -solved, by_noise)
 
     def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
         m, terms = len(target.points), target.among(self.terms)

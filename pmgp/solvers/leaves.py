@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import pairwise
 
 import numpy as np
@@ -33,9 +33,10 @@ class PairList:
         self.lengths = stops - starts
         self.size = int(self.lengths.sum())
 
-    @classmethod
-    def all(cls, left: int, right: int) -> PairList:
-        return cls(np.arange(left), np.zeros(left, np.intp), np.full(left, right))
+    @staticmethod
+    @lru_cache(maxsize=8)
+    def all(left: int, right: int) -> PairList:
+        return PairList(np.arange(left), np.zeros(left, np.intp), np.full(left, right))
 
     def indices(self) -> tuple[Array, Array]:
         rows, starts, _ = self.ranges

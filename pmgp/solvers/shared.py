@@ -8,6 +8,7 @@ covariance I + T P Tᵀ is safe to work with.
 from __future__ import annotations
 
 import numpy as np
+from scipy import linalg
 
 from pmgp.errors import InvalidKernelError, NotPositiveDefiniteError
 from pmgp.solvers.covariance import matrix, prior_spread, pull_matrix
@@ -56,7 +57,7 @@ def eigen(covariance: Array) -> tuple[Array, Array]:
     """Return the eigenvalues and eigenvectors of a kernel matrix."""
     if not np.isfinite(covariance).all():
         raise InvalidKernelError("The covariance holds NaN or infinity.")
-    values, vectors = np.linalg.eigh(covariance)
+    values, vectors = linalg.eigh(covariance, driver="evd", check_finite=False)
     if values[0] < -1e-10 * abs(values[-1]):
         raise NotPositiveDefiniteError("The kernel matrix has a negative eigenvalue.")
     return np.maximum(values, 0.0), vectors

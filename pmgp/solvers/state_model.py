@@ -105,9 +105,20 @@ class StateModel:
 
 
 class StateVectors:
-    """h and u at given values: one row if they are the same for all, else one for each point."""
+    """h and u at given values: one row if they are the same for all, else one for each point.
 
-    def __init__(self, model: StateModel, points: Points, number: Number, by_row: bool) -> None:
+    A `direction` of −1 is for a sweep from the last time to the first.
+    """
+
+    def __init__(
+        self,
+        model: StateModel,
+        points: Points,
+        number: Number,
+        by_row: bool,
+        direction: float = 1.0,
+    ) -> None:
+        self.direction = direction
         self.model, self.points, self.number, self.by_row = model, points, number, by_row
         self.weights = {
             leaf: harmonic_weights(points.values[leaf.parameters[0]].item(), count)
@@ -133,7 +144,7 @@ class StateVectors:
         }
         shifts = [taylor.constant(1.0, (points.order + 1, 1, 1))]
         if model.time is not None:
-            shifts = taylor.powers(points.series(model.time)[:, None, :, 0])
+            shifts = taylor.powers(self.direction * points.series(model.time)[:, None, :, 0])
         self.read, self.cross = (self.number(np.zeros((len(points), model.size))) for _ in "hu")
         for block, amplitude in zip(model.blocks, self.amplitudes, strict=True):
             loading = self.loadings[block.term.index].series[:, None, :, block.feature]
@@ -154,8 +165,8 @@ class StateVectors:
         if self.by_row:
             by_amplitudes, by_times = self._pull_rows(by_read, by_cross, gradient)
         else:
-            products = narrow(by_cross[0] * self.model.cross)
-            by_amplitudes, by_times = np.bincount(self.model.block_of, products).tolist(), 0.0
+            products, by_times = by_cross[0] * self.model.cross, 0.0
+            by_amplitudes = [float(narrow(products[b.states].sum())) for b in self.model.blocks]
         for place, block in enumerate(self.model.blocks):
             gradient.add(block.term.scale, by_amplitudes[place] * self.shares[place])
             for leaf, j in block.harmonics:
@@ -178,7 +189,7 @@ class StateVectors:
             adjoint = by_cross[:, block.states]
             crosses = [atom.series(0, *arguments)[1] for atom in block.atoms]
             along = (adjoint * reduce(_kronecker_series, crosses)[0]).sum(axis=1)
-            by_amplitudes.append(dot(along, loading))
+            by_amplitudes.append(float(narrow(dot(along, loading))))
             by_loading = along * amplitude + by_read[:, block.states.start]
             by_loadings[block.term.index][:, block.feature] += narrow(by_loading)
             for place, atom in enumerate(block.atoms):

@@ -26,8 +26,8 @@ Array = np.ndarray
 
 # How far rounding error may grow in doubles: in a pivot, in a variance, and in a prior draw.
 PIVOT_LOSS, _VARIANCE_LOSS, _DRAW_LOSS = 1e7, 1e8, 1e11
-# What `PIVOT_FLOOR` is to doubles.
-_WIDE_FLOOR = 1e-26
+# What `PIVOT_FLOOR` and `_VARIANCE_LOSS` are to doubles, these are to double-doubles.
+_WIDE_FLOOR, _WIDE_LOSS = 1e-26, 1e24
 
 _SWAPS = {
     Kind.EXP_QUAD: "ExpQuad has no exact state-space form. Matern52 has one, and so has "
@@ -70,7 +70,7 @@ class StateSpacePlan(Plan):
             leaf.slot for leaf in leaves_of(terms, *TIMED)
         )
         self._model: StateModel | None = None
-        self._timelines: dict[bool, Timeline] = {}
+        self._timelines: dict[tuple[bool, float], Timeline] = {}
 
     def model(self, points: Points) -> StateModel:
         # Not built until the plan is chosen: a declined one may have a huge state.
@@ -82,13 +82,14 @@ class StateSpacePlan(Plan):
         columns = [points.inputs(leaf)[:, 0] for leaf in self.groups]
         return distinct(columns, len(points))[0] if columns else None
 
-    def timeline(self, points: Points, joined: bool) -> Timeline:
+    def timeline(self, points: Points, joined: bool, direction: float = 1.0) -> Timeline:
         """Return the rows in order. The last sort is kept while the inputs stay the same."""
         times = self.model(points).times(points)
+        times = times if direction > 0 else -times
         groups = self.group_of(points) if joined else self.block_of
-        timeline = self._timelines.get(joined)
+        timeline = self._timelines.get((joined, direction))
         if timeline is None or not timeline.matches(times, groups):
-            timeline = self._timelines[joined] = Timeline(times, groups, self.tabulate)
+            timeline = self._timelines[joined, direction] = Timeline(times, groups, self.tabulate)
         return timeline
 
     def solver(self, points: Points, noise: Array) -> StateSpace:
@@ -163,7 +164,7 @@ class StateSpace(Solver):
     @staticmethod
     def _evidence(sweep: Sweep) -> tuple[Array, float]:
         errors, precisions = narrow(sweep.filtered.errors), narrow(sweep.filtered.precisions)
-        return np.einsum("ij,ij,i->j", errors, errors, precisions), -np.log(precisions).sum()
+        return np.einsum("i,ij->j", precisions, errors**2), -np.log(precisions).sum()
 
     def evidence(self, R: Array) -> tuple[Array, float]:
         return self._evidence(self._filter(R))
@@ -199,15 +200,17 @@ class StateSpace(Solver):
         errors, precisions = sweep.filtered.errors, sweep.filtered.precisions
         return sweep.timeline.unsort(narrow(errors)), sweep.timeline.unsort(1 / narrow(precisions))
 
-    def _joint_sweep(self, target: Target, noise: Array, number: Number) -> tuple[Sweep, Array]:
+    def _joint_sweep(
+        self, target: Target, noise: Array, number: Number, direction: float = 1.0
+    ) -> tuple[Sweep, Array]:
         """Return a sweep over the data and the new points, and where the new points lie in it."""
         n, joint = len(self.points), self.points.join(target.points)
         whole = len(target.among(self.terms)) == len(self.terms) and joint.orders is None
-        vectors = StateVectors(self.model, joint, number, self.model.by_row or not whole)
+        vectors = StateVectors(self.model, joint, number, self.model.by_row or not whole, direction)
         vectors.keep_only(target.terms, n)
         joint_noise, observed = number(np.ones(len(joint))), np.zeros(len(joint))
         joint_noise[:n], observed[:n] = noise, 1.0
-        timeline = self.plan.timeline(joint, joined=True)
+        timeline = self.plan.timeline(joint, True, direction)
         sweep = Sweep(vectors, timeline, joint_noise, self.plan.repeats, observed)
         return sweep, timeline.unsort(np.arange(len(joint)))[n:]
 
@@ -224,8 +227,17 @@ class StateSpace(Solver):
             if spread == "none":
                 return means, np.zeros(())
             variances = narrow(filtered.variances[places] - explained[places])
-            if number is not widen and not _variances_hold(sweep, data, places, variances):
+            loss = _smoother_loss(sweep, data, places, variances)
+            if number is not widen and max(loss.max(), _filter_loss(sweep, data)) > _VARIANCE_LOSS:
                 return None
+            if spread == "diagonal" and loss.max() > _WIDE_LOSS and not self.model.drifts:
+                # Just before dense data, 32 digits may not do. Seen from the far side, they do.
+                back, places = self._joint_sweep(target, self.noise, number, direction=-1.0)
+                other = narrow(back.filter(values).variances[places] - back.smooth()[0][places])
+                data = back.system.observed > 0
+                return means, np.where(
+                    _smoother_loss(back, data, places, other) < loss, other, variances
+                )
             if spread == "diagonal":
                 return means, variances
             rank = np.argsort(np.argsort(places))
@@ -246,16 +258,21 @@ class StateSpace(Solver):
         return narrow(variances[1] - variances[0]) / step
 
 
-def _variances_hold(sweep: Sweep, data: Array, places: Array, variances: Array) -> bool:
-    """Whether doubles were enough for the posterior variances at `places`.
+def _filter_loss(sweep: Sweep, data: Array) -> float:
+    """Return how far rounding error grows in the filter's variances.
 
-    Rounding acts as process noise. It adds up over the rows that the filter remembers, about
-    pivot/variance of them. The smoother then subtracts terms of size variance²/(least variance).
+    It acts as process noise, and adds up over the pivot/variance rows that the filter remembers.
     """
-    filtered = sweep.filtered
     prior = np.broadcast_to(sweep.prior_variances(), sweep.count)[data]
-    known, precisions = filtered.variances[data], filtered.precisions[data]
-    if np.any(prior > _VARIANCE_LOSS * precisions * known**2):
-        return False
-    least = known[prior > 0].min(initial=np.inf)
-    return bool(np.all(filtered.variances[places] ** 2 / least <= _VARIANCE_LOSS * variances))
+    known, precisions = sweep.filtered.variances[data], sweep.filtered.precisions[data]
+    return np.max(prior / (precisions * known**2 + 1e-300))
+
+
+def _smoother_loss(sweep: Sweep, data: Array, places: Array, variances: Array) -> Array:
+    """Return how far it grows in each posterior variance.
+
+    The smoother subtracts terms of size (variance given earlier rows)²/(the least such variance).
+    """
+    before = narrow(sweep.filtered.variances)
+    least = before[data & (before > 0)].min(initial=np.inf)
+    return before[places] ** 2 / least / np.maximum(variances, 1e-300)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc.gp.cov import Add
+from pymc.gp.cov import Add, Linear
 from pytensor.graph.basic import equal_computations
 from pytensor.tensor import TensorVariable
 
@@ -106,7 +106,11 @@ class Structure:
 
     def numeric_columns(self) -> dict[int, str]:
         """Return the columns that a known kernel measures distances in, with its name."""
-        plain = (leaf for leaf in leaves_of(self.form.terms) if leaf.slot == 0)
+        plain = (
+            leaf
+            for leaf in leaves_of(self.form.terms)
+            if leaf.slot == 0 or isinstance(self.finite.get(leaf), Linear)
+        )
         numeric = (leaf for leaf in plain if leaf.kind not in (Kind.GROUP, Kind.COREGION))
         return {column: leaf.name for leaf in numeric for column in leaf.columns}
 

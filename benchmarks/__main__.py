@@ -1,0 +1,63 @@
+"""Prints pmgp beside its peers. Each benchmark runs in a process of its own."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import logging
+import os
+import subprocess
+import sys
+import warnings
+
+# Gradients are timed on one thread. Whole runs get two cores, as do their peers.
+ONE_THREAD = {
+    "state_space": ["against_pymc", "against_peers", "oscillators", "spacing"],
+    "dense": ["one_term", "several_terms"],
+    "structured": ["groups", "grid", "seasons"],
+    "sampling": ["million_points", "importing"],
+    "exact_coverage": ["exact_coverage"],
+}
+TWO_THREADS = {
+    "sampling": ["band", "first_draw", "against_hsgp", "million_sampled"],
+    "structured": ["seasons_sampled", "groups_sampled"],
+}
+BENCHMARKS = {
+    name: (module, threads)
+    for threads, modules in ((1, ONE_THREAD), (2, TWO_THREADS))
+    for module, names in modules.items()
+    for name in names
+}
+LIMIT_SECONDS = {"million_sampled": 1200}
+
+
+def run_here(name: str) -> None:
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    for row in getattr(importlib.import_module(f"benchmarks.{BENCHMARKS[name][0]}"), name)():
+        print(row, flush=True)
+
+
+def run_apart(name: str) -> bool:
+    threads, limit = str(BENCHMARKS[name][1]), LIMIT_SECONDS.get(name, 600)
+    limits = {"OPENBLAS_NUM_THREADS": threads, "OMP_NUM_THREADS": threads, "NPROC": threads}
+    try:
+        command = [sys.executable, "-m", "benchmarks", "--here", name]
+        return not subprocess.run(command, env=os.environ | limits, timeout=limit).returncode
+    except subprocess.TimeoutExpired:
+        print(f"| {name} | stopped after {limit} s | | | | |")
+        return False
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of: {' '.join(BENCHMARKS)}; by default all")
+    parser.add_argument("--here", choices=BENCHMARKS, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(BENCHMARKS):
+        parser.error(f"no benchmark is called {', '.join(unknown)}")
+    if arguments.here:
+        run_here(arguments.here)
+    else:
+        print("| Work | pmgp | Peer | Ratio | Target | |\n" + "| --- " * 6 + "|", flush=True)
+        sys.exit(not all([run_apart(name) for name in arguments.names or BENCHMARKS]))

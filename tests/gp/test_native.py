@@ -1,0 +1,110 @@
+"""Compiled graphs, where machine code takes the general solver's place."""
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from numpy.testing import assert_allclose
+
+import pmgp
+from pmgp.gp.evidence import Evidence
+from pmgp.gp.native import ChainEvidence
+from tests.oracle import Kernels, Oracle, logp_and_gradient, slopes
+
+RNG = np.random.default_rng(4)
+POINT = np.array([1.1, 0.8, 2.0, 0.4, 0.7, 0.3, 0.2, 0.1])
+
+
+def kernel(t):
+    k = Kernels()
+    return (
+        k.radial("Matern32", t[0]) * k.radial("Cosine", t[2]) * t[1]
+        + k.oscillator(t[2], t[3])
+        + t[4]
+    )
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    X = RNG.uniform(0, 8, (30, 1))
+    X[3] = X[9]
+    with pm.Model() as model:
+        t, inputs = pm.Normal("t", POINT, 0.01), pm.Data("X", X)
+        gp = pmgp.ConjugateGP(mean_func=pm.gp.mean.Linear(t[6:7]), cov_func=kernel(t).pymc)
+        sigma = t[5] * pt.exp(t[7] * pt.sin(inputs[:, 0]))
+        gp.marginal_likelihood("y", inputs, pytensor.shared(np.sin(X[:, 0]), "values"), sigma)
+    outputs = [model.observedlogp, pt.grad(model.observedlogp, model.value_vars[0])]
+    return model, gp, pytensor.function(model.value_vars, outputs, mode="NUMBA"), X
+
+
+@pytest.fixture
+def run(compiled, monkeypatch):
+    """Set the data and evaluate. Also say whether Python was called."""
+    model, gp, function, _ = compiled
+    calls, compute = [], ChainEvidence.compute
+    monkeypatch.setattr(ChainEvidence, "compute", lambda *args: calls.append(1) or compute(*args))
+
+    def run(X, y, point=POINT):
+        calls.clear()
+        model["X"].set_value(X)
+        gp.y.set_value(y)
+        return *function(point), bool(calls)
+
+    return run
+
+
+def expected(X, y):
+    seen = ~np.isnan(y)
+    X, y = X[seen], y[seen]
+    return lambda t: Oracle(
+        kernel(t), X, y - t[6] * X[:, 0], t[5] * np.exp(t[7] * np.sin(X[:, 0]))
+    ).log_evidence()
+
+
+def test_the_graph_makes_one_pass(compiled):
+    ops = [node.op for node in compiled[2].maker.fgraph.apply_nodes]
+    assert [type(op) for op in ops if isinstance(op, Evidence | ChainEvidence)] == [ChainEvidence]
+
+
+@pytest.mark.parametrize("damping", [0.4, 1 - 1e-9, 1.0, 1.01, 3.0])
+@pytest.mark.parametrize("gap", [False, True])
+def test_machine_code_matches_the_oracle(compiled, run, damping, gap):
+    X, point = compiled[3], np.where(np.arange(8) == 3, damping, POINT)
+    y = np.where(gap & (np.arange(30) % 7 == 0), np.nan, np.sin(X[:, 0]))
+    value, gradient, in_python = run(X, y, point)
+    assert not in_python
+    assert value == pytest.approx(expected(X, y)(point), rel=1e-10)
+    assert_allclose(gradient, slopes(expected(X, y), point), rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize(("n", "in_order"), [(30, False), (17, False), (45, True)])
+def test_data_set_after_compiling_give_the_right_answer(run, n, in_order):
+    X = np.arange(n)[:, None] / 4 if in_order else RNG.uniform(0, 8, (n, 1))
+    value, gradient, in_python = run(X, np.cos(X[:, 0]))
+    assert in_python != in_order
+    assert value == pytest.approx(expected(X, np.cos(X[:, 0]))(POINT), rel=1e-10)
+    assert_allclose(gradient, slopes(expected(X, np.cos(X[:, 0])), POINT), rtol=1e-6, atol=1e-7)
+
+
+def test_long_series_go_in_pieces_on_both_routes(compiled, run, monkeypatch):
+    monkeypatch.setattr("pmgp.solvers.sweep._TAPE_BYTES", 2**20)
+    X = np.sort(RNG.uniform(0, 4000, (100_000, 1)), axis=0)
+    y = np.sin(X[:, 0]) + 0.3 * RNG.standard_normal(len(X))
+    point = POINT * (np.arange(8) != 6)
+    value, gradient, in_python = run(X, y, point)
+    general = logp_and_gradient(compiled[0])(point)
+    assert not in_python
+    assert_allclose([value, *gradient], [general[0], *general[1]], rtol=1e-8)
+    assert_allclose(gradient, slopes(lambda t: run(X, y, t)[0], point), rtol=1e-5)
+
+
+@pytest.mark.parametrize("place", range(8))
+def test_bad_values_give_minus_infinity(compiled, run, place):
+    X = compiled[3]
+    assert run(X, X[:, 0], np.where(np.arange(8) == place, np.nan, POINT))[0] == -np.inf
+
+
+def test_mismatched_data_raise_from_inside_the_compiled_graph(compiled, run):
+    with pytest.raises(ValueError, match="X has 30 rows but y has 2 values"):
+        run(compiled[3], np.zeros(2))

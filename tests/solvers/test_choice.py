@@ -1,0 +1,122 @@
+"""Which solver each kernel gets, and what happens where one stops applying."""
+
+import numpy as np
+import pymc as pm
+import pytest
+import statsmodels.api as sm
+from numpy.testing import assert_allclose
+from scipy import interpolate, optimize
+
+import pmgp
+from pmgp.errors import TooLargeError
+from pmgp.solvers.features import harmonics_needed
+from tests.cov import cases
+from tests.oracle import Kernels, Oracle, Pair, logp_and_gradient, slopes
+from tests.solvers.routes import ROUTES
+
+C = pm.gp.cov
+RNG = np.random.default_rng(7)
+
+
+@pytest.mark.parametrize("shift", [0, cases.FAR])
+@pytest.mark.parametrize("case", cases.CASES, ids=lambda case: case.name)
+def test_each_of_our_kernels_gets_its_solver_and_the_right_answer(case, shift):
+    y = np.cos(np.arange(len(cases.X)))
+    post = pmgp.ConjugateGP(cov_func=case.kernel(shift)).condition(cases.X + shift, y, 0.3)
+    oracle = Oracle(Pair(None, case.matrix), cases.X, y, 0.3)
+    assert post.solver == case.solver
+    assert post.log_evidence() == pytest.approx(oracle.log_evidence(), rel=1e-8)
+    assert_allclose(post.covariance(cases.XS + shift), oracle.predict(cases.XS)[1], atol=1e-8)
+
+
+@pytest.mark.parametrize(("ls", "count"), [(1, 10), (0.2, 26), (0.05, 85)])
+def test_periodics_series_is_cut_at_rounding_level(ls, count):
+    assert abs(harmonics_needed(ls) - count) <= 2
+
+
+@pytest.mark.parametrize("decaying", [False, True])
+def test_the_cut_follows_a_random_lengthscale_and_stays_exact(decaying):
+    X, k = RNG.uniform(0, 9, (60, 1)), Kernels()
+
+    def kernel(ls):
+        return k.periodic(2.0, ls) * (k.radial("Matern12", 5.0) if decaying else 1.0)
+
+    def expected(ls):
+        return Oracle(kernel(ls), X, np.sin(X[:, 0]), 0.3).log_evidence()
+
+    with pm.Model() as model:
+        gp = pmgp.ConjugateGP(cov_func=kernel(pm.Normal("ls", 1, 0.1)).pymc)
+        gp.marginal_likelihood("y", X, np.sin(X[:, 0]), 0.3)
+    function = logp_and_gradient(model)
+    for ls in (5.0, 1.0, 0.2, 0.05, 1e-3):
+        assert_allclose(function(ls), [expected(ls), slopes(expected, ls, 1e-5 * ls)], rtol=1e-6)
+
+
+def test_a_lengthscale_too_short_to_fit_raises_with_the_bound_that_works():
+    t = np.arange(500_000) * 0.731
+    with pm.Model():
+        gp = pmgp.ConjugateGP(cov_func=C.Periodic(1, np.pi * 100, ls=pm.LogNormal("ls", -3, 2)))
+        with pytest.raises(TooLargeError, match=r"Keep ls above 0\.\d+"):
+            gp.marginal_likelihood("y", t, t, 1.0)
+
+
+def test_a_weekly_period_on_whole_days_has_seven_features():
+    assert "at 7 distinct" in pmgp.ConjugateGP(cov_func=C.Periodic(1, 7, ls=0.1)).explain(
+        np.arange(1000)
+    )
+
+
+def test_a_shared_term_with_all_times_distinct_suggests_the_hilbert_space_form():
+    route = ROUTES["all times distinct"]
+    assert "HilbertSpace" in pmgp.ConjugateGP(cov_func=route.kernel().pymc).explain(route.X)
+
+
+def test_a_grid_takes_noise_along_one_axis_and_nothing_else():
+    route = ROUTES["outputs"]
+    X, gp = route.X, pmgp.ConjugateGP(cov_func=route.kernel().pymc)
+    for sigma, solver in ((0.2 + X[:, 1] / 5, "kronecker"), (0.2 + X.sum(axis=1) / 5, "dense")):
+        post, oracle = gp.condition(X, route.y, sigma), Oracle(route.kernel(), X, route.y, sigma)
+        assert post.solver == solver
+        assert_allclose(post.covariance(route.Xnew), oracle.predict(route.Xnew)[1], atol=1e-9)
+    assert gp.condition(X[1:], route.y[1:], 0.2).solver == "dense"
+
+    def expected(sd):
+        return Oracle(route.kernel(), X, route.y, sd[X[:, 1].astype(int)]).log_evidence()
+
+    with pm.Model() as model:
+        gp.marginal_likelihood(
+            "y", X, route.y, pm.Normal("sd", 0.3, 0.01, shape=3)[X[:, 1].astype(int)]
+        )
+    sd = np.array([0.2, 0.3, 0.5])
+    assert_allclose(logp_and_gradient(model)(sd)[1], slopes(expected, sd), rtol=1e-6)
+
+
+def test_a_line_through_unix_seconds_keeps_its_digits():
+    t, y = 1.7e9 + np.arange(50.0), 0.5 * np.arange(50.0) + RNG.normal(size=50)
+    post = pmgp.ConjugateGP(cov_func=1e6 * C.Linear(1, 0.0) + 1e26).condition(t, y, 1.0)
+    assert_allclose(post.predict(t)["mean"], np.polynomial.Polynomial.fit(t, y, 1)(t), atol=1e-4)
+
+
+def test_the_spline_kernel_with_a_line_is_the_smoothing_spline():
+    t, new = np.sort(RNG.uniform(0, 5, 80)), np.linspace(0.3, 4.7, 9)
+    y, penalty = np.sin(t) + 0.2 * RNG.normal(size=80), 0.3
+    kernel = pmgp.cov.IntegratedBrownian(1) * (1 / penalty) + 1e10 * C.Linear(1, 0.0) + 1e10
+    post, spline = (
+        pmgp.ConjugateGP(cov_func=kernel).condition(t, y, 1.0),
+        interpolate.make_smoothing_spline(t, y, lam=penalty),
+    )
+    assert post.solver == "low_rank"
+    assert_allclose(post.predict(new)["mean"], spline(new), atol=1e-7)
+    assert_allclose(post.derivative().predict(new)["mean"], spline(new, 1), atol=1e-7)
+
+
+def test_brownian_motion_recovers_the_nile_variances():
+    # Durbin and Koopman, Time Series Analysis by State Space Methods, chapter 2.
+    nile = sm.datasets.nile.load_pandas().data
+    with pm.Model() as model:
+        logs = pm.Normal("logs", 8, 1, shape=2)
+        gp = pmgp.ConjugateGP(cov_func=pm.math.exp(logs[1]) * pmgp.cov.Brownian(1, 1871) + 1e12)
+        gp.marginal_likelihood("y", nile["year"], nile["volume"], pm.math.exp(logs[0] / 2))
+    function = logp_and_gradient(model)
+    best = optimize.minimize(lambda x: tuple(-each for each in function(x)), [9.0, 7.0], jac=True)
+    assert_allclose(np.exp(best.x), [15099, 1469.1], rtol=0.01)
