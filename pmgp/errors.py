@@ -7,11 +7,29 @@ from pathlib import Path
 
 
 class JitterWarning(UserWarning):
-    """Noise had to be added before the covariance would factor."""
+    """Noise had to be added before the covariance would factor.
+
+    Examples
+    --------
+    >>> import warnings
+    >>> with warnings.catch_warnings(record=True, action="always") as caught:
+    ...     _ = pmgp.ConjugateGP(cov_func=smooth).condition(np.linspace(0, 1, 30), np.ones(30), 0)
+    >>> pmgp.JitterWarning in [each.category for each in caught]
+    True
+    """
 
 
 class MissingDataWarning(UserWarning):
-    """Some values of y are NaN, and their rows count as not observed."""
+    """Some values of y are NaN, and their rows count as not observed.
+
+    Examples
+    --------
+    >>> import warnings
+    >>> with warnings.catch_warnings(record=True, action="always") as caught:
+    ...     _ = pmgp.ConjugateGP(cov_func=rough).condition([0, 1, 2], [1, np.nan, 0], 0.2)
+    >>> pmgp.MissingDataWarning in [each.category for each in caught]
+    True
+    """
 
 
 class TooLargeError(ValueError, MemoryError):

@@ -51,6 +51,13 @@ class Approximation(FiniteFeatures):
         -------
         float
             The largest ``|k_approximate − k|``, divided by the largest variance of ``k``.
+
+        Examples
+        --------
+        >>> X = np.linspace(0, 1, 5)[:, None]
+        >>> kernel = pmgp.cov.InducingPoints(pm.gp.cov.Matern32(1, ls=1.0), X)
+        >>> kernel.approximation_error(X) < 1e-10
+        True
         """
         X = fixed_inputs(X, self.input_dim)
         rows, columns = (pt.tensor(dtype="float64", shape=(None, X.shape[1])) for _ in range(2))

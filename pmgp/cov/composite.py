@@ -37,7 +37,14 @@ class Composite(Covariance):
     """
 
     def expand(self) -> Covariance:
-        """Give the same kernel in PyMC's kernels and `Matern`, to apply to the unsliced ``X``."""
+        """Give the same kernel in PyMC's kernels and `Matern`, to apply to the unsliced ``X``.
+
+        Examples
+        --------
+        >>> kernel, X = pmgp.cov.QuasiPeriodic(1, period=2.0, ls=1.0, decay=5.0), np.eye(2, 1)
+        >>> np.allclose(kernel.expand()(X).eval(), kernel(X).eval())
+        True
+        """
         raise NotImplementedError
 
 

@@ -36,15 +36,35 @@ class FiniteFeatures(Covariance):
     names: list[str] | None = None
 
     def basis(self, X: Any) -> TensorVariable:
-        """Give the n × m basis functions at the unsliced ``X``."""
+        """Give the n × m basis functions at the unsliced ``X``.
+
+        Examples
+        --------
+        >>> slope = pmgp.cov.Features(1, None, weight_cov=4.0)
+        >>> slope.basis(np.array([[1.0], [3.0]])).eval().tolist()
+        [[1.0], [3.0]]
+        """
         raise NotImplementedError
 
     def weight_factor(self) -> TensorVariable:
-        """Give the m prior sds of the weights, or an m × m matrix L with covariance L Lᵀ."""
+        """Give the m prior sds of the weights, or an m × m matrix L with covariance L Lᵀ.
+
+        Examples
+        --------
+        >>> pmgp.cov.Features(1, None, weight_cov=4.0).weight_factor().eval().tolist()
+        [2.0]
+        """
         raise NotImplementedError
 
     def features(self, X: Any) -> TensorVariable:
-        """Give the n × m matrix F with K = F Fᵀ."""
+        """Give the n × m matrix F with K = F Fᵀ.
+
+        Examples
+        --------
+        >>> slope = pmgp.cov.Features(1, None, weight_cov=4.0)
+        >>> slope.features(np.array([[1.0], [3.0]])).eval().tolist()
+        [[2.0], [6.0]]
+        """
         basis, factor = self.basis(X), self.weight_factor()
         return basis * factor if factor.ndim == 1 else basis @ factor
 

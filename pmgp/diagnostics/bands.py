@@ -55,7 +55,7 @@ class BandComparison(Report):
         analytic; `inside`, the share of draws in the analytic band; `r_hat`; `ess_tail`;
         `ess_both`, which also counts the error of the analytic side; and `differs`.
     threshold
-        The |z| that chance passes anywhere on the curve at most 1% of the time.
+        The ``|z|`` that chance passes anywhere on the curve at most 1% of the time.
     regions
         Each run of points that differ, the worst first.
 

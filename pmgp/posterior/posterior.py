@@ -58,7 +58,13 @@ class Posterior:
         return results.label(fit, fit.first.y.copy(), results.data_coordinates(fit)).rename("y")
 
     def explain(self) -> str:
-        """Say which solver runs, what it costs, and why each faster one declined."""
+        """Say which solver runs, what it costs, and why each faster one declined.
+
+        Examples
+        --------
+        >>> print(post.explain())
+        state_space solver (a state of size 2), n = 3: ...
+        """
         return self._fit.choice.explain()
 
     def _query(
@@ -418,7 +424,7 @@ class Posterior:
         return self._draw(query, inputs, draws, random_seed)[0].rename("integral")
 
     def population(self) -> Posterior:
-        """Return the posterior of what all groups share: the mean, and each term but `ByGroup`s.
+        """Return the posterior of what all groups share: the mean and the terms outside `ByGroup`.
 
         New inputs may then leave out the group column.
 

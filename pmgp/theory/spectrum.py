@@ -75,18 +75,39 @@ class Spectrum:
             yield slice(start, start + size), block
 
     def eigenfunctions(self, X: ArrayLike) -> np.ndarray:
-        """Give the n × m values ψⱼ(Xᵢ)."""
+        """Give the n × m values ψⱼ(Xᵢ).
+
+        Examples
+        --------
+        >>> spectrum = pmgp.theory.periodic_sobolev_spectrum(alpha=2, n_terms=1)
+        >>> spectrum.eigenfunctions([0.0]).round(3).tolist()
+        [[1.0, 1.414, 0.0]]
+        """
         return np.concatenate([block for _, block in self._blocks(X)])
 
     def weighted_sum(self, X: ArrayLike, weights: np.ndarray) -> np.ndarray:
-        """Give ``Σᵢ weightsᵢ ψⱼ(Xᵢ)`` for each j, with no n × m matrix."""
+        """Give ``Σᵢ weightsᵢ ψⱼ(Xᵢ)`` for each j, with no n × m matrix.
+
+        Examples
+        --------
+        >>> spectrum = pmgp.theory.periodic_sobolev_spectrum(alpha=2, n_terms=1)
+        >>> spectrum.weighted_sum([0.0], np.array([2.0])).round(3).tolist()
+        [2.0, 2.828, 0.0]
+        """
         total = np.zeros(len(self.eigenvalues))
         for rows, block in self._blocks(X):
             total += weights[rows] @ block
         return total
 
     def coefficients(self, f: Function, name: str = "f") -> np.ndarray:
-        """Give ``fⱼ = ⟨f, ψⱼ⟩_L²``, by quadrature if f is a callable. Errors call it ``name``."""
+        """Give ``fⱼ = ⟨f, ψⱼ⟩_L²``, by quadrature if f is a callable. Errors call it ``name``.
+
+        Examples
+        --------
+        >>> spectrum = pmgp.theory.periodic_sobolev_spectrum(alpha=2, n_terms=1)
+        >>> float(spectrum.coefficients(lambda x: 3 + 0 * x)[0].round(6))
+        3.0
+        """
         if not callable(f):
             return vector(name, f, len(self.eigenvalues), "eigenfunction")
         if len(self.nodes) * len(self.eigenvalues) > _MAX_PROJECTION_ENTRIES:
@@ -97,14 +118,28 @@ class Spectrum:
         return self.weighted_sum(self.nodes, self.weights * call(name, f, self.nodes))
 
     def values(self, f: Function, X: ArrayLike, name: str = "f") -> np.ndarray:
-        """Give f at ``X``: ``Σ fⱼ ψⱼ(X)`` if it is given by coefficients."""
+        """Give f at ``X``: ``Σ fⱼ ψⱼ(X)`` if it is given by coefficients.
+
+        Examples
+        --------
+        >>> spectrum = pmgp.theory.periodic_sobolev_spectrum(alpha=2, n_terms=1)
+        >>> spectrum.values([0, 1, 0], [0.0, 0.5]).round(3).tolist()
+        [1.414, -1.414]
+        """
         if callable(f):
             return call(name, f, fixed_inputs(X, self.input_dim))
         coefficients = self.coefficients(f, name)
         return np.concatenate([block @ coefficients for _, block in self._blocks(X)])
 
     def kernel(self, eigenvalues: ArrayLike | None = None) -> Mercer:
-        """Give the covariance function with these eigenfunctions and, optionally, other μⱼ."""
+        """Give the covariance function with these eigenfunctions and, optionally, other μⱼ.
+
+        Examples
+        --------
+        >>> spectrum = pmgp.theory.periodic_sobolev_spectrum(alpha=2, n_terms=1)
+        >>> spectrum.kernel()(np.zeros((1, 1))).eval().round(6).tolist()
+        [[3.0]]
+        """
         eigenvalues = self.eigenvalues if eigenvalues is None else eigenvalues
         return Mercer(self.input_dim, eigenvalues, self.basis)
 
