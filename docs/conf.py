@@ -3,12 +3,14 @@
 uv run --group docs sphinx-build -W docs docs/_build/html
 """
 
+import re
 import shutil
 from importlib import metadata
 from pathlib import Path
 
 from docutils import nodes
 from latex2mathml.converter import convert
+from sphinx.util import logging
 
 DOCS = Path(__file__).parent
 
@@ -25,7 +27,7 @@ myst_update_mathjax = False
 nb_execution_mode = "off"
 
 default_role = "py:obj"
-smartquotes = False
+smartquotes_action = "De"  # quotes stay straight, as they are typed in code
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
 autodoc_typehints = "none"
@@ -38,7 +40,12 @@ html_theme = "pydata_sphinx_theme"
 html_title = f"pmgp {release}"
 html_show_copyright = False
 html_show_sourcelink = False
-html_theme_options = {"navbar_align": "left", "show_toc_level": 2}
+html_theme_options = {
+    "navbar_align": "left",
+    "show_toc_level": 2,
+    # Other pages need the width for their code.
+    "secondary_sidebar_items": {"api": ["page-toc"], "reference/*": ["page-toc"]},
+}
 html_math_renderer = "mathml"
 
 
@@ -52,11 +59,14 @@ def copy_notebooks(app):
 
 def write_mathml(translator, node):
     """Write a formula in the form that browsers draw themselves, so that no script is fetched."""
-    if isinstance(node, nodes.math):
-        translator.body.append(convert(node.astext()))
-    else:
-        formula = convert(node.astext(), display="block")
-        translator.body.append(f'<p style="overflow: auto hidden">{formula}</p>')
+    inline, latex = isinstance(node, nodes.math), node.astext()
+    formula = convert(
+        latex.replace(r"\arg", r"\mathrm{arg}\,"), display="inline" if inline else "block"
+    )
+    # The converter passes a command that it does not know through as text.
+    if re.search(r">\\[a-zA-Z]+<", formula):
+        logging.getLogger(__name__).warning("No MathML for part of %s", latex, location=node)
+    translator.body.append(formula if inline else f'<p style="overflow: auto hidden">{formula}</p>')
     raise nodes.SkipNode
 
 
