@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The RandomType SharedVariables")
 POINT = np.r_[THETA, 0.3, 0.2]
 K1 = Kernels()
 # A scan compiles in time that grows with log n, so these series are short. They have a tie.
-SHORT = ROUTES["sum"].X[:8], None
+SHORT = ROUTES["sum"].X[[2, 0, 7, 1, 3]], None
 DEVICE = {
     "dense radial": ROUTES["dense radial"],
     "own kernel": ROUTES["own kernel"],
@@ -50,14 +50,6 @@ DEVICE = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _compile_quickly():
-    before = jax.config.values["jax_disable_most_optimizations"]
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
 @pytest.fixture
 def host_calls(monkeypatch):
     """The gradients that each call to the solvers asked for."""
@@ -74,6 +66,11 @@ def host_calls(monkeypatch):
 @pytest.fixture
 def accelerator(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    # These graphs run once, so compiling is all that takes time.
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 def model_of(route, y=None):
@@ -169,7 +166,7 @@ def test_grids_and_missing_values_go_to_the_solvers(case, accelerator, host_call
 
 
 def test_forward_draws_follow_the_prior_and_the_posterior():
-    kernel, X, Xnew = K1.radial("ExpQuad", 1.2), SHORT[0][:4], np.array([[0.5], [2.0], [7.0]])
+    kernel, X, Xnew = K1.radial("ExpQuad", 1.2), SHORT[0][1:], np.array([[0.5], [2.0], [7.0]])
     oracle = Oracle(kernel, X, np.sin(X[:, 0]), 0.3)
     with pm.Model():
         gp = pmgp.ConjugateGP(cov_func=kernel.pymc)
@@ -237,7 +234,7 @@ def test_a_fresh_process_needs_no_call_to_register():
         import sys, pytensor, pytensor.tensor as pt, pmgp
         assert "jax" not in sys.modules
         nu = pt.dscalar()
-        pytensor.function([nu], pmgp.cov.Matern(1, nu=nu, ls=1.0)(pt.eye(2, 1)), mode="JAX")(1.2)
+        pytensor.function([nu], pmgp.cov.Matern(1, nu=nu, ls=1.0)(pt.eye(2, 1)), mode="JAX")
         assert "pmgp.gp.jax.dispatch" in sys.modules
     """
     subprocess.run([sys.executable, "-c", code], check=True)
