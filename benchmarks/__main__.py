@@ -17,6 +17,7 @@ ONE_THREAD = {
     "structured": ["groups", "grid", "seasons"],
     "sampling": ["million_points", "importing"],
     "exact_coverage": ["exact_coverage"],
+    "scaling": ["scaling"],
 }
 TWO_THREADS = {
     "sampling": ["band", "first_draw", "against_hsgp", "million_sampled"],

@@ -57,20 +57,27 @@ class _OneBlasThread:
         self.lock, self.inside = threading.Lock(), 0
 
     @cached_property
-    def controller(self) -> ThreadpoolController:
-        return ThreadpoolController().select(user_api="blas")
+    def libraries(self) -> list[Any]:
+        return ThreadpoolController().select(user_api="blas").lib_controllers
+
+    def _set(self, counts: list[int]) -> None:
+        for library, count in zip(self.libraries, counts, strict=True):
+            # threadpoolctl 3.8 takes OpenBLAS limits from one thread only, and pm.sample has made
+            # that the main one. The lock here does the same job of keeping callers apart.
+            getattr(library, "_real_set_num_threads", library.set_num_threads)(count)
 
     def __enter__(self) -> None:
         with self.lock:
             self.inside += 1
             if self.inside == 1:
-                self.limits = self.controller.limit(limits=1)
+                self.before = [library.get_num_threads() for library in self.libraries]
+                self._set([1] * len(self.before))
 
     def __exit__(self, *_: Any) -> None:
         with self.lock:
             self.inside -= 1
             if not self.inside:
-                self.limits.restore_original_limits()
+                self._set(self.before)
 
 
 _ONE_BLAS_THREAD = _OneBlasThread()

@@ -56,7 +56,7 @@ def check(idata, gp, exact, slack=0.25):
     logs = np.log(idata.posterior.to_dataset()[["ell", "sigma"]]).to_dataarray()
     assert np.all(np.abs(logs.mean(("chain", "draw")) - exact[0]) < slack * exact[1])
     assert_allclose(logs.std(("chain", "draw")), exact[1], rtol=slack)
-    assert_allclose(gp.posterior(idata).predict(XNEW)["mean"], exact[2], atol=0.03)
+    assert_allclose(gp.posterior(idata).predict(XNEW)["mean"], exact[2], atol=0.12 * slack)
 
 
 def test_nutpie_finds_the_exact_posterior(trace, exact):
