@@ -6,10 +6,13 @@ import pandas as pd
 import pymc as pm
 import pytest
 from hypothesis import settings
+from threadpoolctl import threadpool_limits
 
 import pmgp
 
 matplotlib.use("Agg")
+# The tests run in two processes, and their matrices are small.
+threadpool_limits(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

@@ -4,6 +4,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pymc as pm
+import pytensor
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose
@@ -134,6 +135,7 @@ def test_a_posterior_keeps_its_own_copy_and_cannot_be_changed():
         ({"y": ["a", "b", "c"]}, "y holds string"),
         ({"y": [1j, 2, 3]}, "y holds complex"),
         ({"sigma": -0.1}, "sigma holds -0.1"),
+        ({"sigma": pytensor.shared(-0.1)}, "sigma holds -0.1"),
         ({"sigma": np.nan}, "sigma holds nan"),
         ({"sigma": [0.1, np.nan, 0.1]}, "sigma"),
         ({"sigma": [0.1, 0.2]}, "X has 3 rows but sigma has 2 values"),

@@ -19,7 +19,7 @@ from pmgp.gp.variable import Law, Tensors, length_of
 from pmgp.posterior.quantity import Quantity, white_at
 from pmgp.posterior.regression import FIRST_SLOT, Regression, mean_at
 from pmgp.solvers import Conditioned, Observations, Points, Target
-from pmgp.structure import NOISE, Form, Kind, Leaf, Role
+from pmgp.structure import NOISE, Form, Kind, Leaf, Role, Term
 from pmgp.structure.graphs import unknowns
 
 Array = np.ndarray
@@ -145,7 +145,7 @@ class ConditionalLaw(Law):
         """
         form = self.setting.form
         old, new = (Leaf(Kind.FEATURES, "a mask", (), len(form.roles) + i) for i in range(2))
-        terms = []
+        terms: list[Term] = []
         for term in form.terms:
             masks: list[tuple[Leaf, ...]] = [(old,)]
             if term.index in self.selection:

@@ -21,7 +21,7 @@ from pmgp.inputs import Encoding
 from pmgp.posterior.quantity import noise_sd
 from pmgp.posterior.regression import Regression, mean_summands
 from pmgp.structure import Structure, read
-from pmgp.structure.graphs import Evaluator
+from pmgp.structure.graphs import Evaluator, unknowns
 from pmgp.structure.structure import Grouping
 from pmgp.structure.typical import central_values
 
@@ -56,7 +56,11 @@ def symbolic_inputs(name: str, X: Variable) -> Any:
 
 
 def noise_kernel(sigma: Any) -> BaseCovariance:
-    return sigma if isinstance(sigma, BaseCovariance) else WhiteNoise(noise_sd("sigma", sigma))
+    if isinstance(sigma, BaseCovariance):
+        return sigma
+    if isinstance(sigma, Variable) and not unknowns([sigma]):
+        noise_sd("sigma", typical(sigma))
+    return WhiteNoise(noise_sd("sigma", sigma))
 
 
 def build(gp: Any, arguments: Arguments, report_missing: bool = True) -> Regression:

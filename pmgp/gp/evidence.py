@@ -58,6 +58,9 @@ class Evidence(HostOp):
         self.setting, self.wanted = setting, wanted
         self.slots = frozenset(place - FIRST_SLOT for place in wanted if place >= FIRST_SLOT)
 
+    def __str__(self) -> str:
+        return "GPEvidence"
+
     @cached_property
     def problem(self) -> Problem:
         return self.setting.problem(self.slots)

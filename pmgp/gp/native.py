@@ -57,10 +57,9 @@ class ChainEvidence(HostOp):
 
 @register_funcify_and_cache_key(ChainEvidence)
 def _compile_chain(op: ChainEvidence, node: Apply, **_: Any) -> tuple[Callable[..., Any], str]:
-    run, column = (
-        chain.link(chain_layout(op.setting.form), op.gradient),
-        time_column(op.setting.form),
-    )
+    layout = chain_layout(op.setting.form)
+    assert layout is not None, "The rewrite makes this Op only where there is a layout."
+    run, column = chain.link(layout, op.gradient), time_column(op.setting.form)
     general, key = compile_call(op, node)
 
     @numba_njit

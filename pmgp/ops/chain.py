@@ -59,30 +59,63 @@ _inlined = register_jitable(forceinline=True, _nrt=False)
 
 
 @_inlined
-def _gather(data: Data, start: int, count: int, gaps: Array, system: System, values: Array) -> int:
-    """Copy a piece's rows in order. Return how many distinct gaps it has, or 0 if out of order."""
-    distinct, sorted_already = 0, data.order.size == 0
+def _gather(data: Data, start: int, count: int, gaps: Array, system: System, means: Array) -> int:
+    """Copy a piece's rows in order. Return how many distinct gaps it has, or 0 if it is unfit."""
+    # The times become the gaps, and the means the residuals, in place, so that loops vectorise.
+    y = system.observed
+    for source, out in (
+        (data.times, gaps),
+        (data.y, y),
+        (data.mean, means),
+        (data.noise, system.noise),
+    ):
+        _take(source, data.order, start, out[:count])
     before = max(start - 1, 0)
-    last = data.times[before if sorted_already else data.order[before]]
+    last, fit = data.times[data.order[before] if data.order.size else before], True
     for place in range(count):
-        row = start + place if sorted_already else data.order[start + place]
-        gap, last = data.times[row] - last, data.times[row]
-        seen = data.y[row] == data.y[row]
-        noise = data.noise[row if data.noise.size > 1 else 0] if seen else 1.0
-        if not (gap >= 0.0 and noise > 0.0):
-            return 0
-        values[place, 0] = (
-            data.y[row] - data.mean[row if data.mean.size > 1 else 0] if seen else 0.0
-        )
-        system.noise[place], system.observed[place] = noise, seen
-        entry = distinct
-        for known in range(max(distinct - _LOOK_BACK, 0), distinct):
-            entry = known if gaps[known] == gap else entry
-        system.gap_of[place] = entry
-        if entry == distinct:
-            gaps[distinct] = gap
+        seen = y[place] == y[place]
+        fit &= (system.noise[place] > 0.0) | (not seen)
+        means[place] = y[place] - means[place] if seen else 0.0
+        system.noise[place], y[place] = system.noise[place] if seen else 1.0, seen
+    for place in range(count):
+        gaps[place], last = gaps[place] - last, gaps[place]
+        fit &= gaps[place] >= 0.0
+    return _tabulate(gaps[:count], system.gap_of) if fit else 0
+
+
+@register_jitable(_nrt=False)
+def _take(source: Array, order: Array, start: int, out: Array) -> None:
+    if source.size == 1:
+        for place in range(out.size):
+            out[place] = source[0]
+    elif order.size == 0:
+        rows = source[start:]
+        for place in range(out.size):
+            out[place] = rows[place]
+    else:
+        for place in range(out.size):
+            out[place] = source[order[start + place]]
+
+
+@_inlined
+def _tabulate(gaps: Array, gap_of: Array) -> int:
+    """Keep each gap once while they go on repeating, and return how many are left."""
+    distinct = place = 0
+    while place < gaps.size and distinct < place // 2 + 16:
+        gap, entry = gaps[place], distinct - 1
+        while entry >= max(distinct - _LOOK_BACK, 0) and gaps[entry] != gap:
+            entry -= 1
+        if entry < max(distinct - _LOOK_BACK, 0):
+            entry, gaps[distinct] = distinct, gap
             distinct += 1
-    return distinct
+        gap_of[place] = entry
+        place += 1
+    rest, places = gaps[place:], gap_of[place:]
+    for i in range(rest.size):
+        places[i] = distinct + i
+    for i in range(rest.size if distinct < place else 0):
+        gaps[distinct + i] = rest[i]
+    return distinct + rest.size
 
 
 @_inlined
@@ -209,7 +242,7 @@ def _run(
         piece = min(turn, 2 * pieces - 2 - turn)
         stop = n - (pieces - 1 - piece) * length
         first = max(stop - length, 0)
-        count, distinct = stop - first, _gather(data, first, stop - first, rows[9], system, values)
+        count, distinct = stop - first, _gather(data, first, stop - first, rows[9], system, rows[0])
         if distinct == 0:
             return 0
         gaps = rows[9][:distinct]
@@ -269,7 +302,7 @@ def _state(numbers: Array, d: int) -> State:
     return State(_cut(numbers, 0, d, d), _cut(numbers, d * d, d, 1))
 
 
-@_inlined
+@register_jitable(fastmath={"reassoc", "contract"}, _nrt=False)
 def _scatter(data: Data, start: int, count: int, adjoints: Adjoints, out: Array) -> None:
     by_mean, by_noise = 0.0, 0.0
     for place in range(count):

@@ -23,12 +23,17 @@ _KEPT_ALIVE: list[Any] = []
 
 
 def describe(value: Any) -> Hashable:
-    """Return a cheap, printable stand-in for the Numba type of `value`."""
-    if isinstance(value, np.ndarray):
-        return value.dtype.kind, value.itemsize, value.ndim, value.flags.c_contiguous
-    if isinstance(value, tuple):
-        return tuple([describe(item) for item in value])
-    return type(value).__name__
+    """Return a cheap, printable stand-in for the Numba types of a tuple of arguments."""
+    if not isinstance(value, tuple):
+        return type(value).__name__
+    return tuple(
+        [
+            (item.dtype.char, item.ndim, item.flags.c_contiguous)
+            if isinstance(item, np.ndarray)
+            else describe(item)
+            for item in value
+        ]
+    )
 
 
 def numba_type(value: Any) -> Any:

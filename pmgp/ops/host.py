@@ -46,9 +46,6 @@ class HostOp(Op):
         for cell, value in zip(outputs, self.compute(*map(np.asarray, inputs)), strict=True):
             cell[0] = value
 
-    def __str__(self) -> str:
-        return type(self).__name__
-
 
 class _OneBlasThread:
     """Holds BLAS to one thread for as long as any caller is inside."""

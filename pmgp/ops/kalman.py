@@ -247,8 +247,8 @@ def reverse_rows(count: int, pattern: Pattern, state: State, work: Scratch, rest
             total += work.gain[i] * work.pushed[i]
         adjoints.noise[row * pattern.noise_step] -= total
         for i in range(size):
-            from_errors = state.vectors[i, 0] * filtered.errors[row, 0]
-            for k in range(1, width):
+            from_errors = 0.0
+            for k in range(width):
                 from_errors += state.vectors[i, k] * filtered.errors[row, k]
             work.pushed[i] += 0.5 * precision * from_errors
             work.pushed[i] -= 0.5 * work.read[i] * total

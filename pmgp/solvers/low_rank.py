@@ -194,7 +194,8 @@ class LowRank(LatentSolver):
         for term, loadings, sd in zip(self.own, self.loadings, self.sds, strict=True):
             share = by_features[:, start : start + loadings.series.shape[2]]
             gradient.add(term.scale, np.einsum("ij,ij", share, loadings.values) / (2 * sd))
-            loadings.pull(share * sd, gradient)
+            if any(not gradient.wanted.isdisjoint((x.slot, *x.parameters)) for x in term.leaves):
+                loadings.pull(share * sd, gradient)
             start += share.shape[1]
 
     def _unexplained(self, target: Target, through_inner: Array) -> Array:

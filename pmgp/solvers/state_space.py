@@ -164,7 +164,9 @@ class StateSpace(Solver):
     @staticmethod
     def _evidence(sweep: Sweep) -> tuple[Array, float]:
         errors, precisions = narrow(sweep.filtered.errors), narrow(sweep.filtered.precisions)
-        return np.einsum("i,ij->j", precisions, errors**2), -np.log(precisions).sum()
+        return np.einsum("ij,ij->j", errors * precisions[:, None], errors), -np.log(
+            precisions
+        ).sum()
 
     def evidence(self, R: Array) -> tuple[Array, float]:
         return self._evidence(self._filter(R))

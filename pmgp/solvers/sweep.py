@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -39,7 +40,8 @@ class Sweep:
         self.vectors, self.timeline, self.repeats = vectors, timeline, repeats
         self.model, self.count = vectors.model, len(timeline.gap_of)
         self.number: Number = vectors.number
-        self.dtype, self.kind = vectors.cross.dtype, type(vectors.cross)
+        self.dtype = vectors.cross.dtype
+        self.kind: Callable[..., Array] = type(vectors.cross)
         if observed is None:
             observed = _OBSERVED if len(noise) == 1 else np.ones(self.count)
         rows = vectors.read, vectors.cross, self.number(noise), observed
