@@ -81,6 +81,15 @@ def test_the_code_runs_and_has_the_same_evidence(found):
     assert {each.name for each in model.free_RVs} == set(found.point)
     evidence = found.table["log_evidence"].iloc[0]
     assert gp.posterior(found.point).log_evidence() == pytest.approx(evidence, abs=1e-7)
+    # A sampler sees the same density, and a gradient in every variable.
+    point = {f"{name}_log__": np.log(value) for name, value in found.point.items()}
+    point["level"] = np.exp(point.pop("level_log__"))
+    outputs = [model.observedlogp, model.dlogp()]
+    density, gradient = model.compile_fn(outputs, inputs=model.value_vars, mode="FAST_COMPILE")(
+        point
+    )
+    assert density == pytest.approx(evidence, abs=1e-7)
+    assert np.isfinite(gradient).all() and np.count_nonzero(gradient) == len(point)
 
 
 def test_code_and_kernel_agree_for_every_factor_on_dates_with_gaps():
