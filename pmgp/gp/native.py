@@ -6,8 +6,10 @@ tiny noise or data that were set after compiling, goes to the general solver as 
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -77,7 +79,7 @@ def _compile_chain(op: ChainEvidence, node: Apply, **_: Any) -> tuple[Callable[.
                 return out
         return general(y, mean, noise, X, order, theta)
 
-    return chain_evidence, f"{key}{run.symbol}"
+    return chain_evidence, f"{key}{run.symbol}{zlib.crc32(Path(__file__).read_bytes())}"
 
 
 @node_rewriter([Evidence])

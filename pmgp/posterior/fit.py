@@ -121,7 +121,13 @@ class Fit:
         """Yield `job(conditioned, *task)` for each task in order. A result has about `entries`."""
         plan = self.choice.plan
         seconds = _SECONDS_AN_OPERATION * (plan.operations + 100 * entries)
-        workers = min(_cores(), int(_THREADS_MEMORY // (plan.memory + 64 * entries)), len(tasks))
+        # A thread holds a solver, and temporaries that are at their largest for a full block.
+        held = (
+            plan.memory
+            + 64 * entries
+            + 48 * BLOCK_ENTRIES * min(entries / plan.block_size(self.n), 1)
+        )
+        workers = min(_cores(), int(_THREADS_MEMORY // held), len(tasks))
         size = max(1, min(int(0.1 / (seconds + _SECONDS_A_DRAW)), BLOCK_ENTRIES // (4 * entries)))
         executor, work = running.executor, partial(self.run, job)
         slow = len(tasks) > 1 and len(tasks) * (seconds + _SECONDS_A_DRAW) > 1

@@ -105,6 +105,17 @@ def test_bad_values_give_minus_infinity(compiled, run, place):
     assert run(X, X[:, 0], np.where(np.arange(8) == place, np.nan, POINT))[0] == -np.inf
 
 
+def test_the_value_alone_is_the_same_in_machine_code_and_where_it_declines():
+    X, y = np.arange(6.0)[:, None], np.sin(np.arange(6.0))
+    with pm.Model() as model:
+        gp = pmgp.ConjugateGP(cov_func=pm.gp.cov.Matern12(1, ls=2.0))
+        gp.marginal_likelihood("y", X, y, pm.Normal("sigma", 1))
+    function = pytensor.function(model.value_vars, model.observedlogp, mode="NUMBA")
+    for sigma in (0.3, 0.0):
+        oracle = Oracle(Kernels().radial("Matern12", 2.0), X, y, sigma)
+        assert function(sigma) == pytest.approx(oracle.log_evidence(), rel=1e-10)
+
+
 def test_mismatched_data_raise_from_inside_the_compiled_graph(compiled, run):
     with pytest.raises(ValueError, match="X has 30 rows but y has 2 values"):
         run(compiled[3], np.zeros(2))
