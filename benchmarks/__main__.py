@@ -13,7 +13,7 @@ import warnings
 # Gradients are timed on one thread. Whole runs get two cores, as do their peers.
 ONE_THREAD = {
     "state_space": ["against_pymc", "against_peers", "oscillators", "spacing"],
-    "dense": ["one_term", "several_terms"],
+    "dense": ["one_term_small", "one_term", "several_terms"],
     "structured": ["groups", "grid", "seasons"],
     "sampling": ["million_points", "importing"],
     "exact_coverage": ["exact_coverage"],

@@ -62,16 +62,21 @@ def rows(
         gradient_call(regression(kind, kernel, X, y)) for kind in (pmgp.ConjugateGP, pm.gp.Marginal)
     ]
     agree(calls[0](), calls[1](), 1e-6)
-    ours, theirs = best_times(*calls, rounds=2 if n > 2000 else 4)
+    ours, theirs = best_times(*calls, rounds=max(6000 // n, 2))
     yield speed_up(f"Gradient, dense, {name}, n = {n:,}", ours, "`pm.gp.Marginal`", theirs, target)
-    if n >= 2000:
-        yield cost("The same", ours, "`potrf` + `potri`", floor_seconds(n), limit)
+    yield cost(
+        "The same", ours, "`potrf` + `potri`", floor_seconds(n), limit if n >= 2000 else None
+    )
 
 
-def one_term() -> Iterator[Row]:
+def one_term(sizes: tuple[int, ...] = (2000, 4000)) -> Iterator[Row]:
     for name, kind in (("Matérn-5/2", C.Matern52), ("`ExpQuad`", C.ExpQuad)):
-        for n in (500, 2000, 4000):
+        for n in sizes:
             yield from rows(name, single(kind), n, 4, 1.3)
+
+
+def one_term_small() -> Iterator[Row]:
+    return one_term((500,))
 
 
 def several_terms() -> Iterator[Row]:

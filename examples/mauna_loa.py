@@ -41,7 +41,7 @@ with pm.Model():
     short = pmgp.ConjugateGP(cov_func=years + weeks)
 
     gp = trend + season + short
-    sigma = pm.HalfNormal("sigma", 0.5)
+    sigma = pm.LogNormal("sigma", -1.6, 0.25)
     gp.marginal_likelihood("co2", X=ppm.index, y=ppm, sigma=sigma, time_unit="365.25D")
     print(gp.explain())
     idata = pm.sample(DRAWS, tune=TUNE, chains=2, target_accept=0.9, random_seed=1958)

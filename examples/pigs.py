@@ -59,7 +59,9 @@ residuals = post.data - post.population().predict(X)["mean"].values
 data = residuals.where(residuals["pig"].isin(shown), drop=True)
 axes = pmgp.plot_groups(post.deviation().band(grid), "pig", data=data)
 figure = axes.flat[0].figure
-figure.suptitle("Weight less the population's (kg)")
+for ax in axes.flat:
+    ax.set_ylabel("")
+figure.supylabel("weight less the population's (kg)")
 Path("figures").mkdir(exist_ok=True)
 figure.savefig("figures/pigs.png", dpi=100)
 print("Saved figures/pigs.png.")

@@ -20,11 +20,12 @@ from pmgp.ops.compiled import Compiled
 # Fortran takes every argument by reference. A call is a table of addresses, one row a block.
 _MOST_ARGUMENTS = 11
 _LETTERS = np.arange(128, dtype=np.uint8)
+_LETTERS_AT = _LETTERS.ctypes.data
 
 
 @cache
 def _routine(name: str) -> int:
-    module = "cython_blas" if name in ("dtrsm", "dtrmm", "dsyrk") else "cython_lapack"
+    module = "cython_blas" if name in ("dtrsm", "dtrsv", "dtrmm", "dsyrk") else "cython_lapack"
     return get_cython_function_address(f"scipy.linalg.{module}", name)
 
 
@@ -57,6 +58,7 @@ class Blocks:
     def __init__(self, sizes: np.ndarray) -> None:
         self.sizes = np.asarray(sizes, dtype=np.int32)
         wide = self.sizes.astype(np.int64)
+        self._numbers = np.arange(len(wide))
         self.starts = np.cumsum(wide) - wide
         self.offsets = np.cumsum(wide**2) - wide**2
         self.length = int(wide @ wide)
@@ -67,20 +69,22 @@ class Blocks:
 
     def _run(self, name: str, *arguments: Any) -> None:
         """Call `name` for each block. A pair is an array and each block's place in it."""
-        table = np.zeros((len(self.sizes), _MOST_ARGUMENTS), dtype=np.intp)
-        each, alive = np.arange(len(self.sizes)), []
-        place: int | np.ndarray
+        bases, places, alive = [0] * _MOST_ARGUMENTS, {}, []
         for column, argument in enumerate(arguments):
             if isinstance(argument, str):
-                array, place = _LETTERS, ord(argument)
-            elif isinstance(argument, tuple):
-                array, place = argument
-            elif isinstance(argument, np.ndarray):
-                array, place = argument, each
+                bases[column] = _LETTERS_AT + ord(argument)
+                continue
+            if isinstance(argument, np.ndarray):
+                argument = argument, self._numbers
+            if isinstance(argument, tuple):
+                array, places[column] = argument[0], argument[0].itemsize * argument[1]
             else:
-                array, place = np.array(argument, float if type(argument) is float else np.int32), 0
+                array = np.array(argument, float if type(argument) is float else np.int32)
             alive.append(array)
-            table[:, column] = array.ctypes.data + array.itemsize * place
+            bases[column] = array.ctypes.data
+        table = np.full((len(self.sizes), _MOST_ARGUMENTS), bases, dtype=np.intp)
+        for column, place in places.items() if len(table) > 1 else ():
+            table[:, column] += place
         _call_each(_routine(name), table)
 
     def _in_place(self, name: str, buffer: np.ndarray) -> bool:
@@ -105,7 +109,12 @@ class Blocks:
 
     def solve(self, factors: np.ndarray, R: np.ndarray, transposed: bool = False) -> np.ndarray:
         """Return L⁻¹R, or L⁻ᵀR."""
-        return self._triangular("dtrsm", factors, R, "N" if transposed else "T")
+        if R.shape[1] != 1:
+            return self._triangular("dtrsm", factors, R, "N" if transposed else "T")
+        out, matrix = np.array(R, dtype=float, order="C"), (factors, self.offsets)
+        flip = "T" if transposed else "N"
+        self._run("dtrsv", "L", flip, "N", self.sizes, matrix, self.sizes, (out, self.starts), 1)
+        return out
 
     def solve_ragged(self, factors: np.ndarray, vectors: np.ndarray, counts: np.ndarray) -> None:
         """Overwrite each v with L⁻¹v. `vectors` holds `counts` of them for each block in turn."""

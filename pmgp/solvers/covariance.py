@@ -83,9 +83,15 @@ def prior_spread(terms: tuple[Term, ...], points: Points, spread: str) -> Array:
     return matrix(terms, points, points) if spread == "full" else diagonal(terms, points)
 
 
-def pull_matrix(
-    terms: tuple[Term, ...], points: Points, adjoint: Array, gradient: Gradient
-) -> None:
-    """Add to `gradient`, given the adjoint of the whole matrix on `points`."""
-    for place, panel in PairList.all(len(points), len(points)).panels:
-        Covariance(terms, points, points, panel).pull(adjoint.reshape(-1)[place], gradient)
+class Matrix:
+    """The kernel on all pairs of a few points, with its leaves kept for the gradient."""
+
+    def __init__(self, terms: tuple[Term, ...], points: Points) -> None:
+        n = len(points)
+        panels = PairList.all(n, n).panels
+        self.panels = [(place, Covariance(terms, points, points, each)) for place, each in panels]
+        self.values = np.concatenate([each.values() for _, each in self.panels]).reshape(n, n)
+
+    def pull(self, adjoint: Array, gradient: Gradient) -> None:
+        for place, covariance in self.panels:
+            covariance.pull(adjoint.reshape(-1)[place], gradient)

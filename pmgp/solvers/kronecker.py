@@ -14,7 +14,7 @@ from functools import reduce
 
 import numpy as np
 
-from pmgp.solvers.covariance import matrix, prior_spread, pull_matrix
+from pmgp.solvers.covariance import Matrix, matrix, prior_spread
 from pmgp.solvers.points import Gradient, Points, Target, distinct
 from pmgp.solvers.seam import Declined, Job, Plan, Score, Solver, Spread, explained
 from pmgp.solvers.shared import Repeats, check_noise_survives, eigen
@@ -79,6 +79,7 @@ class KroneckerPlan(Plan):
         self.cell = np.ravel_multi_index([axis.codes for axis in self.axes], self.shape)
         if len(np.unique(self.cell)) != n:
             raise Declined("The observed rows are not a full grid, with each point once.")
+        self.row_of_cell = np.argsort(self.cell)
         self.axis_terms = axis_terms(terms[0], axes)
         if not job.noise.min() > 0 or self.noise_axis(job.noise) is None:
             raise Declined("The noise must be positive, and vary along one axis at most.")
@@ -120,11 +121,12 @@ class Kronecker(Solver):
         super().__init__(plan, points, noise)
         self.plan, noisy = plan, plan.noise_axis(noise)
         self.distinct = [points.take(axis.first) for axis in plan.axes]
+        self.matrices = list(map(Matrix, plan.axis_terms, self.distinct))
         self.values, self.Q = [], []
-        for place, (terms, rows) in enumerate(zip(plan.axis_terms, self.distinct, strict=True)):
-            variances = np.broadcast_to(noise if place == noisy else 1.0, len(points))
-            scale = 1 / np.sqrt(variances[plan.axes[place].first][:, None])
-            values, vectors = eigen(scale * matrix(terms, rows, rows) * scale.T)
+        for place, (axis, kernel) in enumerate(zip(plan.axes, self.matrices, strict=True)):
+            variances = noise[axis.first % len(noise)] if place == noisy else np.ones(1)
+            scale = 1 / np.sqrt(variances[:, None])
+            values, vectors = eigen(scale * scale.T * kernel.values)
             self.values.append(values)
             self.Q.append(scale * vectors)
         signal = reduce(np.multiply.outer, self.values)
@@ -133,12 +135,11 @@ class Kronecker(Solver):
         self.log_determinant = float(np.log1p(signal).sum() + np.log(noise).mean() * len(points))
 
     def _rotate(self, R: Array) -> Array:
-        grid = np.empty_like(R, order="C")
-        grid[self.plan.cell] = R
+        grid = R.take(self.plan.row_of_cell, axis=0)
         return along([Q.T for Q in self.Q], grid.reshape(*self.plan.shape, R.shape[1]))
 
     def _rows(self, grid: Array) -> Array:
-        return grid.reshape(len(self.points), -1)[self.plan.cell]
+        return grid.reshape(len(self.points), -1).take(self.plan.cell, axis=0)
 
     def whiten(self, R: Array) -> tuple[Array, float]:
         white = self._rotate(R) * np.sqrt(self.precision)[..., None]
@@ -156,10 +157,11 @@ class Kronecker(Solver):
         for axis, Q in enumerate(self.Q):
             rest = [np.ones(1) if other == axis else v for other, v in enumerate(self.values)]
             others = reduce(np.multiply.outer, rest)
-            spread = np.moveaxis(weights * np.sqrt(others)[..., None], axis, 0).reshape(len(Q), -1)
-            trace = np.moveaxis(others * self.precision, axis, 0).reshape(len(Q), -1).sum(axis=1)
-            adjoint = 0.5 * Q @ (spread @ spread.T - copies * np.diag(trace)) @ Q.T
-            pull_matrix(self.plan.axis_terms[axis], self.distinct[axis], adjoint, gradient)
+            spread = (weights * np.sqrt(others)[..., None]).swapaxes(axis, 0).reshape(len(Q), -1)
+            trace = (others * self.precision).swapaxes(axis, 0).reshape(len(Q), -1).sum(axis=1)
+            # Written as two symmetric products, each of which takes half the work of a full one.
+            fitted, charged = Q @ spread, Q * np.sqrt(copies * trace)
+            self.matrices[axis].pull(0.5 * (fitted @ fitted.T - charged @ charged.T), gradient)
         solved = self._rows(along(self.Q, weights))
         by_noise = 0.5 * explained(solved, "diagonal")
         if len(self.noise) == 1:
@@ -168,7 +170,7 @@ class Kronecker(Solver):
             )
         else:
             by_noise -= 0.5 * copies * self.precision_diagonal()
-        quadratic = (rotated * weights).reshape(R.shape).sum(axis=0)
+        quadratic = np.einsum("ij,ij->j", rotated.reshape(R.shape), weights.reshape(R.shape))
         return Score(quadratic, self.log_determinant, -solved, by_noise)
 
     def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:

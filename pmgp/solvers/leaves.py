@@ -22,7 +22,7 @@ Array = np.ndarray
 type Evaluated = tuple[Array, Callable[[Array, Gradient], None]]
 
 # Work on about this many pairs at a time stays in the processor's cache.
-_PANEL = 16_000
+_PANEL = 32_000
 
 
 class PairList:

@@ -154,7 +154,8 @@ class LowRankPlan(LatentPlan):
         self.harmonics = job.harmonics
         count = sum(width(term.leaves, job.points, job.harmonics) for term in own)
         super().__init__(own, inner, len(job.points), count)
-        self.detail = f"{count:,} feature(s) on top of {inner.name} ({inner.detail})"
+        rest = f"{inner.name} ({inner.detail})" if inner.terms else inner.detail
+        self.detail = f"{count:,} feature(s) on top of {rest}"
 
     def solver(self, points: Points, noise: Array) -> LowRank:
         return LowRank(self, points, noise)

@@ -53,6 +53,9 @@ class Problem:
     ) -> None:
         self.form, self.requested, self.varying, self.repeats = form, solver, varying, repeats
         self.merge_repeats = merge_repeats and 0 not in varying
+        # glibc hands freed memory back to the system until it has seen one large block freed.
+        # Faulting it in again took a third of a dense gradient at n = 500. No page is touched here.
+        np.empty(31 * 2**20, np.uint8)
         self.prior = PriorSampler(varying, repeats)
         self._periodic = [leaf for leaf in leaves_of(form.terms, Kind.PERIODIC) if leaf.width == 1]
         self._groups = [leaf.columns[0] for leaf in leaves_of(form.terms, Kind.GROUP)]

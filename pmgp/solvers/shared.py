@@ -11,7 +11,7 @@ import numpy as np
 from scipy import linalg
 
 from pmgp.errors import InvalidKernelError, NotPositiveDefiniteError
-from pmgp.solvers.covariance import matrix, prior_spread, pull_matrix
+from pmgp.solvers.covariance import Matrix, matrix, prior_spread
 from pmgp.solvers.low_rank import LatentPlan, LatentSolver, LeastSquares
 from pmgp.solvers.points import Gradient, Points, Target, distinct, keys_of
 from pmgp.solvers.seam import PIVOT_FLOOR, Declined, Job, Plan, Spread, explained
@@ -90,8 +90,8 @@ class Shared(LatentSolver):
         self.identity = np.eye(plan.count)
         self.white, inner_determinant = self.inner.whiten(self.load(self.identity))
         self.reduction = LeastSquares(self.white, ridge=0.0)
-        T, self.P = self.reduction.T, matrix(self.own, self.distinct, self.distinct)
-        self.signal, self.Q = eigen(T @ self.P @ T.T)
+        T, self.P = self.reduction.T, Matrix(self.own, self.distinct)
+        self.signal, self.Q = eigen(T @ self.P.values @ T.T)
         check_noise_survives(self.signal)
         self.total = (1 + self.signal)[:, None]
         self.V = self.reduction.solution(self.Q) * np.sqrt(self.signal / (1 + self.signal))
@@ -113,7 +113,7 @@ class Shared(LatentSolver):
         back = self.reduction.T.T @ self.Q
         solved = back @ (self._rotated(white) / self.total)
         adjoint = 0.5 * (solved @ solved.T - copies * back @ (back.T / self.total))
-        pull_matrix(self.own, self.distinct, adjoint, gradient)
+        self.P.pull(adjoint, gradient)
 
     def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
         own, k, white = target.among(self.own), R.shape[1], self.inner.whiten(R)[0]
@@ -132,5 +132,5 @@ class Shared(LatentSolver):
         return means, variances + prior - explained(seen, spread)
 
     def innovations(self, R: Array) -> tuple[Array, Array]:
-        values, vectors = eigen(self.P)
+        values, vectors = eigen(self.P.values)
         return self._innovations(R, self.load(vectors * np.sqrt(values)))

@@ -48,6 +48,10 @@ class Leaf:
     width: int = 0  # the number of its input columns; 0 for features and opaque kernels
     component: int = -1  # for one column split off a product kernel: its place in `ls`
 
+    def __hash__(self) -> int:
+        # Leaves are dictionary keys in every evaluation, and the generated hash is slow.
+        return hash((self.slot, self.parameters, self.columns))
+
 
 @dataclass(frozen=True)
 class Term:
