@@ -1,4 +1,4 @@
-"""Exact pointwise coverage beside scikit-learn refits. Run `python -m benchmarks exact_coverage`."""
+"""Exact pointwise coverage beside scikit-learn refits."""
 
 from __future__ import annotations
 

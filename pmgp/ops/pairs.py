@@ -9,6 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from pmgp.ops.compiled import Compiled, compiled_sums
+from pmgp.ops.transitions import fast_decay
 
 Array = np.ndarray
 type Ranges = tuple[Array, Array, Array]
@@ -29,6 +30,25 @@ def square_distances(ranges: Ranges, left: Array, right: Array, scale: Array, ou
                 step = (here - others[j]) * by
                 part[j] += step * step
         at += part.size
+
+
+@Compiled
+def decaying_polynomials(
+    q: Array, factor: float, first: tuple[float, ...], second: tuple[float, ...], out: Array
+) -> None:
+    """With s = √(factor · q), set q to first(s) · e⁻ˢ and `out` to second(s) · e⁻ˢ.
+
+    Coefficients run from the highest power down.
+    """
+    for i in range(q.size):
+        s = np.sqrt(factor * q[i])
+        a = b = 0.0
+        for coefficient in first:
+            a = a * s + coefficient
+        for coefficient in second:
+            b = b * s + coefficient
+        decay = fast_decay(s)
+        q[i], out[i] = a * decay, b * decay
 
 
 @compiled_sums

@@ -103,8 +103,7 @@ def _radial(leaf: Leaf, left: Points, right: Points, pairs: PairList) -> Evaluat
     def pull(adjoint: Array, gradient: Gradient) -> None:
         if by_shape is not None and leaf.parameters[1] in gradient.wanted:
             gradient.add(leaf.parameters[1], dot(adjoint, by_shape()))
-        weights = by_q()
-        weights *= adjoint
+        weights = by_q() * adjoint
         if leaf.parameters[0] in gradient.wanted:
             moments = np.zeros(len(scale))
             loops.square_moments(pairs.ranges, here, there, weights, moments)

@@ -10,6 +10,7 @@ import numpy as np
 from scipy import special
 
 from pmgp.cov.matern import matern_correlation, matern_with_slopes
+from pmgp.ops.pairs import decaying_polynomials
 from pmgp.solvers.atoms import matern_weights
 from pmgp.structure import Kind, Leaf
 
@@ -24,7 +25,7 @@ def profile(leaf: Leaf, q: Array, shape: float) -> Profile:
         return _half_integer_matern(leaf.order, q)
     if leaf.kind is Kind.BESSEL:
         value, by_nu, by_q = matern_with_slopes(shape, q)
-        return value, by_q.copy, lambda: by_nu
+        return value, lambda: by_q, lambda: by_nu
     if leaf.kind is Kind.COSINE:
         r = np.sqrt(q, out=q)
         return np.cos(2 * np.pi * r), lambda: -2 * np.pi**2 * np.sinc(2 * r), None
@@ -42,34 +43,22 @@ def profile(leaf: Leaf, q: Array, shape: float) -> Profile:
 
 
 @cache
-def _matern_polynomials(order: int) -> tuple[list[float], list[float]]:
-    """Return the polynomials in s that multiply exp(−s) in k and in dk/dq."""
+def _matern_polynomials(order: int) -> tuple[tuple[float, ...], ...]:
+    """Return the polynomials in s that multiply exp(−s) in k and in dk/dq, highest power first."""
     own = [weight / math.factorial(j) for j, weight in enumerate(matern_weights(order))] + [0]
     slope = [((j + 1) * own[j + 1] - own[j]) * (order - 0.5) for j in range(1, order)]
-    return [float(each) for each in own[:-1]], [float(each) for each in slope]
-
-
-def _horner(coefficients: list[float], s: Array, factor: Array) -> Array:
-    if len(coefficients) == 1:
-        return coefficients[0] * factor
-    total = coefficients[-1] * s
-    total += coefficients[-2]
-    for coefficient in coefficients[-3::-1]:
-        total *= s
-        total += coefficient
-    total *= factor
-    return total
+    return tuple(map(float, own[-2::-1])), tuple(map(float, slope[::-1]))
 
 
 def _half_integer_matern(order: int, q: Array) -> Profile:
-    s = np.sqrt(np.multiply(q, 2 * order - 1, out=q), out=q)
-    decay = np.negative(s)
-    np.exp(decay, out=decay)
-    if order == 1:
-        # The slope is infinite at distance zero, where no parameter moves the distance.
-        return decay, lambda: np.divide(-0.5 * decay, s, out=np.zeros_like(s), where=s > 0), None
-    own, slope = _matern_polynomials(order)
-    return _horner(own, s, decay), lambda: _horner(slope, s, decay), None
+    if order > 1:
+        slope = np.empty_like(q)
+        decaying_polynomials(q, 2.0 * order - 1, *_matern_polynomials(order), slope)
+        return q, lambda: slope, None
+    s = np.sqrt(q, out=q)
+    decay = np.exp(-s)
+    # The slope is infinite at distance zero, where no parameter moves the distance.
+    return decay, lambda: np.divide(-0.5 * decay, s, out=np.zeros_like(s), where=s > 0), None
 
 
 def profile_derivative(leaf: Leaf, shape: float, q: Array, j: int) -> Array:
