@@ -85,7 +85,7 @@ class Evidence(HostOp):
             return [np.full(len(observations.y), -np.inf), *nothing]
 
     def _score(self, observations: Observations, weights: Array) -> list[Array]:
-        scored = self.problem.score(observations, self.slots, weights)
+        scored = self.problem.score(observations, self.slots, weights, min(self.wanted) < 2)
         results = [scored.log_evidence]
         for place in self.wanted:
             if place >= FIRST_SLOT:

@@ -162,14 +162,14 @@ class Kronecker(Solver):
             # Written as two symmetric products, each of which takes half the work of a full one.
             fitted, charged = Q @ spread, Q * np.sqrt(copies * trace)
             self.matrices[axis].pull(0.5 * (fitted @ fitted.T - charged @ charged.T), gradient)
-        solved = self._rows(along(self.Q, weights))
-        by_noise = 0.5 * explained(solved, "diagonal")
-        if len(self.noise) == 1:
-            by_noise = (
-                by_noise.sum(keepdims=True) - 0.5 * copies * self.precision.sum() / self.noise
-            )
+        by_row = len(self.noise) > 1
+        solved = self._rows(along(self.Q, weights)) if by_row or gradient.in_values else 0 * R
+        if by_row:
+            by_noise = 0.5 * (explained(solved, "diagonal") - copies * self.precision_diagonal())
         else:
-            by_noise -= 0.5 * copies * self.precision_diagonal()
+            # With one noise level the rotation is orthogonal but for that factor.
+            total = np.vdot(weights, weights) - copies * self.precision.sum()
+            by_noise = 0.5 * total / self.noise
         quadratic = np.einsum("ij,ij->j", rotated.reshape(R.shape), weights.reshape(R.shape))
         return Score(quadratic, self.log_determinant, -solved, by_noise)
 

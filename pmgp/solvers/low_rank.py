@@ -110,6 +110,7 @@ class LatentSolver(Solver):
         mean, penalty = self.fit(white)
         columns = self.load(np.hstack([-mean, math.sqrt(copies) * self.V]))
         columns[:, :k] += R
+        gradient.in_values = True  # `pull` reads it.
         inner = self.inner.score(columns, copies, gradient)
         self.pull(white, mean, copies, inner.by_values, gradient)
         quadratic = inner.quadratic[:k] + np.sum(penalty**2, axis=0)

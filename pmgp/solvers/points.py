@@ -117,10 +117,13 @@ class Target:
 
 
 class Gradient:
-    """Gathers the gradient in each wanted slot. Everything added is multiplied by `weight`."""
+    """Gathers the gradient in each wanted slot. Everything added is multiplied by `weight`.
 
-    def __init__(self, points: Points, wanted: frozenset[int]) -> None:
-        self.wanted, self.weight = wanted, 1.0
+    Unless `in_values`, nobody reads the gradient in R, and a solver may leave it at zero.
+    """
+
+    def __init__(self, points: Points, wanted: frozenset[int], in_values: bool = True) -> None:
+        self.wanted, self.weight, self.in_values = wanted, 1.0, in_values
         self.slots = {slot: np.zeros(points.values[slot].shape) for slot in wanted}
 
     def add(self, slot: int, amount: Any, component: int = -1) -> None:

@@ -149,9 +149,15 @@ class Problem:
             result[batch.replicates] = observations.log_evidence(*terms, len(batch.points))
         return _finite(result)
 
-    def score(self, observations: Observations, wanted: frozenset[int], weights: Array) -> Scored:
+    def score(
+        self,
+        observations: Observations,
+        wanted: frozenset[int],
+        weights: Array,
+        in_residuals: bool = True,
+    ) -> Scored:
         """Return the log evidence, and its gradient in the wanted slots and everything else."""
-        gradient, (k, n) = Gradient(observations.points, wanted), observations.y.shape
+        gradient, (k, n) = Gradient(observations.points, wanted, in_residuals), observations.y.shape
         batches = self.batches(observations)
         if k == 1 and batches[0].rows is None:
             return self._score_batch(

@@ -57,8 +57,8 @@ def eigen(covariance: Array) -> tuple[Array, Array]:
     """Return the eigenvalues and eigenvectors of a kernel matrix."""
     if not np.isfinite(covariance).all():
         raise InvalidKernelError("The covariance holds NaN or infinity.")
-    values, vectors = linalg.eigh(covariance, driver="evd", check_finite=False)
-    if values[0] < -1e-10 * abs(values[-1]):
+    values, vectors, failed = linalg.lapack.dsyevd(covariance.T, lower=1)
+    if failed or values[0] < -1e-10 * abs(values[-1]):
         raise NotPositiveDefiniteError("The kernel matrix has a negative eigenvalue.")
     return np.maximum(values, 0.0), vectors
 
