@@ -31,9 +31,11 @@ from benchmarks.harness import (
 
 FIRST_DRAW = """
 import time, pymc as pm, pmgp
-from benchmarks.harness import matern32, regression, series
+from benchmarks.harness import matern32, positive, regression, series
 data, start = series(200), time.perf_counter()
-with regression({kind}, matern32, *data):
+with regression({kind}, matern32, *data) if {kind} else pm.Model() as model:
+    if not model.free_RVs:
+        matern32(), positive("sigma", 0.3)
     pm.sample(1, tune=1, chains=1, progressbar=False, compute_convergence_checks=False)
 print(time.perf_counter() - start)
 """
@@ -118,7 +120,7 @@ def band() -> Iterator[Row]:
 
 def first_draw() -> Iterator[Row]:
     times = {}
-    for kind in ("pmgp.ConjugateGP", "pm.gp.Marginal"):
+    for kind in ("pmgp.ConjugateGP", "pm.gp.Marginal", "None"):
         with tempfile.TemporaryDirectory() as cache:
             empty = os.environ | {
                 "PYTENSOR_FLAGS": f"base_compiledir={cache}",
@@ -130,12 +132,12 @@ def first_draw() -> Iterator[Row]:
                 for _ in range(2)
             ]
             times[kind] = [float(run.stdout) for run in runs]
-    for cache, ours, theirs, limit in zip(
+    for cache, ours, theirs, floor, limit in zip(
         ("empty", "warm"), *times.values(), (1, 0.5), strict=True
     ):
-        yield cost(
-            f"Model to first draw, n = 200, {cache} cache", ours, "`pm.gp.Marginal`", theirs, limit
-        )
+        work = f"Model to first draw, n = 200, {cache} cache"
+        yield cost(work, ours, "`pm.gp.Marginal`", theirs, limit)
+        yield cost("The same", ours, "the three priors with no GP", floor)
 
 
 def against_hsgp() -> Iterator[Row]:

@@ -56,11 +56,14 @@ def groups() -> Iterator[Row]:
     )
     ours, theirs = compare(*models, rounds=3)
     yield speed_up("Gradient, shared + `ByGroup`, 50 × 40", ours, "`pm.gp.Marginal`", theirs, 100)
-    models = (
-        regression(pmgp.ConjugateGP, random_hierarchy, *panel(count, 100)) for count in (1000, 100)
-    )
-    large, small = best_times(*map(gradient_call, models))
-    yield cost("The same, 1,000 × 100", large, "pmgp, 100 × 100", small, 12)
+    for points, work, limit in (
+        (100, "1,000 × 100", 12),
+        (40, "1,000 × 40, all at different visits", None),
+    ):
+        sets = (panel(count, points) for count in (1000, 100))
+        models = (regression(pmgp.ConjugateGP, random_hierarchy, *each) for each in sets)
+        large, small = best_times(*map(gradient_call, models))
+        yield cost(f"The same, {work}", large, f"pmgp, 100 × {points}", small, limit)
 
 
 def grid() -> Iterator[Row]:
@@ -116,7 +119,7 @@ def seasons_sampled() -> Iterator[Row]:
 
 
 def groups_sampled() -> Iterator[Row]:
-    count, size = 20, 40
+    count, size = 50, 40
     X, y = panel(count, 40)
     exact = regression(pmgp.ConjugateGP, random_hierarchy, X, y)
     with pm.Model() as peer:
@@ -134,7 +137,7 @@ def groups_sampled() -> Iterator[Row]:
         abs(means[0] - means[1]), 0.5 * fits[0].posterior["theta"].std(("chain", "draw"))
     )
     ours, theirs = (effective_rate(each, ["theta", "sigma"]) for each in fits)
-    work = "Least bulk ESS a second, shared + `ByGroup`, 20 × 40"
+    work = "Least bulk ESS a second, shared + `ByGroup`, 50 × 40"
     yield Row(
         work, f"{ours:.3g}", f"non-centred `HSGP`s, m = {size}: {theirs:.3g}", ours / theirs, 10
     )

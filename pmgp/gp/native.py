@@ -61,7 +61,8 @@ class ChainEvidence(HostOp):
 def _compile_chain(op: ChainEvidence, node: Apply, **_: Any) -> tuple[Callable[..., Any], str]:
     layout = chain_layout(op.setting.form)
     assert layout is not None, "The rewrite makes this Op only where there is a layout."
-    run, column = chain.link(layout, op.gradient), time_column(op.setting.form)
+    by_row = not all(all(each.type.broadcastable) for each in node.inputs[1:3])
+    run, column = chain.link(layout, op.gradient, by_row), time_column(op.setting.form)
     general, key = compile_call(op, node)
 
     @numba_njit

@@ -15,7 +15,7 @@ import numpy as np
 from numba import carray, types
 from numba.extending import register_jitable
 
-from pmgp.ops import kalman, transitions
+from pmgp.ops import kalman, tangents, transitions
 from pmgp.ops.compiled import variant_of
 from pmgp.ops.kalman import Adjoints, Filtered, Scratch, State, System
 
@@ -24,6 +24,8 @@ Array = np.ndarray
 DECAY, ROTATION, OSCILLATOR, CONSTANT = range(4)
 # A piece's working arrays hold this many numbers: few enough that the allocator reuses them.
 _PIECE_ENTRIES = 2_400_000
+# With no way back, nothing is filtered twice, and pieces of this many rows stay in the cache.
+_SHORT_PIECE = 1024
 # How many of the latest distinct gaps are compared with each new one.
 _LOOK_BACK = 3
 
@@ -53,7 +55,7 @@ class Data(NamedTuple):
 _LAYOUT: Any = None
 _FILTER: Any = None
 _REVERSE: Any = None
-_GRADIENT = False
+_TAPED = _CARRIED = False  # whether the gradient comes from a reverse pass, or from `tangents`
 
 _inlined = register_jitable(forceinline=True, _nrt=False)
 
@@ -204,16 +206,17 @@ def _run(
     theta, out = carray(theta_at, parameters), carray(out_at, 1 + parameters + sizes[1] + sizes[2])
     atoms, d = _LAYOUT.atoms, _LAYOUT.cross.size
     functions, taped = atoms[-1, 1] + atoms[-1, 2], d * (d + 3) // 2
-    length = min(n, _PIECE_ENTRIES // (2 * functions + taped + d + 10))
+    length = min(n, _PIECE_ENTRIES // (2 * functions + taped + d + 10) if _TAPED else _SHORT_PIECE)
     pieces = (n + length - 1) // length
 
     # One allocation, cut up: small arrays first, as they start at zero.
-    small = 2 * d + (pieces + 2) * d * (d + 1)
+    small = 2 * d + (pieces + 2) * d * (d + 1) + (taped + 1) * tangents.LANES
     slab = np.empty(small + length * (2 * functions + taped + d + 10))
     for i in range(small):
         slab[i] = 0.0
     cross, by_cross = _cut(slab, 0, 1, d), _cut(slab, d, 1, d)
     states = _cut(slab, 2 * d, pieces + 2, d * (d + 1))
+    carried = _cut(slab, 2 * d + states.size, taped + 1, tangents.LANES)
     rows = _cut(slab, small, 2 * functions + taped + d + 10, length)
     basis, by_basis = rows[10 : 10 + functions], rows[10 + functions : 10 + 2 * functions]
     start = small + length * (10 + 2 * functions)
@@ -238,7 +241,7 @@ def _run(
             return 0
 
     # Forward through the pieces, then back. Each but the last is filtered again on the way back.
-    for turn in range(2 * pieces - 1 if _GRADIENT else pieces):
+    for turn in range(2 * pieces - 1 if _TAPED else pieces):
         piece = min(turn, 2 * pieces - 2 - turn)
         stop = n - (pieces - 1 - piece) * length
         first = max(stop - length, 0)
@@ -259,10 +262,13 @@ def _run(
                 states[piece, i] = states[pieces, i]
             else:
                 states[pieces, i] = states[piece, i]
-        _FILTER((count, 0, state, work, (system, values, filtered, tape)))
+        if _CARRIED:
+            _FILTER((count, 0, state, work, (system, values, filtered, gaps, carried)))
+        else:
+            _FILTER((count, 0, state, work, (system, values, filtered, tape)))
         if turn < pieces:
             out[0] += _evidence(system, filtered, count, prior / _LAYOUT.pivot_loss)
-        if not _GRADIENT or turn < pieces - 1:
+        if not _TAPED or turn < pieces - 1:
             continue
 
         for j in range(functions):
@@ -285,6 +291,11 @@ def _run(
                 )
     for i in range(d):
         out[1 + _LAYOUT.scales[i]] += by_cross[0, i] * _LAYOUT.cross[i]
+    if _CARRIED:
+        slopes, ls = carried[0], theta[atoms[0, 3]]
+        out[1 + _LAYOUT.scales[0]] += slopes[tangents.SCALE]
+        out[1 + atoms[0, 3]] -= slopes[tangents.RATE] * _LAYOUT.speeds[0] / (abs(ls) * ls)
+        out[-2], out[-1] = slopes[tangents.MEAN], slopes[tangents.NOISE]
     for i in range(1 + parameters):
         if not np.isfinite(out[i]):
             return 0
@@ -323,22 +334,34 @@ _SIGNATURE = types.int64(_WHOLES, _REALS, _REALS, _REALS, _REALS, _WHOLES, _REAL
 _LINKED: dict[str, Any] = {}
 
 
-def link(layout: Layout, gradient: bool) -> Any:
+def _tangent_filter(layout: Layout) -> Any:
+    generator = np.zeros((len(layout.cross),) * 2)
+    generator[layout.slopes[:, 1], layout.slopes[:, 2]] = layout.weights[:, 0]
+    return tangents.filter_body(layout.pattern, generator, layout.cross)
+
+
+def link(layout: Layout, gradient: bool, by_row: bool) -> Any:
     """Compile `_run` for this layout, and return it as a function that Numba code can call.
 
-    Callers reach it by a symbol, so their own cached code does not hold or optimise it again.
+    Unless `by_row`, the mean and the noise must each be one number. Callers reach the function by
+    a symbol, so their own cached code does not hold or optimise it again.
     """
-    d, pattern = len(layout.cross), layout.pattern._replace(record=gradient)
+    d, one_matern = len(layout.cross), layout.atoms[:, 0].tolist() == [DECAY]
+    carried = gradient and not by_row and one_matern and d == layout.atoms[0, 2]
+    pattern = layout.pattern._replace(record=gradient and not carried)
     state = State(np.empty((d, d)), np.empty((d, 1)))
     work = kalman.scratch(np.empty, len(pattern.rows), d, 1)
     with np.printoptions(threshold=10**6, floatmode="unique"):
-        variant = repr((layout, gradient))
+        variant = repr((layout, gradient, carried))
     function = variant_of(
         _run,
         variant,
         _LAYOUT=layout,
-        _GRADIENT=gradient,
-        _FILTER=kalman.filter_rows.body(pattern, state, work),
+        _TAPED=pattern.record,
+        _CARRIED=carried,
+        _FILTER=_tangent_filter(layout)
+        if carried
+        else kalman.filter_rows.body(pattern, state, work),
         _REVERSE=kalman.reverse_rows.body(pattern, state, work),
     )
     name = f"pmgp{function.__qualname__}"

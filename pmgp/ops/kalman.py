@@ -187,6 +187,30 @@ def _add_symmetric(lower: Array, a: Array, b: Array, scale: Any) -> None:
             lower[i, j] = lower[i, j] + a[i] * (scale * b[j]) + from_b * a[j]
 
 
+@_inlined
+def filter_step(
+    pattern: Pattern, system: System, row: int, values: Array, state: State, work: Scratch
+) -> tuple[Any, Any]:
+    """Take in a row. Return its variance and precision, and leave its gain and error in `work`."""
+    size, width = state.vectors.shape
+    _load(pattern, system, row, work)
+    _move(pattern.rows, pattern.columns, state, work)
+    _symmetric_product(state.matrix, work.read, work.pushed)
+    for i in range(size):
+        work.gain[i] = system.cross[row if pattern.by_row else 0, i] - work.pushed[i]
+    variance = _dot(work.read, work.gain)
+    at = row * pattern.noise_step
+    precision = system.observed[at] / (variance + system.noise[at])
+    _project(state.vectors, work.read, work.error)
+    for k in range(width):
+        work.error[k] = values[row, k] - work.error[k]
+    for i in range(size):
+        for j in range(i + 1):
+            state.matrix[i, j] += precision * (work.gain[i] * work.gain[j])
+    _add_outer(state.vectors, work.gain, precision, work.error)
+    return variance, precision
+
+
 @Unrollable
 def filter_rows(count: int, pattern: Pattern, state: State, work: Scratch, rest: Any) -> None:
     """Fill `filtered`, and if recording, a tape of the state as each row finds it."""
@@ -200,23 +224,11 @@ def filter_rows(count: int, pattern: Pattern, state: State, work: Scratch, rest:
                     tape[row, start + j] = state.matrix[i, j]
                 for k in range(width):
                     tape[row, start + i + 1 + k] = state.vectors[i, k]
-        _load(pattern, system, row, work)
-        _move(pattern.rows, pattern.columns, state, work)
-        _symmetric_product(state.matrix, work.read, work.pushed)
-        for i in range(size):
-            work.gain[i] = system.cross[row if pattern.by_row else 0, i] - work.pushed[i]
-        variance = _dot(work.read, work.gain)
-        at = row * pattern.noise_step
-        precision = system.observed[at] / (variance + system.noise[at])
-        _project(state.vectors, work.read, work.error)
+        variance, precision = filter_step(pattern, system, row, values, state, work)
         for k in range(width):
-            work.error[k] = values[row, k] - work.error[k]
             filtered.errors[row, k] = work.error[k]
         for i in range(size):
             filtered.gains[row, i] = work.gain[i]
-            for j in range(i + 1):
-                state.matrix[i, j] += precision * (work.gain[i] * work.gain[j])
-        _add_outer(state.vectors, work.gain, precision, work.error)
         filtered.variances[row] = variance
         filtered.precisions[row] = precision
 

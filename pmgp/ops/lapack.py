@@ -1,4 +1,4 @@
-"""LAPACK over the blocks of a block-diagonal matrix, in one compiled loop without the GIL.
+"""LAPACK over the blocks of a block-diagonal matrix.
 
 The blocks lie end to end in a flat buffer, and each keeps its upper triangle in C order, which
 LAPACK reads as a lower one. A full matrix is a single block.
@@ -6,143 +6,156 @@ LAPACK reads as a lower one. A full matrix is a single block.
 
 from __future__ import annotations
 
-from functools import cache
+from collections.abc import Callable, Hashable
+from functools import cached_property, wraps
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import get_cython_function_address, intrinsic
 
-from pmgp.ops.compiled import Compiled
+from pmgp.ops.fortran import Calls
 
-# Fortran takes every argument by reference. A call is a table of addresses, one row a block.
-_MOST_ARGUMENTS = 11
-_LETTERS = np.arange(128, dtype=np.uint8)
-_LETTERS_AT = _LETTERS.ctypes.data
+Array = np.ndarray
+
+# OpenBLAS inverts a triangle of a few hundred rows at half the speed of its matrix products.
+_LARGEST_TRIANGLE = 32
+_KEPT_CALLS = 32
 
 
-@cache
-def _routine(name: str) -> int:
-    module = "cython_blas" if name in ("dtrsm", "dtrsv", "dtrmm", "dsyrk") else "cython_lapack"
-    return get_cython_function_address(f"scipy.linalg.{module}", name)
+def _kept(lay_out: Callable[..., Calls]) -> Callable[..., Calls]:
+    """Keep a method's results on its `Blocks`: at small sizes they cost more than the calls."""
 
+    @wraps(lay_out)
+    def method(self: Blocks, *options: Hashable) -> Calls:
+        key = lay_out.__name__, options
+        if (calls := self._calls.get(key)) is None:
+            calls = lay_out(self, *options)
+            if len(self._calls) < _KEPT_CALLS:
+                self._calls[key] = calls
+        return calls
 
-@intrinsic
-def _call(typingctx: Any, routine: Any, table: Any, row: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        array = context.make_array(table)(context, builder, values[1])
-        arguments = []
-        for column in range(_MOST_ARGUMENTS):
-            index = [values[2], context.get_constant(types.intp, column)]
-            address = builder.load(cgutils.get_item_pointer(context, builder, table, array, index))
-            arguments.append(builder.inttoptr(address, cgutils.voidptr_t))
-        # A C routine ignores arguments past its own, so one signature serves all.
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t] * _MOST_ARGUMENTS)
-        builder.call(builder.inttoptr(values[0], kind.as_pointer()), arguments)
-        return context.get_dummy_value()
-
-    return types.none(types.intp, table, types.intp), emit
-
-
-@Compiled
-def _call_each(routine: int, table: np.ndarray) -> None:
-    for row in range(table.shape[0]):
-        _call(routine, table, row)
+    return method
 
 
 class Blocks:
-    """The layout of a block-diagonal matrix, and the routines that work on it."""
+    """The layout of a block-diagonal matrix, and the routines that work on it.
 
-    def __init__(self, sizes: np.ndarray) -> None:
-        self.sizes = np.asarray(sizes, dtype=np.int32)
-        wide = self.sizes.astype(np.int64)
-        self._numbers = np.arange(len(wide))
-        self.starts = np.cumsum(wide) - wide
-        self.offsets = np.cumsum(wide**2) - wide**2
-        self.length = int(wide @ wide)
-        self.block_of = np.repeat(np.arange(len(wide)), wide)
+    A block may stand for several equal ones, `copies` in all. The rows of a right-hand side then
+    run through the copies of its first row, then those of its second, and so on.
+    """
+
+    def __init__(self, sizes: Array, copies: Array | int = 1) -> None:
+        self.sizes = np.asarray(sizes, dtype=np.int64)
+        self.copies = np.broadcast_to(copies, len(sizes))
+        self.starts = np.cumsum(self.sizes) - self.sizes
+        self.offsets = np.cumsum(self.sizes**2) - self.sizes**2
+        self.length = int(self.sizes @ self.sizes)
+        self.block_of = np.repeat(np.arange(len(sizes)), self.sizes)
         within = np.arange(len(self.block_of)) - self.starts[self.block_of]
-        self.diagonal = self.offsets[self.block_of] + within * (wide[self.block_of] + 1)
-        self.ends = (self.starts + wide)[self.block_of]
+        self.diagonal = self.offsets[self.block_of] + within * (self.sizes[self.block_of] + 1)
+        self.ends = (self.starts + self.sizes)[self.block_of]
+        self._calls: dict[Hashable, Calls] = {}
 
-    def _run(self, name: str, *arguments: Any) -> None:
-        """Call `name` for each block. A pair is an array and each block's place in it."""
-        bases, places, alive = [0] * _MOST_ARGUMENTS, {}, []
-        for column, argument in enumerate(arguments):
-            if isinstance(argument, str):
-                bases[column] = _LETTERS_AT + ord(argument)
-                continue
-            if isinstance(argument, np.ndarray):
-                argument = argument, self._numbers
-            if isinstance(argument, tuple):
-                array, places[column] = argument[0], argument[0].itemsize * argument[1]
-            else:
-                array = np.array(argument, float if type(argument) is float else np.int32)
-            alive.append(array)
-            bases[column] = array.ctypes.data
-        table = np.full((len(self.sizes), _MOST_ARGUMENTS), bases, dtype=np.intp)
-        for column, place in places.items() if len(table) > 1 else ():
-            table[:, column] += place
-        _call_each(_routine(name), table)
+    def _matrix(self, array: int) -> tuple[Any, Array]:
+        return (array, self.offsets), self.sizes
 
-    def _in_place(self, name: str, buffer: np.ndarray) -> bool:
-        info = np.zeros_like(self.sizes)
-        self._run(name, "L", self.sizes, (buffer, self.offsets), self.sizes, info)
-        return not info.any()
+    def _columns(self, k: int) -> tuple[Any, Array]:
+        """Return the places and strides of k right-hand sides, in the second array."""
+        width = self.copies * k
+        return (1, np.cumsum(self.sizes * width) - self.sizes * width), width
 
-    def factor(self, buffer: np.ndarray) -> bool:
+    @_kept
+    def _in_place(self, name: str) -> Calls:
+        return Calls(name, "L", self.sizes, *self._matrix(0), (1, np.arange(len(self.sizes))))
+
+    def factor(self, buffer: Array) -> bool:
         """Overwrite each block with its Cholesky factor L, and say whether all exist."""
-        return self._in_place("dpotrf", buffer)
+        failed = np.zeros(len(self.sizes), np.int32)
+        self._in_place("dpotrf")(buffer, failed)
+        return not failed.any()
 
-    def invert(self, factors: np.ndarray) -> None:
+    @cached_property
+    def _inversion(self) -> list[Calls]:
+        """Halve triangles until they are small. Corner C of [[A, 0], [C, B]] becomes −B⁻¹ C A⁻¹."""
+        parts, cuts, small = np.array([self.offsets, self.sizes, self.sizes]), [], []
+        while parts.size:
+            large = parts[2] > _LARGEST_TRIANGLE
+            small.append(parts[:, ~large])
+            A, stride, size = parts[:, large]
+            first = (size + 8) // 16 * 8
+            B, second = A + first * (stride + 1), size - first
+            cuts.append([A, B, A + first, stride, first, second])
+            parts = np.hstack([[A, stride, first], [B, stride, second]])
+        A, B, C, stride, first, second = np.hstack(cuts)
+        divide = Calls("dtrsm", *"RLNN", second, first, -1.0, (0, A), stride, (0, C), stride)
+        A, B, C, stride, first, second = np.hstack(cuts)[:, ::-1]
+        multiply = Calls("dtrmm", *"LLNN", second, first, 1.0, (0, B), stride, (0, C), stride)
+        A, stride, size = np.hstack(small)
+        return [divide, Calls("dtrtri", *"LN", size, (0, A), stride, (1, 0 * A)), multiply]
+
+    def invert(self, factors: Array) -> None:
         """Overwrite each factor with the inverse of its matrix."""
-        self._in_place("dpotri", factors)
+        unread = np.zeros(len(self.sizes), np.int32)
+        for calls in (*self._inversion, self._in_place("dlauum")):
+            calls(factors, unread)
 
-    def _triangular(self, name: str, factors: np.ndarray, R: np.ndarray, flip: str) -> np.ndarray:
-        out, k = np.array(R, dtype=float, order="C"), R.shape[1]
-        matrix, columns = (factors, self.offsets), (out, self.starts * k)
-        if k:
-            self._run(name, "R", "L", flip, "N", k, self.sizes, 1.0, matrix, self.sizes, columns, k)
+    @_kept
+    def _triangular(self, name: str, transposed: bool, k: int) -> Calls:
+        columns, width = self._columns(k)
+        if name == "dtrsm" and np.all(width == 1):
+            flip = "T" if transposed else "N"
+            return Calls("dtrsv", "L", flip, "N", self.sizes, *self._matrix(0), columns, 1)
+        shape = "N" if transposed else "T", "N", width, self.sizes
+        return Calls(name, "R", "L", *shape, 1.0, *self._matrix(0), columns, width)
+
+    def _apply(self, name: str, factors: Array, R: Array, transposed: bool = False) -> Array:
+        out = np.array(R, dtype=float, order="C")
+        if out.size:
+            self._triangular(name, transposed, R.shape[1])(factors, out)
         return out
 
-    def solve(self, factors: np.ndarray, R: np.ndarray, transposed: bool = False) -> np.ndarray:
+    def solve(self, factors: Array, R: Array, transposed: bool = False) -> Array:
         """Return L⁻¹R, or L⁻ᵀR."""
-        if R.shape[1] != 1:
-            return self._triangular("dtrsm", factors, R, "N" if transposed else "T")
-        out, matrix = np.array(R, dtype=float, order="C"), (factors, self.offsets)
-        flip = "T" if transposed else "N"
-        self._run("dtrsv", "L", flip, "N", self.sizes, matrix, self.sizes, (out, self.starts), 1)
-        return out
+        return self._apply("dtrsm", factors, R, transposed)
 
-    def solve_ragged(self, factors: np.ndarray, vectors: np.ndarray, counts: np.ndarray) -> None:
+    def solve_ragged(self, factors: Array, vectors: Array, counts: Array) -> None:
         """Overwrite each v with L⁻¹v. `vectors` holds `counts` of them for each block in turn."""
-        lengths = counts * self.sizes.astype(np.int64)
-        matrix, columns = (factors, self.offsets), (vectors, np.cumsum(lengths) - lengths)
-        shape = self.sizes, counts.astype(np.int32)
-        self._run("dtrsm", "L", "L", "N", "N", *shape, 1.0, matrix, self.sizes, columns, self.sizes)
+        lengths = counts * self.sizes
+        columns = (1, np.cumsum(lengths) - lengths), self.sizes
+        calls = Calls("dtrsm", *"LLNN", self.sizes, counts, 1.0, *self._matrix(0), *columns)
+        calls(factors, vectors)
 
-    def add_outer(self, buffer: np.ndarray, keep: float, A: np.ndarray) -> None:
-        """Overwrite each block M with keep · M + A Aᵀ."""
-        A, k = np.ascontiguousarray(A), A.shape[1]
-        rows, matrix = (A, self.starts * k), (buffer, self.offsets)
-        self._run("dsyrk", "L", "T", self.sizes, k, 1.0, rows, k, float(keep), matrix, self.sizes)
+    @_kept
+    def _outer(self, keep: float, k: int) -> Calls:
+        rows, width = self._columns(k)
+        return Calls("dsyrk", *"LT", self.sizes, width, 1.0, rows, width, keep, *self._matrix(0))
 
-    def colour(self, buffer: np.ndarray, normals: np.ndarray) -> np.ndarray:
+    def add_outer(self, buffer: Array, keep: float, A: Array) -> None:
+        """Overwrite each block M with keep · M + A Aᵀ, summed over its copies."""
+        self._outer(float(keep), A.shape[1])(buffer, np.ascontiguousarray(A))
+
+    @_kept
+    def _symmetric(self, side: str) -> Calls:
+        shape, (first, second, out) = (self.sizes,) * 2, map(self._matrix, range(3))
+        return Calls("dsymm", side, "L", *shape, 1.0, *first, *second, 0.0, *out)
+
+    def sandwich(self, outer: Array, inner: Array) -> None:
+        """Overwrite each block M of `inner`, which holds both triangles, with outer · M · outer."""
+        half = np.empty(self.length)
+        self._symmetric("L")(outer, inner, half)
+        self._symmetric("R")(outer, half, inner)
+
+    def colour(self, buffer: Array, normals: Array) -> Array:
         """Return draws whose covariance is the matrix, which may be singular and is overwritten.
 
         A pivoted Cholesky factor stops where what is left is rounding error.
         """
-        n, matrix = len(self.block_of), (buffer, self.offsets)
-        pivots, work = np.zeros(n, np.int32), np.empty(2 * n)
-        ranks, info = np.zeros_like(self.sizes), np.zeros_like(self.sizes)
-        places = (pivots, self.starts), ranks, -1.0, (work, 2 * self.starts)
-        self._run("dpstrf", "L", self.sizes, matrix, self.sizes, *places, info)
+        n, each = len(self.block_of), np.arange(len(self.sizes))
+        pivots, ranks = np.zeros(n, np.int32), np.zeros(len(each), np.int32)
+        results = (1, self.starts), (2, each), -1.0, (3, 2 * self.starts), (4, each)
+        calls = Calls("dpstrf", "L", self.sizes, *self._matrix(0), *results)
+        calls(buffer, pivots, ranks, np.empty(2 * n), np.zeros_like(ranks))
         first = self.starts[self.block_of]
         inside = np.arange(n) - first < ranks[self.block_of]
         draws = np.empty_like(normals)
-        draws[first + pivots - 1] = self._triangular(
-            "dtrmm", buffer, normals * inside[:, None], "T"
-        )
+        draws[first + pivots - 1] = self._apply("dtrmm", buffer, normals * inside[:, None])
         return draws

@@ -33,6 +33,13 @@ def square_distances(ranges: Ranges, left: Array, right: Array, scale: Array, ou
 
 
 @Compiled
+def bell_curve(q: Array) -> None:
+    """Set q to exp(−q/2)."""
+    for i in range(q.size):
+        q[i] = fast_decay(0.5 * q[i]) if q[i] == q[i] else np.nan
+
+
+@Compiled
 def decaying_polynomials(
     q: Array, factor: float, first: tuple[float, ...], second: tuple[float, ...], out: Array
 ) -> None:
@@ -120,3 +127,32 @@ def copy_runs(places: Array, lengths: Array, flat: Array, buffer: Array, store: 
                 part[j] = kept[j]
             part[0] *= 0.5
         at += part.size
+
+
+@Compiled
+def take_blocks(sizes: Array, codes: Array, table: Array, buffer: Array) -> None:
+    """Fill each square block of `buffer` from `table`, at the next `size` of the `codes`."""
+    at = start = 0
+    for size in sizes:
+        own = codes[start : start + size]
+        for i in range(size):
+            row, part = table[own[i]], buffer[at : at + size]
+            for j in range(size):
+                part[j] = row[np.uintp(own[j])]
+            at += size
+        start += size
+
+
+@Compiled
+def add_blocks(sizes: Array, codes: Array, buffer: Array, table: Array) -> None:
+    """Add each block's upper triangle and half its diagonal to `table`, as `take_blocks` reads."""
+    at = start = 0
+    for size in sizes:
+        for i in range(size):
+            own, part = codes[start + i : start + size], buffer[at + i : at + size]
+            row = table[own[0]]
+            row[own[0]] += 0.5 * part[0]
+            for j in range(1, own.size):
+                row[np.uintp(own[j])] += part[j]
+            at += size
+        start += size

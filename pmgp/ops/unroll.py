@@ -106,7 +106,7 @@ class _Memory:
         self.emitter, self.kind = emitter, kind
         self.array = emitter.context.make_array(kind)(emitter.context, emitter.builder, value)
 
-    def _pointer(self, index: Any) -> Any:
+    def pointer(self, index: Any) -> Any:
         emitter = self.emitter
         index = index if isinstance(index, tuple) else (index,)
         lowered = [emitter.lower(each, types.int64) for each in index]
@@ -115,12 +115,12 @@ class _Memory:
         )
 
     def __getitem__(self, index: Any) -> Any:
-        loaded = self.emitter.builder.load(self._pointer(index))
+        loaded = self.emitter.builder.load(self.pointer(index))
         return _Value(self.emitter, loaded, self.kind.dtype)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         lowered = self.emitter.lower(value, self.kind.dtype)
-        self.emitter.builder.store(lowered, self._pointer(index))
+        self.emitter.builder.store(lowered, self.pointer(index))
 
 
 class _Registers:
@@ -179,7 +179,7 @@ class Unrollable(Compiled):
 
     def body(self, constants: Any, carried: Any, scratch: Any) -> Any:
         """Return the unrolled code as a function, for Numba, of one tuple of all the arguments."""
-        return _trace(
+        return trace(
             self.function,
             constants,
             [[each.shape for each in group] for group in (carried, scratch)],
@@ -190,7 +190,9 @@ def _run_body(arguments: tuple[Any, ...]) -> None:
     _BODY(arguments)
 
 
-def _trace(function: Callable[..., Any], constants: Any, shapes: list[list[Any]]) -> Any:
+def trace(function: Callable[..., Any], constants: Any, shapes: list[list[Any]]) -> Any:
+    """Return `function` unrolled, given the shapes of its carried and its scratch arrays."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         emitter = _Emitter(context, builder)
 

@@ -13,6 +13,7 @@ from pmgp.solvers.diagonal import DiagonalPlan
 from pmgp.solvers.features import MOST_HARMONICS, is_finite, width
 from pmgp.solvers.kronecker import KroneckerPlan
 from pmgp.solvers.low_rank import LowRankPlan
+from pmgp.solvers.panel import PanelPlan
 from pmgp.solvers.points import distinct, keys_of
 from pmgp.solvers.seam import Declined, Job, Plan, format_bytes
 from pmgp.solvers.shared import Repeats, SharedPlan
@@ -176,7 +177,9 @@ def _grouped_by(leaves: tuple[Leaf, ...], terms: Terms, job: Job, forced: bool) 
                 "distinct inputs, so no route is linear in the groups. pmgp.cov.HilbertSpace gives "
                 "that term a finite basis, which is an approximation."
             )
-        plan = SharedPlan(shared, repeats, plan)
+        inner, plan = plan, SharedPlan(shared, repeats, plan)
+        with suppress(Declined):
+            plan = min(plan, PanelPlan(shared, repeats, inner, job), key=lambda x: x.operations)
     return plan
 
 

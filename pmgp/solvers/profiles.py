@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special
 
 from pmgp.cov.matern import matern_correlation, matern_with_slopes
-from pmgp.ops.pairs import decaying_polynomials
+from pmgp.ops.pairs import bell_curve, decaying_polynomials
 from pmgp.solvers.atoms import matern_weights
 from pmgp.structure import Kind, Leaf
 
@@ -38,7 +38,8 @@ def profile(leaf: Leaf, q: Array, shape: float) -> Profile:
             lambda: -0.5 * value / (1 + ratio),
             lambda: value * (ratio / (1 + ratio) - logarithm),
         )
-    value = np.exp(np.multiply(q, -0.5, out=q), out=q)
+    value = np.require(q, requirements="C")
+    bell_curve(value.reshape(-1))
     return value, lambda: -0.5 * value, None
 
 

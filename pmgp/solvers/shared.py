@@ -14,7 +14,7 @@ from pmgp.errors import InvalidKernelError, NotPositiveDefiniteError
 from pmgp.solvers.covariance import Matrix, matrix, prior_spread
 from pmgp.solvers.low_rank import LatentPlan, LatentSolver, LeastSquares
 from pmgp.solvers.points import Gradient, Points, Target, distinct, keys_of
-from pmgp.solvers.seam import PIVOT_FLOOR, Declined, Job, Plan, Spread, explained
+from pmgp.solvers.seam import PIVOT_FLOOR, Declined, Job, Plan, Solver, Spread, explained
 from pmgp.structure import Kind, Leaf, Term
 from pmgp.structure.form import leaves_of
 
@@ -79,7 +79,7 @@ class SharedPlan(LatentPlan):
     def fits(self, points: Points, noise: Array) -> bool:
         return self.repeats.hold(points) and super().fits(points, noise)
 
-    def solver(self, points: Points, noise: Array) -> Shared:
+    def solver(self, points: Points, noise: Array) -> Solver:
         return Shared(self, points, noise)
 
 

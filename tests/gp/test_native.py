@@ -119,3 +119,48 @@ def test_the_value_alone_is_the_same_in_machine_code_and_where_it_declines():
 def test_mismatched_data_raise_from_inside_the_compiled_graph(compiled, run):
     with pytest.raises(ValueError, match="X has 30 rows but y has 2 values"):
         run(compiled[3], np.zeros(2))
+
+
+@pytest.fixture(scope="module", params=["Matern12", "Matern32", "Matern52"])
+def one_term(request):
+    """One Matérn term with one mean and one noise, whose derivatives travel with the filter."""
+    with pm.Model() as model:
+        t, X = pm.Normal("t", [1.1, 0.8, 0.3, 0.5], 0.01), pm.Data("X", np.arange(3.0)[:, None])
+        cov = (Kernels().radial(request.param, t[0]) * t[1]).pymc
+        gp = pmgp.ConjugateGP(mean_func=pm.gp.mean.Constant(t[3]), cov_func=cov)
+        gp.marginal_likelihood("y", X, pytensor.shared(np.zeros(3), "values"), t[2])
+    outputs = [model.observedlogp, pt.grad(model.observedlogp, model.value_vars[0])]
+    function = pytensor.function(model.value_vars, outputs, mode="NUMBA")
+
+    def run(times, y, point):
+        X.set_value(times[:, None])
+        gp.y.set_value(y)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delattr(ChainEvidence, "compute")
+            return function(point)
+
+    return request.param, run, logp_and_gradient(model)
+
+
+@pytest.mark.parametrize("ls", [1.1, -1.1, 1e-4])
+def test_carried_derivatives_match_the_oracle_with_ties_and_gaps(one_term, ls):
+    name, run, _ = one_term
+    times, point = np.sort(RNG.uniform(0, 8, 40).round(1)), np.array([ls, 0.8, 0.3, 0.5])
+    seen = np.arange(40) % 7 > 0
+
+    def exact(t):
+        kernel = Kernels().radial(name, abs(t[0])) * t[1]
+        return Oracle(kernel, times[seen, None], np.sin(times[seen]) - t[3], t[2]).log_evidence()
+
+    value, gradient = run(times, np.where(seen, np.sin(times), np.nan), point)
+    assert value == pytest.approx(exact(point), rel=1e-10)
+    assert_allclose(gradient, slopes(exact, point), rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize(("ls", "sigma"), [(1.1, 0.3), (300.0, 0.03)])
+def test_carried_derivatives_match_the_reverse_pass_over_many_pieces(one_term, ls, sigma):
+    _, run, general = one_term
+    times, point = np.sort(RNG.uniform(0, 500, 5000)), np.array([ls, 0.8, sigma, 0.5])
+    y = np.sin(times / ls) + sigma * RNG.standard_normal(len(times))
+    value, gradient = run(times, y, point)
+    assert_allclose([value, *gradient], np.hstack(general(point)), rtol=1e-7)

@@ -38,6 +38,15 @@ def panel(common=True, n=36):
     )
 
 
+def visits():
+    """Groups that keep to one of three schedules, one of which has a tie."""
+    schedules = [[0, 1, 2.5, 4], [1, 1, 4], [2.5]]
+    X = np.array(
+        [[time, g] for g, kept in enumerate([0, 1, 0, 2, 1, 0, 2]) for time in schedules[kept]]
+    )
+    return np.random.default_rng(6).permutation(X), np.array([[0.7, 0], [1, 4], [5, 3], [0.7, 2]])
+
+
 def grid(*axes):
     X = np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1).reshape(-1, len(axes)).astype(float)
     Xnew = X[[1, 5, 5, 8]] + np.eye(len(axes))[0] * np.array([[0.3], [0], [-0.7], [2]])
@@ -209,6 +218,12 @@ ROUTES = {
     "own in groups": Route("grouped", SCATTERED, lambda k, t: [k.by_group(k.own(t[0]), 1) * t[1]]),
     "shared + groups": Route(
         "grouped", PANEL, lambda k, t: [m32(k, t[0]) * t[1], k.by_group(m32(k, t[2]), 1) * t[3]], 1
+    ),
+    "equal groups": Route(
+        "grouped",
+        visits(),
+        lambda k, t: [m52(k, t[0]) * t[1], k.by_group(m32(k, t[2]) * t[3] + t[4], 1)],
+        1,
     ),
     "singular shared": Route(
         "grouped",

@@ -1,0 +1,78 @@
+"""Many calls of one BLAS or LAPACK routine, in one compiled loop without the GIL."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import get_cython_function_address, intrinsic
+
+from pmgp.ops.compiled import Compiled
+
+_MOST_ARGUMENTS = 12
+_BLAS = "dtrsm", "dtrsv", "dtrmm", "dsyrk", "dsymm"
+
+
+@cache
+def _routine(name: str) -> int:
+    module = "cython_blas" if name in _BLAS else "cython_lapack"
+    return get_cython_function_address(f"scipy.linalg.{module}", name)
+
+
+@intrinsic
+def _call(typingctx: Any, routine: Any, addresses: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        data = context.make_array(addresses)(context, builder, values[1]).data
+        arguments = [
+            builder.inttoptr(builder.load(cgutils.gep(builder, data, column)), cgutils.voidptr_t)
+            for column in range(_MOST_ARGUMENTS)
+        ]
+        # A C routine ignores arguments past its own, so one signature serves all.
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t] * _MOST_ARGUMENTS)
+        builder.call(builder.inttoptr(values[0], kind.as_pointer()), arguments)
+        return context.get_dummy_value()
+
+    return types.none(types.intp, addresses), emit
+
+
+@Compiled
+def _call_each(routine: int, places: np.ndarray, owners: np.ndarray, work: np.ndarray) -> None:
+    """`work` has room for one call's addresses, then each array's address and item size."""
+    for call in range(places.shape[0]):
+        for column in range(_MOST_ARGUMENTS):
+            at = _MOST_ARGUMENTS + 2 * owners[column]
+            work[column] = work[at] + work[at + 1] * places[call, column]
+        _call(routine, work)
+
+
+class Calls:
+    """A routine's arguments, laid out once. Fortran takes each of them by reference.
+
+    A letter or a number serves every call, and a vector of whole numbers has one for each. A pair
+    says which of the arrays given later is meant, and each call's place in it.
+    """
+
+    def __init__(self, name: str, *arguments: Any) -> None:
+        count = next(len(each[1]) for each in arguments if isinstance(each, tuple))
+        self.name, constants = name, b""
+        self.owners = np.zeros(_MOST_ARGUMENTS, np.intp)
+        self.places = np.zeros((count, _MOST_ARGUMENTS), np.intp)
+        for column, argument in enumerate(arguments):
+            if isinstance(argument, tuple):
+                self.owners[column], self.places[:, column] = argument[0] + 1, argument[1]
+                continue
+            kind = {str: "S1", float: "d"}.get(type(argument), "i")
+            value = np.array(argument, kind)
+            self.places[:, column] = len(constants) + np.arange(value.size) * value.itemsize
+            constants += value.tobytes() + bytes(-value.nbytes % 8)
+        self.constants = np.frombuffer(constants, np.uint8).copy()
+
+    def __call__(self, *arrays: np.ndarray) -> None:
+        work = [0] * _MOST_ARGUMENTS
+        for array in (self.constants, *arrays) if len(self.places) else ():
+            work += array.ctypes.data, array.itemsize
+        _call_each(_routine(self.name), self.places, self.owners, np.array(work, np.intp))
