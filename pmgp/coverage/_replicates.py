@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 from scipy import special
-from threadpoolctl import threadpool_limits
 
 from pmgp.coverage import _refits
 from pmgp.coverage._setting import Analysis, Truth, rounding, true_noise, truth_at
+from pmgp.ops.threads import one_blas_thread
 from pmgp.posterior import Posterior
 
 Array = np.ndarray
@@ -133,5 +133,5 @@ def run_pickled(study: bytes, replicates: range) -> list[Outcome]:
     if getattr(_WORKER, "pickled", None) != study:
         _WORKER.study, _WORKER.pickled = cloudpickle.loads(study), study
     # The rounding of a BLAS call depends on its number of threads.
-    with threadpool_limits(1):
+    with one_blas_thread:
         return _WORKER.study.run(replicates)

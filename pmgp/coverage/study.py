@@ -14,13 +14,13 @@ import pymc as pm
 import xarray as xr
 from pymc.progress_bar import create_simple_progress
 from scipy import stats
-from threadpoolctl import threadpool_limits
 
 from pmgp.coverage import _refits, _simultaneous
 from pmgp.coverage._replicates import Design, Outcome, Study, run_pickled
 from pmgp.coverage._setting import Analysis, Truth, random_names, truth_at
 from pmgp.errors import warn
 from pmgp.gp import ConjugateGP
+from pmgp.ops.threads import one_blas_thread
 from pmgp.posterior import results
 from pmgp.posterior.regression import Regression
 from pmgp.posterior.sampling import Sampling
@@ -118,7 +118,7 @@ def coverage_study(
     widening = {"shape": shape, "draws": draws} if simultaneous else None
     study = Study(design, analysis, Xnew, wanted, prob, widening, refit, point, sample_kwargs or {})
     size = 1 if refit == "nuts" else 8
-    with threadpool_limits(1):
+    with one_blas_thread:
         if refit is None and not callable(X) and regression.scale_prior.type.shape == (0,):
             size = int(np.clip(BLOCK_ENTRIES // (len(first.y) + len(wanted)), 1, 500))
             study = replace(study, alike=True)

@@ -22,7 +22,8 @@ from pytensor.link.numba.dispatch.basic import (
     numba_njit,
     register_funcify_and_cache_key,
 )
-from threadpoolctl import ThreadpoolController
+
+from pmgp.ops.threads import one_blas_thread
 
 # Cached machine code outlives the process, so it finds its Op by name.
 _OPS: dict[str, HostOp] = {}
@@ -47,44 +48,11 @@ class HostOp(Op):
             cell[0] = value
 
 
-class _OneBlasThread:
-    """Holds BLAS to one thread for as long as any caller is inside."""
-
-    def __init__(self) -> None:
-        self.lock, self.inside = threading.Lock(), 0
-
-    @cached_property
-    def libraries(self) -> list[Any]:
-        return ThreadpoolController().select(user_api="blas").lib_controllers
-
-    def _set(self, counts: list[int]) -> None:
-        for library, count in zip(self.libraries, counts, strict=True):
-            # threadpoolctl 3.8 takes OpenBLAS limits from one thread only, and pm.sample has made
-            # that the main one. The lock here does the same job of keeping callers apart.
-            getattr(library, "_real_set_num_threads", library.set_num_threads)(count)
-
-    def __enter__(self) -> None:
-        with self.lock:
-            self.inside += 1
-            if self.inside == 1:
-                self.before = [library.get_num_threads() for library in self.libraries]
-                self._set([1] * len(self.before))
-
-    def __exit__(self, *_: Any) -> None:
-        with self.lock:
-            self.inside -= 1
-            if not self.inside:
-                self._set(self.before)
-
-
-_ONE_BLAS_THREAD = _OneBlasThread()
-
-
 def _call(key: str, arrays: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
     if threading.current_thread() is threading.main_thread():
         return tuple(_OPS[key].compute(*arrays))
     # nutpie runs chains on threads of one process, where they would share one pool of BLAS threads.
-    with _ONE_BLAS_THREAD:
+    with one_blas_thread:
         return tuple(_OPS[key].compute(*arrays))
 
 

@@ -14,9 +14,9 @@ from typing import Any
 import cloudpickle
 import numpy as np
 from pymc.progress_bar import create_simple_progress
-from threadpoolctl import threadpool_limits
 
 from pmgp.errors import JitterWarning, warn
+from pmgp.ops.threads import one_blas_thread
 from pmgp.posterior.regression import FIRST_SLOT, Regression
 from pmgp.posterior.source import Draws
 from pmgp.solvers import Conditioned, Observations, Problem
@@ -108,7 +108,8 @@ class Fit:
         with np.errstate(all="ignore"):
             for task in tasks:
                 conditioned = self.conditioned(task[0])
-                results.append(job(conditioned, *task))
+                with conditioned.parts[0].plan.threads():
+                    results.append(job(conditioned, *task))
                 jitter = max(jitter, conditioned.jitter)
         return results, jitter
 
@@ -137,7 +138,7 @@ class Fit:
                 size, workers = max(1, min(-(-len(tasks) // 32), BLOCK_ENTRIES // entries)), 16
                 work = partial(_run_pickled, cloudpickle.dumps(work))
             elif workers > 1 and seconds > _SECONDS_A_DRAW and len(tasks) > size:
-                stack.enter_context(threadpool_limits(1))
+                stack.enter_context(one_blas_thread)
                 executor = stack.enter_context(ThreadPoolExecutor(workers))
             progress = create_simple_progress(running.progressbar and slow)
             stack.enter_context(progress)

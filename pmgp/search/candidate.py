@@ -7,14 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from scipy import optimize
-from threadpoolctl import ThreadpoolController
 
 from pmgp.errors import InvalidKernelError
+from pmgp.ops.threads import one_blas_thread
 from pmgp.search.factors import Bounds, Factor, Slot
 from pmgp.search.series import Series
 from pmgp.solvers import Observations, Problem
@@ -146,16 +145,11 @@ class Objective:
         return best
 
 
-@cache
-def thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
-
-
 def fit(series: Series, starts: Sequence[Candidate]) -> Fitted:
     """Fit one shape from several starts."""
     objective, n = Objective(series, starts[0]), len(series.y)
     # BLAS rounds differently on more threads, and the result must not depend on the executor.
-    with thread_pools().limit(limits=1), np.errstate(all="ignore"):
+    with one_blas_thread, np.errstate(all="ignore"):
         runs = [objective.climb(start.flat(), _SHORT_RUN) for start in starts]
         value, flat, residuals = objective.climb(max(runs, key=lambda run: run[0])[1], _LONG_RUN)
     log_evidence = float(value - n * np.log(series.sd))

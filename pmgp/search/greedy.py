@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from pymc.progress_bar import create_simple_progress
 
+from pmgp.ops.threads import one_blas_thread
 from pmgp.posterior.results import check_count
-from pmgp.search.candidate import Candidate, Fitted, fit, thread_pools
+from pmgp.search.candidate import Candidate, Fitted, fit
 from pmgp.search.factors import base_kernels
 from pmgp.search.moves import neighbours
 from pmgp.search.result import KernelSearch, summarise
@@ -84,7 +85,7 @@ def search_kernel(
     run = map if executor is None else executor.map
     progress = create_simple_progress(progressbar)
     # Held throughout, so that fits in threads do not undo one another's limit.
-    with progress, thread_pools().limit(limits=1):
+    with progress, one_blas_thread:
         best = fit(series, [Candidate()])
         tried: dict[str, Fitted] = {best.candidate.name: best}
         finished = False

@@ -45,8 +45,11 @@ class Part:
         ladder = jitter_ladder(self.plan.floor)
         while True:
             try:
-                self._solver = self._solver or self.problem.solver(self.batch)
-                return work(self._solver)
+                with self.plan.threads():
+                    if self._solver is None:
+                        points, noise = self.batch.points, self.batch.noise
+                        self._solver = self.problem.choice(points, noise).plan.solver(points, noise)
+                    return work(self._solver)
             except NotPositiveDefiniteError:
                 self.jitter, self._solver = next(ladder), None
                 variance = diagonal(self.problem.form.terms, self.batch.points).mean()

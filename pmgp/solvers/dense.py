@@ -35,6 +35,7 @@ Array = np.ndarray
 _KEPT_ENTRIES = 2**20
 # Matrices that PyTensor holds to evaluate and differentiate one opaque kernel, roughly.
 _OPAQUE_MATRICES = 8
+_THREADED_ROWS = 400
 
 
 class DensePlan(Plan):
@@ -50,6 +51,10 @@ class DensePlan(Plan):
         self.memory = 8 * (entries + _OPAQUE_MATRICES * len(leaves_of(terms, Kind.OPAQUE)) * n * n)
         if block_of is not None:
             self.detail = f"{len(self.sizes):,} dense blocks of up to {self.sizes.max():,} rows"
+
+    @property
+    def gains_from_threads(self) -> bool:
+        return bool(self.sizes.max() >= _THREADED_ROWS)
 
     @cached_property
     def blocks(self) -> Blocks:

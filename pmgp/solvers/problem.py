@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -133,8 +134,11 @@ class Problem:
             )
         return ""
 
-    def solver(self, batch: Batch) -> Solver:
-        return self.choice(batch.points, batch.noise).plan.solver(batch.points, batch.noise)
+    @contextmanager
+    def solving(self, batch: Batch) -> Iterator[Solver]:
+        plan = self.choice(batch.points, batch.noise).plan
+        with plan.threads():
+            yield plan.solver(batch.points, batch.noise)
 
     def batches(self, observations: Observations) -> list[Batch]:
         if has_negative_scale(self.form.terms, observations.points):
@@ -145,7 +149,8 @@ class Problem:
         """Return each replicate's log evidence. No jitter is ever added here."""
         result = np.empty(len(observations.y))
         for batch in self.batches(observations):
-            terms = self.solver(batch).evidence(batch.residuals)
+            with self.solving(batch) as solver:
+                terms = solver.evidence(batch.residuals)
             result[batch.replicates] = observations.log_evidence(*terms, len(batch.points))
         return _finite(result)
 
@@ -160,9 +165,8 @@ class Problem:
         gradient, (k, n) = Gradient(observations.points, wanted, in_residuals), observations.y.shape
         batches = self.batches(observations)
         if k == 1 and batches[0].rows is None:
-            return self._score_batch(
-                observations, batches[0], self.solver(batches[0]), gradient, weights.item()
-            )
+            with self.solving(batches[0]) as solver:
+                return self._score_batch(observations, batches[0], solver, gradient, weights.item())
         total = Scored(
             np.empty(k),
             np.zeros((k, n)),
@@ -171,19 +175,32 @@ class Problem:
             gradient.slots,
         )
         for batch in batches:
-            solver, replicates = self.solver(batch), np.arange(k)[batch.replicates]
-            rows = np.arange(n) if batch.rows is None else batch.rows
-            # Replicates share a pass if they have the same weight and no scale of their own.
-            alike = replicates if observations.scale_prior.size else weights[replicates]
-            for columns in (alike == value for value in np.unique(alike)):
-                part = batch._replace(residuals=np.require(batch.residuals[:, columns], None, "C"))
-                weight = weights[replicates[columns][0]]
-                scored = self._score_batch(observations, part, solver, gradient, weight)
-                total.log_evidence[replicates[columns]] = scored.log_evidence
-                total.by_residuals[np.ix_(replicates[columns], rows)] = scored.by_residuals
-                total.by_noise[rows if len(total.by_noise) > 1 else 0] += scored.by_noise.squeeze()
-                total.by_scale_prior[:] += scored.by_scale_prior
+            with self.solving(batch) as solver:
+                self._add_batch(observations, batch, solver, gradient, weights, total)
         return total
+
+    def _add_batch(
+        self,
+        observations: Observations,
+        batch: Batch,
+        solver: Solver,
+        gradient: Gradient,
+        weights: Array,
+        total: Scored,
+    ) -> None:
+        k, n = observations.y.shape
+        replicates = np.arange(k)[batch.replicates]
+        rows = np.arange(n) if batch.rows is None else batch.rows
+        # Replicates share a pass if they have the same weight and no scale of their own.
+        alike = replicates if observations.scale_prior.size else weights[replicates]
+        for columns in (alike == value for value in np.unique(alike)):
+            part = batch._replace(residuals=np.require(batch.residuals[:, columns], None, "C"))
+            weight = weights[replicates[columns][0]]
+            scored = self._score_batch(observations, part, solver, gradient, weight)
+            total.log_evidence[replicates[columns]] = scored.log_evidence
+            total.by_residuals[np.ix_(replicates[columns], rows)] = scored.by_residuals
+            total.by_noise[rows if len(total.by_noise) > 1 else 0] += scored.by_noise.squeeze()
+            total.by_scale_prior[:] += scored.by_scale_prior
 
     @staticmethod
     def _score_batch(

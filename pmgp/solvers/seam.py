@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 import psutil
 
 from pmgp.errors import TooLargeError
+from pmgp.ops.threads import one_blas_thread
 from pmgp.solvers.covariance import matrix
 from pmgp.solvers.points import Gradient, Points, Target
 from pmgp.structure import Leaf, Term
@@ -22,6 +24,7 @@ type Spread = Literal["none", "diagonal", "full"]
 BLOCK_ENTRIES = 2**21
 # A squared pivot below this share of its row's variance is rounding error.
 PIVOT_FLOOR = 1e-13
+_LONG_CALLS = 1e11
 
 
 class Declined(Exception):
@@ -64,6 +67,16 @@ class Plan(ABC):
     def fits(self, points: Points, noise: Array) -> bool:
         """Whether what the plan found in the values still holds."""
         return True
+
+    @property
+    def gains_from_threads(self) -> bool:
+        # NumPy and SciPy each bring a pool of BLAS threads, which spin while the other's work.
+        # Short calls to both in turn took up to eight times as long as on one thread.
+        return self.operations > _LONG_CALLS
+
+    def threads(self) -> AbstractContextManager[None]:
+        """Return the context to use a solver in."""
+        return nullcontext() if self.gains_from_threads else one_blas_thread
 
     def block_size(self, n: int) -> int:
         """Return how many new points to predict at once."""

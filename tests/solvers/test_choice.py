@@ -6,9 +6,11 @@ import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from scipy import interpolate, optimize
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import pmgp
 from pmgp.errors import TooLargeError
+from pmgp.ops.lapack import Blocks
 from pmgp.solvers.features import harmonics_needed
 from tests.cov import cases
 from tests.oracle import Kernels, Oracle, Pair, logp_and_gradient, slopes
@@ -120,3 +122,21 @@ def test_brownian_motion_recovers_the_nile_variances():
     function = logp_and_gradient(model)
     best = optimize.minimize(lambda x: tuple(-each for each in function(x)), [9.0, 7.0], jac=True)
     assert_allclose(np.exp(best.x), [15099, 1469.1], rtol=0.01)
+
+
+@pytest.mark.parametrize(("n", "expected"), [(50, 1), (400, 2)])
+def test_only_large_dense_models_keep_their_blas_threads(n, expected, monkeypatch):
+    def threads():
+        return {each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"}
+
+    seen, factor = [], Blocks.factor
+    monkeypatch.setattr(Blocks, "factor", lambda *args: seen.append(threads()) or factor(*args))
+    with pm.Model() as model:
+        gp = pmgp.ConjugateGP(cov_func=pm.gp.cov.ExpQuad(1, ls=pm.LogNormal("ls")))
+        gp.marginal_likelihood("y", np.arange(n), np.zeros(n), 0.3)
+    seen.clear()
+    with threadpool_limits(2):
+        logp_and_gradient(model)(0.0)
+        gp.posterior({"ls": 1.0}).predict([0.5])
+        assert threads() == {2}
+    assert seen == [{expected}] * 2
