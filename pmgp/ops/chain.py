@@ -54,6 +54,7 @@ class Data(NamedTuple):
 # Set in each variant's copy of this module's globals.
 _LAYOUT: Any = None
 _FILTER: Any = None
+_SETTLED_FILTER: Any = None
 _REVERSE: Any = None
 _TAPED = _CARRIED = False  # whether the gradient comes from a reverse pass, or from `tangents`
 
@@ -190,6 +191,30 @@ def _evidence(system: System, filtered: Filtered, count: int, least: float) -> f
     return 0.5 * (total + np.log(product) - seen * np.log(2 * np.pi))
 
 
+@_inlined
+def _all_seen(observed: Array) -> bool:
+    seen = True
+    for place in range(observed.size):
+        seen &= observed[place] > 0.0
+    return seen
+
+
+@_inlined
+def _unchanged(before: Array, after: Array, earlier: Array, slopes: Array, d: int) -> bool:
+    """Whether a piece left every bit of the covariance and its derivatives as they were.
+
+    Then so will the next one like it. `earlier` is brought up to date.
+    """
+    same = True
+    for i in range(d * d):
+        same &= before[i] == after[i]
+    for i in range(1, 1 + d * (d + 1) // 2):
+        for lane in range(tangents.LANES):
+            same &= earlier[i, lane] == slopes[i, lane]
+            earlier[i, lane] = slopes[i, lane]
+    return same
+
+
 def _run(
     sizes_at: Any, times: Any, y: Any, mean: Any, noise: Any, order: Any, theta_at: Any, out_at: Any
 ) -> int:
@@ -210,13 +235,14 @@ def _run(
     pieces = (n + length - 1) // length
 
     # One allocation, cut up: small arrays first, as they start at zero.
-    small = 2 * d + (pieces + 2) * d * (d + 1) + (taped + 1) * tangents.LANES
+    small = 2 * d + (pieces + 2) * d * (d + 1) + 2 * (taped + 1) * tangents.LANES
     slab = np.empty(small + length * (2 * functions + taped + d + 10))
     for i in range(small):
         slab[i] = 0.0
     cross, by_cross = _cut(slab, 0, 1, d), _cut(slab, d, 1, d)
     states = _cut(slab, 2 * d, pieces + 2, d * (d + 1))
     carried = _cut(slab, 2 * d + states.size, taped + 1, tangents.LANES)
+    earlier = _cut(slab, 2 * d + states.size + carried.size, taped + 1, tangents.LANES)
     rows = _cut(slab, small, 2 * functions + taped + d + 10, length)
     basis, by_basis = rows[10 : 10 + functions], rows[10 + functions : 10 + 2 * functions]
     start = small + length * (10 + 2 * functions)
@@ -240,6 +266,7 @@ def _run(
         if atoms[a, 0] != CONSTANT and not abs(theta[atoms[a, 3]]) > 1e-300:
             return 0
 
+    settled_gap = np.nan
     # Forward through the pieces, then back. Each but the last is filtered again on the way back.
     for turn in range(2 * pieces - 1 if _TAPED else pieces):
         piece = min(turn, 2 * pieces - 2 - turn)
@@ -263,7 +290,14 @@ def _run(
             else:
                 states[pieces, i] = states[piece, i]
         if _CARRIED:
-            _FILTER((count, 0, state, work, (system, values, filtered, gaps, carried)))
+            arguments = count, 0, state, work, (system, values, filtered, gaps, carried)
+            gap = gaps[0] if distinct == 1 and _all_seen(system.observed[:count]) else np.nan
+            if gap == settled_gap:
+                _SETTLED_FILTER(arguments)
+            else:
+                _FILTER(arguments)
+                same = _unchanged(states[piece], states[pieces], earlier, carried, d)
+                settled_gap = gap if same and count == length else np.nan
         else:
             _FILTER((count, 0, state, work, (system, values, filtered, tape)))
         if turn < pieces:
@@ -334,10 +368,10 @@ _SIGNATURE = types.int64(_WHOLES, _REALS, _REALS, _REALS, _REALS, _WHOLES, _REAL
 _LINKED: dict[str, Any] = {}
 
 
-def _tangent_filter(layout: Layout) -> Any:
+def _tangent_filter(layout: Layout, settled: bool) -> Any:
     generator = np.zeros((len(layout.cross),) * 2)
     generator[layout.slopes[:, 1], layout.slopes[:, 2]] = layout.weights[:, 0]
-    return tangents.filter_body(layout.pattern, generator, layout.cross)
+    return tangents.filter_body(layout.pattern, generator, layout.cross, settled)
 
 
 def link(layout: Layout, gradient: bool, by_row: bool) -> Any:
@@ -359,9 +393,10 @@ def link(layout: Layout, gradient: bool, by_row: bool) -> Any:
         _LAYOUT=layout,
         _TAPED=pattern.record,
         _CARRIED=carried,
-        _FILTER=_tangent_filter(layout)
+        _FILTER=_tangent_filter(layout, False)
         if carried
         else kalman.filter_rows.body(pattern, state, work),
+        _SETTLED_FILTER=_tangent_filter(layout, True) if carried else None,
         _REVERSE=kalman.reverse_rows.body(pattern, state, work),
     )
     name = f"pmgp{function.__qualname__}"

@@ -7,6 +7,7 @@ The step is `kalman.filter_step` itself, traced on dual numbers.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -114,8 +115,19 @@ class _Seeded:
         return _Dual(self.memory[index], self.slopes(index))
 
 
+def _first_row(system: kalman.System, size: int) -> kalman.System:
+    """Return the first row's numbers, read once, to stand for every row."""
+    return system._replace(
+        basis=np.array([[system.basis[i, 0]] for i in range(size)]),
+        cross=np.array([[system.cross[0, i] for i in range(size)]]),
+        noise=np.array([system.noise[0]]),
+        observed=np.array([system.observed[0]]),
+        gap_of=defaultdict(int),  # type: ignore[arg-type]
+    )
+
+
 def _filter_rows(count: Any, constants: Any, state: kalman.State, _: Any, rest: Any) -> None:
-    (pattern, generator, cross), (system, values, filtered, gaps, slopes) = constants, rest
+    (pattern, generator, cross, settled), (system, values, filtered, gaps, slopes) = constants, rest
     size = len(cross)
     unit = [_Lanes(count.emitter, _VECTOR(row.tolist())) for row in np.eye(LANES)]
 
@@ -131,6 +143,8 @@ def _filter_rows(count: Any, constants: Any, state: kalman.State, _: Any, rest: 
         noise=_Seeded(system.noise, lambda _: unit[NOISE]),
         observed=_Seeded(system.observed),
     )
+    if settled:
+        pattern, seeded = pattern._replace(noise_step=0), _first_row(seeded, size)
     residuals = _Seeded(values, lambda _: -unit[MEAN])
     places = [(0, (i, j)) for i in range(size) for j in range(i + 1)]
     places += [(1, (i, 0)) for i in range(size)]
@@ -143,8 +157,10 @@ def _filter_rows(count: Any, constants: Any, state: kalman.State, _: Any, rest: 
             duals[part][index] = _Dual(state[part][index], lanes.get())
         variance, precision = kalman.filter_step(pattern, seeded, row, residuals, duals, work)
         for lanes, (part, index) in zip(carried, places, strict=True):
-            state[part][index] = duals[part][index].value
-            lanes.set(duals[part][index].slopes)
+            # A covariance that is never stored is a constant, and its work leaves the loop.
+            if part or not settled:
+                state[part][index] = duals[part][index].value
+                lanes.set(duals[part][index].slopes)
         error = work.error[0]
         filtered.variances[row], filtered.precisions[row] = variance.value, precision.value
         filtered.errors[row, 0] = error.value
@@ -156,12 +172,15 @@ def _filter_rows(count: Any, constants: Any, state: kalman.State, _: Any, rest: 
         lanes.write_back()
 
 
-def filter_body(pattern: kalman.Pattern, generator: Array, cross: Array) -> Any:
+def filter_body(pattern: kalman.Pattern, generator: Array, cross: Array, settled: bool) -> Any:
     """Return the unrolled filter, whose `rest` is (system, values, filtered, gaps, slopes).
 
     A basis function's derivative in the rate is the gap times its row of `generator` @ basis, and
     `cross` is u at a scale of 1. Row 0 of `slopes` gathers the log evidence's derivatives, and
     the d (d + 3)/2 rows after it carry the state's. `filtered.gains` is left alone.
+    If `settled`, every row must be like the first, and must leave the covariance as it is.
     """
     size = len(cross)
-    return trace(_filter_rows, (pattern, generator, cross), [[(size, size), (size, 1)], [()] * 8])
+    return trace(
+        _filter_rows, (pattern, generator, cross, settled), [[(size, size), (size, 1)], [()] * 8]
+    )

@@ -164,3 +164,13 @@ def test_carried_derivatives_match_the_reverse_pass_over_many_pieces(one_term, l
     y = np.sin(times / ls) + sigma * RNG.standard_normal(len(times))
     value, gradient = run(times, y, point)
     assert_allclose([value, *gradient], np.hstack(general(point)), rtol=1e-7)
+
+
+@pytest.mark.parametrize("ls", [0.3, 4.0, 60.0, 700.0])
+def test_even_spacing_settles_and_wakes_at_a_missing_value_or_a_new_spacing(one_term, ls):
+    _, run, general = one_term
+    times = np.cumsum(np.repeat([1.0, 0.25, 7.0, 0.25], [12_000, 5000, 1, 5000]))
+    y, point = np.sin(times / ls) + 0.3 * RNG.standard_normal(len(times)), [ls, 0.8, 0.3, 0.5]
+    y[6000] = np.nan
+    value, gradient = run(times, y, point)
+    assert_allclose([value, *gradient], np.hstack(general(point)), rtol=1e-7)
