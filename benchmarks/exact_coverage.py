@@ -41,10 +41,10 @@ def exact_coverage() -> Iterator[Row]:
     y = truth(X) + SIGMA * np.random.default_rng(0).standard_normal(len(X))
     ours, one = best_times(lambda: exact(X), lambda: refit(X, y))
     peer = f"{REFITS:,} scikit-learn refits, scaled from one"
-    yield speed_up("pointwise coverage, n = 2,000", ours, peer, REFITS * one, target=1000)
+    yield speed_up("Pointwise coverage, n = 2,000", ours, peer, REFITS * one, target=1000)
 
     X = design(1_000_000)
     seconds, found = once(lambda: exact(X))
     # Where the bias is nil, Matérn-3/2 has the limit of a prior of smoothness 2.
     agree([found["coverage"][50].values], [np.array(pmgp.theory.limiting_coverage(2))], 0.005)
-    yield Row("pointwise coverage, n = 1,000,000", duration(seconds))
+    yield Row("Pointwise coverage, n = 1,000,000", duration(seconds))

@@ -119,7 +119,10 @@ def seasons_sampled() -> Iterator[Row]:
 
 
 def groups_sampled() -> Iterator[Row]:
-    count, size = 50, 40
+    return map(against_hsgp_hierarchy, (20, 50))
+
+
+def against_hsgp_hierarchy(count: int, size: int = 40) -> Row:
     X, y = panel(count, 40)
     exact = regression(pmgp.ConjugateGP, random_hierarchy, X, y)
     with pm.Model() as peer:
@@ -137,7 +140,7 @@ def groups_sampled() -> Iterator[Row]:
         abs(means[0] - means[1]), 0.5 * fits[0].posterior["theta"].std(("chain", "draw"))
     )
     ours, theirs = (effective_rate(each, ["theta", "sigma"]) for each in fits)
-    work = "Least bulk ESS a second, shared + `ByGroup`, 50 × 40"
-    yield Row(
+    work = f"Least bulk ESS a second, shared + `ByGroup`, {count} × 40"
+    return Row(
         work, f"{ours:.3g}", f"non-centred `HSGP`s, m = {size}: {theirs:.3g}", ours / theirs, 10
     )

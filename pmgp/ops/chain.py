@@ -1,8 +1,8 @@
 """The evidence and gradient of a stationary state-space model, with no Python in the call.
 
-It strings the passes of `kalman` together for the commonest model, where a round trip through
-the interpreter would cost more than the arithmetic and make parallel chains queue for the GIL.
-It gives up, by returning 0, on anything unusual, and the caller then uses the general solver.
+It strings the passes of `kalman` or `tangents` together for the commonest models, where a round
+trip through the interpreter would cost more than the arithmetic and make parallel chains queue for
+the GIL. It gives up, by returning 0, on anything unusual, and the caller uses the general solver.
 """
 
 from __future__ import annotations
