@@ -15,9 +15,10 @@ from functools import reduce
 import numpy as np
 
 from pmgp.solvers.covariance import Matrix, matrix, prior_spread
+from pmgp.solvers.eigen import eigen
 from pmgp.solvers.points import Gradient, Points, Target, distinct
 from pmgp.solvers.seam import Declined, Job, Plan, Score, Solver, Spread, explained
-from pmgp.solvers.shared import Repeats, check_noise_survives, eigen
+from pmgp.solvers.shared import Repeats, check_noise_survives
 from pmgp.structure import Kind, Leaf, Term
 
 Array = np.ndarray

@@ -8,10 +8,10 @@ covariance I + T P Tᵀ is safe to work with.
 from __future__ import annotations
 
 import numpy as np
-from scipy import linalg
 
-from pmgp.errors import InvalidKernelError, NotPositiveDefiniteError
+from pmgp.errors import NotPositiveDefiniteError
 from pmgp.solvers.covariance import Matrix, matrix, prior_spread
+from pmgp.solvers.eigen import eigen
 from pmgp.solvers.low_rank import LatentPlan, LatentSolver, LeastSquares
 from pmgp.solvers.points import Gradient, Points, Target, distinct, keys_of
 from pmgp.solvers.seam import PIVOT_FLOOR, Declined, Job, Plan, Solver, Spread, explained
@@ -51,16 +51,6 @@ class Repeats:
             return True
         partners = self.first[self.codes]
         return all(np.array_equal(key[partners], key) for key in self._keys(points))
-
-
-def eigen(covariance: Array) -> tuple[Array, Array]:
-    """Return the eigenvalues and eigenvectors of a kernel matrix."""
-    if not np.isfinite(covariance).all():
-        raise InvalidKernelError("The covariance holds NaN or infinity.")
-    values, vectors, failed = linalg.lapack.dsyevd(covariance.T, lower=1)
-    if failed or values[0] < -1e-10 * abs(values[-1]):
-        raise NotPositiveDefiniteError("The kernel matrix has a negative eigenvalue.")
-    return np.maximum(values, 0.0), vectors
 
 
 def check_noise_survives(signal_to_noise: Array) -> None:

@@ -5,7 +5,7 @@ import pymc as pm
 import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
-from scipy import interpolate, optimize
+from scipy import interpolate, linalg, optimize
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import pmgp
@@ -140,3 +140,23 @@ def test_only_large_dense_models_keep_their_blas_threads(n, expected, monkeypatc
         gp.posterior({"ls": 1.0}).predict([0.5])
         assert threads() == {2}
     assert seen == [{expected}] * 2
+
+
+@pytest.mark.parametrize("size", [32, 33])
+@pytest.mark.parametrize("ls", [0.5, 1e5])
+def test_an_evenly_spaced_axis_splits_in_two_and_matches_the_oracle(size, ls, monkeypatch):
+    sizes, decompose = [], linalg.lapack.dsyevd
+    monkeypatch.setattr(
+        linalg.lapack,
+        "dsyevd",
+        lambda K, **options: sizes.append(len(K)) or decompose(K, **options),
+    )
+    X = pm.math.cartesian(np.linspace(0, 3, size), np.array([0, 1, 3.0]))
+    kernel, y = Kernels(2).radial("ExpQuad", ls, (0, 1)), np.sin(7 * X.sum(axis=1))
+    post, oracle = (
+        pmgp.ConjugateGP(cov_func=kernel.pymc).condition(X, y, 0.3),
+        Oracle(kernel, X, y, 0.3),
+    )
+    assert post.log_evidence() == pytest.approx(oracle.log_evidence(), rel=1e-10)
+    assert_allclose(post.covariance(X[:5] + 0.1), oracle.predict(X[:5] + 0.1)[1], atol=1e-10)
+    assert set(sizes) == {3, 16, size - 16}

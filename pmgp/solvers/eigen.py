@@ -1,0 +1,47 @@
+"""Eigenvalues and eigenvectors of kernel matrices."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy import linalg
+
+from pmgp.errors import InvalidKernelError, NotPositiveDefiniteError
+
+Array = np.ndarray
+
+_WORTH_SPLITTING = 32
+# Entries this close, relative to the largest, differ by no more than LAPACK's own rounding.
+_ROUNDING = 32 * np.finfo(float).eps
+
+
+def _whole(K: Array) -> tuple[Array, Array]:
+    values, vectors, failed = linalg.lapack.dsyevd(K.T, lower=1)
+    if failed:
+        raise NotPositiveDefiniteError("The kernel matrix's eigenvalues did not converge.")
+    return values, vectors
+
+
+def _by_parity(K: Array) -> tuple[Array, Array]:
+    """If K is its own mirror image, its eigenvectors are even or odd: two problems of half size."""
+    n, half = len(K), len(K) // 2
+    upper, vectors = n - half, np.zeros(K.shape)
+    near, far = K[:upper, :upper], K[:upper, ::-1][:, :upper]
+    # A middle row is its own image, and so counts once.
+    weights = np.where(np.arange(upper) < half, 1.0, 0.5**0.5)[:, None]
+    even_values, even = _whole(weights * weights.T * (near + far))
+    odd_values, odd = _whole((near - far)[:half, :half])
+    vectors[:upper, :upper] = vectors[::-1][:upper, :upper] = even * (0.5**0.5 / weights)
+    vectors[:half, upper:], vectors[::-1][:half, upper:] = odd * 0.5**0.5, odd * -(0.5**0.5)
+    return np.concatenate([even_values, odd_values]), vectors
+
+
+def eigen(K: Array) -> tuple[Array, Array]:
+    """Return the eigenvalues, in no order, and the eigenvectors."""
+    if not np.isfinite(K).all():
+        raise InvalidKernelError("The covariance holds NaN or infinity.")
+    # A stationary kernel on evenly spaced inputs is mirrored.
+    mirrored = len(K) >= _WORTH_SPLITTING and np.abs(K - K[::-1, ::-1]).max() <= _ROUNDING * K.max()
+    values, vectors = _by_parity(K) if mirrored else _whole(K)
+    if values.min() < -1e-10 * abs(values.max()):
+        raise NotPositiveDefiniteError("The kernel matrix has a negative eigenvalue.")
+    return np.maximum(values, 0.0), vectors
