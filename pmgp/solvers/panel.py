@@ -69,6 +69,8 @@ class PanelPlan(SharedPlan):
         self.codes = codes[self.order]
         self.block_codes = codes[rows][first[block[group]] == group]
         self.gather = sparse.csr_array((np.ones(n), (self.codes, np.arange(n))))
+        groups_detail = f"{len(sizes):,} groups that share {len(first):,} block(s)"
+        self.detail = self.detail.removesuffix(inner.detail) + groups_detail
         cubes = np.sum(sizes[first] ** 3.0) + self.count**3.0
         self.operations = float(6 * cubes + 10.0 * sizes @ sizes)
 

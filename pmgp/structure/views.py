@@ -67,7 +67,7 @@ class View:
             seen = as_tensor("X", seen)
             if self.centred and not self.warps:
                 # Dividing first would round away the differences between inputs far from zero.
-                seen = seen - as_tensor("X", anchor)[:1, list(self.columns)]
+                seen = seen - as_tensor("X", anchor)[0][list(self.columns)]
             moves = np.array([column not in self.groups for column in self.columns])
             for stretch in self.stretches:
                 seen = seen / pt.switch(moves, stretch(X), 1.0)

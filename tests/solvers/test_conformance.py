@@ -178,3 +178,22 @@ def test_replicates_are_independent_data_sets(name):
     route, _, post, oracle = fit(name, y=y)
     assert post.log_evidence() == pytest.approx(oracle.log_evidence(), rel=1e-8)
     assert_allclose(post.predict(route.Xnew)["mean"], oracle.predict(route.Xnew)[0], **TIGHT)
+
+
+@each_route
+def test_data_containers_may_change_their_number_of_rows(name):
+    route = ROUTES[name]
+    with pm.Model() as model:
+        gp = pmgp.ConjugateGP(cov_func=route.kernel(pm.Normal("t", THETA, 0.01)).pymc)
+        gp.marginal_likelihood("y", pm.Data("X", route.X), pm.Data("values", route.y), SIGMA)
+    function, direction = logp_and_gradient(model), np.cos(np.arange(6))
+    for rows in (slice(None), slice(3, None), slice(1)):
+        pm.set_data({"X": route.X[rows], "values": route.y[rows]}, model)
+
+        def expected(t, rows=rows):
+            return Oracle(route.kernel(t), route.X[rows], route.y[rows], SIGMA).log_evidence()
+
+        value, gradient = function(THETA)
+        assert value == pytest.approx(expected(THETA), rel=1e-8)
+        along = slopes(lambda step: expected(THETA + step * direction), 0.0)
+        assert gradient @ direction == pytest.approx(along, rel=1e-6, abs=1e-6)
