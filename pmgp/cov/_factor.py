@@ -1,14 +1,34 @@
 """Differentiable factors of covariance matrices that may be singular."""
 
+from typing import Any
+
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.gradient import disconnected_grad
+from pytensor.compile.ops import TypeCastingOp
+from pytensor.gradient import disconnected_type
+from pytensor.graph.basic import Apply
 from pytensor.tensor import TensorVariable
 
 from pmgp.cov._arguments import nan_unless
 
 _ROUNDING = 4 * np.finfo(float).eps
 _INVALID = 1e-8
+
+
+class HeldConstant(TypeCastingOp):
+    """The identity, with no gradient. PyMC drops `disconnected_grad` from a log density."""
+
+    def make_node(self, x: TensorVariable) -> Apply:
+        return Apply(self, [x], [x.type()])
+
+    def infer_shape(self, node: Apply, shapes: Any) -> Any:
+        return shapes
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[False]]
+
+    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Any]:
+        return [disconnected_type()]
 
 
 def whitener(matrix: TensorVariable) -> TensorVariable:
@@ -22,7 +42,7 @@ def whitener(matrix: TensorVariable) -> TensorVariable:
     finite = pt.all(pt.abs(matrix) < np.inf)
     matrix = pt.switch(finite, matrix, identity)
 
-    constant = disconnected_grad(matrix)
+    constant = HeldConstant()(matrix)
     variances = pt.abs(pt.diagonal(constant))
     scale = pt.sqrt(pt.switch(variances > 0, variances, 1))
     correlation = constant / scale[:, None] / scale[None, :]

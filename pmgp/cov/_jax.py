@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from pytensor.link.jax.dispatch import jax_funcify
 
+from pmgp.cov._factor import HeldConstant
 from pmgp.cov._feature_map import _NumpyFeatures
 from pmgp.cov.matern import MaternOp, matern_with_slopes
 
@@ -34,6 +35,11 @@ def _jax_matern(op: MaternOp, **kwargs: Any) -> Callable:
         return _matern(jax.numpy.asarray(nu), jax.numpy.asarray(square_distance))
 
     return matern
+
+
+@jax_funcify.register(HeldConstant)
+def _jax_held_constant(op: HeldConstant, **kwargs: Any) -> Callable:
+    return jax.lax.stop_gradient
 
 
 @jax_funcify.register(_NumpyFeatures)

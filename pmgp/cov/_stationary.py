@@ -3,7 +3,6 @@
 import numpy as np
 import pytensor.tensor as pt
 from pymc.gp.cov import Covariance, Stationary
-from pytensor.gradient import disconnected_grad
 from pytensor.tensor import TensorVariable
 
 
@@ -26,5 +25,5 @@ def centred(
     omega = np.ones((1, getattr(cov_func, "n_dims", 1)))
     if not isinstance(cov_func, Stationary) and spectral_density(cov_func, omega) is None:
         return cov_func(X, Xs)
-    centre = disconnected_grad((X if Xs is None else Xs).mean(axis=0))
+    centre = (X if Xs is None else Xs).mean(axis=0)
     return cov_func(X - centre, None if Xs is None else Xs - centre)

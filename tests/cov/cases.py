@@ -9,9 +9,10 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 from pytensor.compile.mode import Mode
-from scipy import linalg, special
+from scipy import linalg, special, stats
 
 from pmgp import cov
+from tests.oracle import slopes
 
 INTERPRET = Mode("py", None)
 
@@ -293,3 +294,30 @@ CASES = [
         lambda X, Xs, ls: 1 / (1 + ((X[:, None] - Xs) ** 2).sum(axis=-1) / ls),
     ),
 ]
+
+
+def uncorrelated(t):
+    return t[0] * np.eye(3) + t[1] * (1 - np.eye(3))
+
+
+def rank_one(t):
+    return t[0] * np.diag([1.0, 0, 0])
+
+
+# Weight covariances whose eigenvalues repeat at this point, as they do where samplers start.
+AWKWARD, AWKWARD_POINT = {"uncorrelated": uncorrelated, "singular": rank_one}, np.array([1.3, 0.0])
+
+
+def awkward_model(name, kind):
+    """Return a model with such a covariance, and its likelihood's gradient from NumPy."""
+    inputs = np.column_stack([X, np.cos(X[:, 0])])
+    y, weight_cov = np.sin(inputs.sum(axis=1)), AWKWARD[name]
+    with pm.Model() as model:
+        gp = kind(cov_func=cov.Features(3, None, weight_cov(pm.Normal("t", AWKWARD_POINT, 0.01))))
+        gp.marginal_likelihood("y", inputs, y, 0.3, jitter=0)
+
+    def likelihood(t):
+        K = inputs @ weight_cov(t) @ inputs.T + 0.09 * np.eye(len(y))
+        return stats.multivariate_normal.logpdf(y, cov=K)
+
+    return model, slopes(likelihood, AWKWARD_POINT)

@@ -9,9 +9,11 @@ from numpy.testing import assert_allclose
 from pytensor.gradient import NullTypeGradError
 from scipy.interpolate import BSpline
 
+import pmgp
 from pmgp.cov import Features
 from pmgp.cov._graphs import evaluate as evaluate_at
-from tests.cov.cases import XS, X, evaluate
+from tests.cov.cases import AWKWARD, AWKWARD_POINT, XS, X, awkward_model, evaluate
+from tests.oracle import logp_and_gradient
 
 KNOTS = np.r_[[0.1] * 4, 2.0, [4.0] * 4]
 
@@ -91,3 +93,10 @@ def test_building_a_kernel_draws_nothing_from_its_priors():
         variances = pm.HalfFlat("variances", dims="weight")
     K = evaluate_at(Features(2, None, variances)(X), {"variances": [1.0, 2.0]})
     assert_allclose(K, X * [1, 2] @ X.T)
+
+
+@pytest.mark.parametrize("kind", [pmgp.ConjugateGP, pm.gp.Marginal])
+@pytest.mark.parametrize("name", AWKWARD)
+def test_a_models_gradient_is_right_at_repeated_eigenvalues(name, kind):
+    model, expected = awkward_model(name, kind)
+    assert_allclose(logp_and_gradient(model)(AWKWARD_POINT)[1], expected, rtol=1e-6, atol=1e-8)

@@ -13,6 +13,7 @@ from pymc.distributions.shape_utils import change_dist_size
 
 import pmgp
 from pmgp.gp.evidence import Evidence
+from tests.cov.cases import AWKWARD, AWKWARD_POINT, awkward_model
 from tests.oracle import Kernels, Oracle, assert_draws_follow, logp_and_gradient, slopes
 from tests.solvers.routes import ROUTES, THETA, Route, m32, m52
 
@@ -238,3 +239,11 @@ def test_a_fresh_process_needs_no_call_to_register():
         assert "pmgp.gp.jax.dispatch" in sys.modules
     """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_jax_differentiates_a_weight_covariance_at_repeated_eigenvalues(name):
+    model, expected = awkward_model(name, pmgp.ConjugateGP)
+    function = get_jaxified_graph(model.value_vars, [model.observedlogp])
+    gradient = jax.grad(lambda t: function(t)[0])(AWKWARD_POINT)
+    assert_allclose(gradient, expected, rtol=1e-6, atol=1e-8)
