@@ -10,10 +10,13 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose
+from pymc.pytensorf import rewrite_pregrad
 from scipy import stats
 
+import pmgp
 from pmgp import cov
 from tests.cov.cases import CASES, FAR, INTERPRET, XS, X, evaluate
+from tests.oracle import QUICK
 
 
 def for_each(cases):
@@ -60,6 +63,27 @@ def test_gradients_at_ties_match_differences_of_the_oracle(case):
         expected = central_differences(
             lambda moved, name=name: np.sum(weights * case.matrix(X, **{name: moved})), value
         )
+        assert_allclose(gradient, expected, rtol=1e-6, atol=1e-7, err_msg=name)
+
+
+@for_each([case for case in CASES if case.parameters])
+@pytest.mark.parametrize("kind", [pmgp.ConjugateGP, pm.gp.Marginal])
+def test_gradients_survive_pymcs_rewrites_of_a_model(case, kind):
+    y, names = np.sin(X.sum(axis=1)), list(case.parameters)
+    with pm.Model() as model:
+        random = {
+            name: pm.Normal(name, v, 1e-3 * np.abs(v) + 1e-9) for name, v in case.parameters.items()
+        }
+        kind(cov_func=case.kernel(**random)).marginal_likelihood("y", X, y, 0.3, jitter=0)
+    gradients = pytensor.grad(rewrite_pregrad(model.observedlogp), model.value_vars)
+    found = pytensor.function(model.value_vars, gradients, mode=QUICK)(*case.parameters.values())
+    for name, gradient in zip(names, found, strict=True):
+
+        def likelihood(moved, name=name):
+            K = case.matrix(X, **{name: moved}) + 0.09 * np.eye(len(X))
+            return stats.multivariate_normal.logpdf(y, cov=K)
+
+        expected = central_differences(likelihood, case.parameters[name])
         assert_allclose(gradient, expected, rtol=1e-6, atol=1e-7, err_msg=name)
 
 
