@@ -14,6 +14,7 @@ from scipy import special
 
 from pmgp.coverage import _refits
 from pmgp.coverage._setting import Analysis, Truth, rounding, true_noise, truth_at
+from pmgp.gp.conjugate import whole_posterior
 from pmgp.ops.threads import one_blas_thread
 from pmgp.posterior import Posterior
 
@@ -94,7 +95,7 @@ class Study:
 
     def _together(self, replicates: range) -> list[Outcome]:
         y = np.array([self.design.simulate(each).y for each in replicates])
-        post = self.analysis.posterior(self.analysis.regression(self.design.X, y), self.point)
+        post = whole_posterior(self.analysis.regression(self.design.X, y), self.point)
         found, signs = post.predict(self.Xnew, progressbar=False), np.array([[-1], [1]])
         half = special.ndtri((1 + self.prob) / 2) * found["sd"].to_numpy()[0]
         wide = half if self.shared_half is None else self.shared_half
@@ -113,7 +114,7 @@ class Study:
             source, divergences = (
                 fitter(np.array(regression.X), y, seed) if fitter else (self.point, 0)
             )
-            post = self.analysis.posterior(regression, source)
+            post = whole_posterior(regression, source)
             band = pointwise = self._band(post)
             if self.widening is not None:
                 band = self._band(post, simultaneous=True, random_seed=seed, **self.widening)

@@ -15,9 +15,7 @@ from pymc.gp.cov import BaseCovariance
 from pytensor.graph.basic import Variable
 
 from pmgp.gp import ConjugateGP, data
-from pmgp.gp.conjugate import _fitted
 from pmgp.inputs import columns_of, numbers
-from pmgp.posterior import Posterior, summands
 from pmgp.posterior.regression import Regression
 from pmgp.structure.graphs import sources, unknowns
 from pmgp.theory._arguments import vector
@@ -89,10 +87,6 @@ class Analysis:
         return regression.placed(
             "y", self.model, {each: each.get_value(borrow=True) for each in shared}
         )
-
-    @staticmethod
-    def posterior(regression: Regression, source: Any = None) -> Posterior:
-        return Posterior(_fitted(regression, source), summands.whole(regression))
 
 
 def random_names(regression: Regression) -> list[str]:

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from pmgp.posterior import results
+from pmgp.posterior import results, widening
 from pmgp.posterior.sampling import Sampling
-from pmgp.posterior.widening import SHAPES
 
 Array = np.ndarray
 
@@ -22,13 +21,10 @@ _PINNED = 1e-6
 
 def check_band(prob: Any, simultaneous: bool, shape: str, draws: Any) -> None:
     results.check_prob(prob)
-    if shape not in SHAPES[: None if simultaneous else 1]:
-        raise ValueError(
-            f'shape is {shape!r}. Pass "pointwise", or "constant" with simultaneous=True.'
-        )
-    least = int(np.ceil(10 / min(prob, 1 - prob)))
-    if results.check_count("draws", draws) < least and simultaneous:
-        raise ValueError(f"draws={draws} is too few for a {prob} quantile. Pass at least {least}.")
+    widening.check_shape(shape, simultaneous)
+    results.check_count("draws", draws)
+    if simultaneous:
+        widening.check_draws(draws, prob)
 
 
 def _normals(covariance: Array, count: int, rng: np.random.Generator) -> Iterator[Array]:

@@ -12,6 +12,7 @@ from scipy import special
 from pmgp.coverage import _simultaneous, bias_aware
 from pmgp.coverage._setting import Analysis, Truth, random_names, rounding, true_noise, truth_at
 from pmgp.gp import ConjugateGP
+from pmgp.gp.conjugate import whole_posterior
 from pmgp.posterior import results
 from pmgp.posterior.sampling import Sampling
 from pmgp.posterior.source import is_trace
@@ -96,7 +97,7 @@ def band_coverage(
         )
     if regression.scale_prior.type.shape != (0,):
         raise ValueError("With scale_prior the band's width depends on y. Use pmgp.coverage_study.")
-    sampling = Sampling(analysis.posterior(regression, point), Xnew)
+    sampling = Sampling(whole_posterior(regression, point), Xnew)
     if true_sigma is None and sampling.has_white_noise:
         noise = sampling.model_noise
     else:

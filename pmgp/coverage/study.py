@@ -20,6 +20,7 @@ from pmgp.coverage._replicates import Design, Outcome, Study, run_pickled
 from pmgp.coverage._setting import Analysis, Truth, random_names, truth_at
 from pmgp.errors import warn
 from pmgp.gp import ConjugateGP
+from pmgp.gp.conjugate import whole_posterior
 from pmgp.ops.threads import one_blas_thread
 from pmgp.posterior import results
 from pmgp.posterior.regression import Regression
@@ -123,7 +124,7 @@ def coverage_study(
             size = int(np.clip(BLOCK_ENTRIES // (len(first.y) + len(wanted)), 1, 500))
             study = replace(study, alike=True)
             if simultaneous:
-                sampling = Sampling(analysis.posterior(regression, point), Xnew)
+                sampling = Sampling(whole_posterior(regression, point), Xnew)
                 halves = _simultaneous.half_widths(sampling, prob, shape, draws, rng)
                 study = replace(study, shared_half=halves[1])
         pieces = [range(i, min(i + size, replicates)) for i in range(0, replicates, size)]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from pmgp.posterior import Posterior, levels
+from pmgp.posterior import Posterior, levels, mixture
 from pmgp.posterior.fit import Fit, Running
 from pmgp.posterior.source import Draws, read_source
 
@@ -81,8 +81,7 @@ class Parts(NamedTuple):
 
     @property
     def variances(self) -> Array:
-        with np.errstate(divide="ignore"):
-            return self.scales**2 * np.where(self.df > 2, 1 / (1 - 2 / self.df), np.inf)
+        return self.scales**2 * mixture.standard_variance(self.df)
 
 
 class Mixtures:

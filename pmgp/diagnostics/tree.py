@@ -12,6 +12,7 @@ from pmgp.diagnostics import _access
 from pmgp.diagnostics._report import input_names
 from pmgp.diagnostics.held_out import observed_terms, predictive_parts
 from pmgp.posterior import Posterior
+from pmgp.posterior.summaries import generator
 
 
 def to_arviz(
@@ -61,8 +62,7 @@ def to_arviz(
         _check_free(idata, group, name, "var_name")
     if Xnew is not None:
         _check_free(idata, "predictions", prediction_name, "prediction_name")
-    legacy = isinstance(random_seed, np.random.RandomState)
-    rng = np.random.default_rng(random_seed.randint(2**31) if legacy else random_seed)
+    rng = generator(random_seed)
     running: dict[str, Any] = {"progressbar": progressbar, "executor": executor}
     held = observed_terms(post.leave_one_out(**running).assign(y=y))
     observed = _observed(idata, name, held["y"], y.shape if complete else held["y"].shape)

@@ -51,6 +51,10 @@ def _fitted(regression: Regression, source: Any, also: tuple[Any, ...] = ()) -> 
     return fit
 
 
+def whole_posterior(regression: Regression, source: Any) -> Posterior:
+    return Posterior(_fitted(regression, source), summands.whole(regression))
+
+
 class ConjugateGP(pm.gp.Marginal):
     """A Gaussian process with Gaussian noise, integrated out by the cheapest exact solver.
 
@@ -345,8 +349,7 @@ class ConjugateGP(pm.gp.Marginal):
         >>> gp.posterior({"sigma": 0.2})
         <Posterior: 3 rows, state_space solver, hyperparameters: fixed>
         """
-        regression = self._own()
-        return Posterior(_fitted(regression, source), summands.whole(regression))
+        return whole_posterior(self._own(), source)
 
     def condition(
         self,
@@ -371,7 +374,7 @@ class ConjugateGP(pm.gp.Marginal):
         regression = data.build(
             self, Arguments(X, y, sigma, jitter, time_unit or self.time_unit, scale_prior)
         )
-        return Posterior(_fitted(regression, None), summands.whole(regression))
+        return whole_posterior(regression, None)
 
     def explain(self, X: Any = None) -> str:
         """Say which solver runs, what it costs, and why each faster one declined.

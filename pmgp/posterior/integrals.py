@@ -16,7 +16,7 @@ from pmgp.posterior.fit import Fit, Running
 from pmgp.posterior.integrals_source import AtDraw, Graphs
 from pmgp.posterior.new_points import Moments, NewPoints
 from pmgp.posterior.quantity import Quantity
-from pmgp.posterior.summaries import Query
+from pmgp.posterior.summaries import Query, generator
 from pmgp.solvers import Conditioned
 from pmgp.solvers.integrals import Spans, condition, prior_covariances
 from pmgp.solvers.seam import BLOCK_ENTRIES, require_memory
@@ -132,14 +132,10 @@ class IntegralQuery(Query):
             f"Drawing {len(self.X):,} integrals jointly",
             "Pass fewer intervals.",
         )
-        length = len(fit.draws.draws)
-        counts = np.bincount(np.arange(per_chain) * length // per_chain, minlength=length)
-        legacy = isinstance(seed, np.random.RandomState)
-        root = int(np.random.default_rng(seed.randint(2**31) if legacy else seed).integers(2**63))
-        every = enumerate(np.tile(counts, len(fit.draws.chains)).tolist())
-        tasks = [(draw, count, (root, draw)) for draw, count in every if count]
+        counts, root = fit.draws.spread(per_chain), int(generator(seed).integers(2**63))
+        tasks = [(draw, count, (root, draw)) for draw, count in enumerate(counts) if count]
         sampler = _Sampler(self._block(Graphs(fit, self.quantities[0]), slice(None)))
-        return fit.map(sampler, tasks, self.running, size * (fit.n + fit.k * counts.max()))
+        return fit.map(sampler, tasks, self.running, size * (fit.n + fit.k * max(counts)))
 
 
 def _column(fit: Fit, dim: int | str | None) -> int:

@@ -33,10 +33,8 @@ class Graphs:
         slots = {leaf.slot for leaf in leaves_of(self.terms)}
         self.mapped = sorted(slot for slot in slots if slot and roles[slot] is Role.ROWS)
         self.drawn = dict(fit.draws.drawn)
-        for grouping in fit.structure.groupings:
-            for by_label in grouping.values.values():
-                spare = (quantity.new_groups or {}).get(by_label.spare, np.ones((1, 1)))
-                self.drawn[by_label.spare] = np.broadcast_to(spare, (fit.draws.count, 1))
+        for variable, values in quantity.spares(fit.structure).items():
+            self.drawn[variable] = np.broadcast_to(values, (fit.draws.count, 1))
         self._functions: dict[str | int, Any] = {}
         self._lock = threading.Lock()
 

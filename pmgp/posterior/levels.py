@@ -40,10 +40,14 @@ def position(fit: Fit, name: str, column: int | str) -> int:
     )
 
 
-def group_column(fit: Fit, column: int | str | None) -> int:
-    columns = group_columns(fit)
-    if not columns:
+def require_groups(fit: Fit) -> None:
+    if not group_columns(fit):
         raise ValueError("The model has no groups. Add a pmgp.cov.ByGroup term to cov_func.")
+
+
+def group_column(fit: Fit, column: int | str | None) -> int:
+    require_groups(fit)
+    columns = group_columns(fit)
     if column is None and len(columns) == 1:
         return columns[0]
     if column is None or position(fit, "column", column) not in columns:

@@ -15,6 +15,12 @@ def standard_cdf(z: Array, df: Array) -> Array:
     return special.ndtr(z) if np.isinf(df).all() else special.stdtr(df, z)
 
 
+def standard_variance(df: Array) -> Array:
+    """Return a part's variance over its squared scale."""
+    with np.errstate(divide="ignore"):
+        return np.where(df <= 2, np.inf, 1 / (1 - 2 / df))
+
+
 def part_cdfs(at: Array, means: Array, scales: Array, df: Array) -> Array:
     """Return each part's distribution function. A part with no spread is a step."""
     with np.errstate(divide="ignore", invalid="ignore"):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pmgp.posterior.fit import Fit
+from pmgp.posterior.mixture import standard_variance
 from pmgp.posterior.quantity import Quantity, slopes_at, white_at
 from pmgp.posterior.regression import mean_at
 from pmgp.solvers import Conditioned, Points, Target
@@ -24,8 +25,7 @@ class Moments(NamedTuple):
 
     @property
     def covariance(self) -> Array:
-        inflation = np.where(self.df > 2, 1 / (1 - 2 / self.df), np.inf)
-        return (self.spread.T * inflation).T
+        return (self.spread.T * standard_variance(self.df)).T
 
 
 class NewNoise:
@@ -86,13 +86,11 @@ class NewPoints:
             fixed[graphs.pop("at")] = X
         else:
             graphs |= {("mean", i): mean_at(each.means, X) for i, each in enumerate(quantities)}
-        for grouping in structure.groupings:
-            for by_label in grouping.values.values():
-                # A term that is not predicted may see an unseen group; any value will do there.
-                spare = (self.shared.new_groups or {}).get(by_label.spare, np.ones((1, 1)))
-                drawn[by_label.spare] = np.broadcast_to(spare, (fit.draws.count, 1))
-                if len(spare) == 1:
-                    fixed[by_label.spare] = drawn.pop(by_label.spare)[0]
+        for variable, values in self.shared.spares(structure).items():
+            if len(values) == 1:
+                fixed[variable] = values[0]
+            else:
+                drawn[variable] = values
         self.keys, self.values = list(graphs), Evaluator(list(graphs.values()), fixed, drawn)
 
     def at(self, draw: int) -> tuple[Points, list[Array], dict[int, Array]]:

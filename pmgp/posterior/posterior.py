@@ -183,10 +183,7 @@ class Posterior:
         (-0.48, 0.96)
         """
         results.check_prob(prob)
-        if shape not in widening.SHAPES[: None if simultaneous else 1]:
-            raise ValueError(
-                f'shape is {shape!r}. Pass "pointwise", or "constant" with simultaneous=True.'
-            )
+        widening.check_shape(shape, simultaneous)
         fit, draws = self._fit, results.check_count("draws", draws)
         query, inputs = self._query(Xnew, Running(progressbar, executor), noise, sigma_new)
         mean, lower, upper = query.band(prob)
@@ -496,7 +493,7 @@ class Posterior:
         >>> hierarchy.new_group().predict([0.5]).sizes["point"]
         1
         """
-        levels.group_column(self._fit, next(iter(levels.group_columns(self._fit)), None))
+        levels.require_groups(self._fit)
         given = {"amplitude": amplitude, "ls": ls}
         spares = levels.spare_values(self._fit, {k: v for k, v in given.items() if v is not None})
         return self._about(replace(self._quantity, new_groups=spares))

@@ -43,6 +43,12 @@ class Quantity:
     def selection(self, structure: Structure) -> frozenset[int]:
         return frozenset(term.index for term in self.terms(structure))
 
+    def spares(self, structure: Structure) -> dict[Variable, Array]:
+        """Return an unseen group's hyperparameters. A term that is not predicted gets ones."""
+        given = self.new_groups or {}
+        by_label = (each for grouping in structure.groupings for each in grouping.values.values())
+        return {each.spare: given.get(each.spare, np.ones((1, 1))) for each in by_label}
+
     def stack(self, X: Array) -> Array:
         """Return one copy of X for each setting."""
         copies = np.tile(X, (len(self.settings), 1, 1))

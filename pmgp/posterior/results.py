@@ -9,6 +9,7 @@ import numpy as np
 import xarray as xr
 
 from pmgp.posterior.fit import Fit
+from pmgp.posterior.mixture import standard_variance
 
 Array = np.ndarray
 
@@ -73,8 +74,8 @@ def by_draw(
     if np.isnan(df).all() or np.isinf(df[~np.isnan(df)]).all():
         return dataset(fit, coordinates, mean=means, sd=scales)
     df = np.broadcast_to(df, means.shape).copy()
-    with np.errstate(divide="ignore", invalid="ignore"):
-        sd = scales * np.sqrt(np.where(df <= 2, np.inf, df / (df - 2)))
+    with np.errstate(invalid="ignore"):
+        sd = scales * np.sqrt(standard_variance(df))
     return dataset(fit, coordinates, mean=means, sd=sd, scale=scales, df=df)
 
 

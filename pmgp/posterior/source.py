@@ -33,6 +33,12 @@ class Draws:
     def count(self) -> int:
         return len(self.chains) * len(self.draws)
 
+    def spread(self, per_chain: int) -> list[int]:
+        """Return how many curves each draw makes, to spread `per_chain` evenly over a chain."""
+        length = len(self.draws)
+        counts = np.bincount(np.arange(per_chain) * length // per_chain, minlength=length)
+        return np.tile(counts, len(self.chains)).tolist()
+
 
 def is_trace(source: Any) -> bool:
     if isinstance(source, xr.Dataset):

@@ -64,7 +64,7 @@ def _find_means(
 
 
 def grouped_summands(fit: Fit) -> frozenset[int]:
-    levels.group_column(fit, next(iter(levels.group_columns(fit)), None))
+    levels.require_groups(fit)
     everything: tuple[Any, ...] = (*fit.structure.form.terms, *fit.structure.whites)
     kinds: dict[int, set[bool]] = {}
     for each in everything:

@@ -23,6 +23,12 @@ _HELD_ENTRIES = 2**23
 _CONTRAST_BLOCK = 128
 
 
+def generator(seed: Any) -> np.random.Generator:
+    """Return a generator for any `random_seed` that PyMC takes."""
+    legacy = isinstance(seed, np.random.RandomState)
+    return np.random.default_rng(seed.randint(2**31) if legacy else seed)
+
+
 @dataclass(frozen=True)
 class Query:
     """Quantities at new inputs. All but `draws` are about the first quantity alone."""
@@ -107,17 +113,15 @@ class Query:
         They are spread evenly over the hyperparameter draws, and any executor gives the same ones.
         """
         fit, points = self.fit, NewPoints(self.fit, self.quantities, self.X, True, self.noise)
-        length, entries = len(fit.draws.draws), len(self.quantities) * fit.k * points.size
-        counts = np.bincount(np.arange(per_chain) * length // per_chain, minlength=length)
+        entries = len(self.quantities) * fit.k * points.size
         most = max(BLOCK_ENTRIES // (fit.k * fit.n + entries), 1)
         sizes = [
             (draw, min(most, count - done))
-            for draw, count in enumerate(np.tile(counts, len(fit.draws.chains)).tolist())
+            for draw, count in enumerate(fit.draws.spread(per_chain))
             for done in range(0, count, most)
         ]
-        legacy = isinstance(seed, np.random.RandomState)
-        root = np.random.default_rng(seed.randint(2**31) if legacy else seed).integers(2**63)
-        tasks = [(*size, (int(root), number)) for number, size in enumerate(sizes)]
+        root = int(generator(seed).integers(2**63))
+        tasks = [(*size, (root, number)) for number, size in enumerate(sizes)]
         return fit.map(points.draws, tasks, self.running, entries * sizes[0][1])
 
     def all_draws(self, per_chain: int, seed: Any) -> Array:

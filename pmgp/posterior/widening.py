@@ -12,7 +12,7 @@ from pmgp.posterior.summaries import Query
 
 Array = np.ndarray
 
-SHAPES = ("pointwise", "constant")
+_SHAPES = ("pointwise", "constant")
 # A point this much narrower than the widest may be known exactly, with draws that are rounding.
 _NARROW = 1e-4
 _PILOT_DRAWS = 1000
@@ -23,6 +23,18 @@ class Widened(NamedTuple):
     upper: Array
     critical: Array  # (k,) the factor on the pointwise half-widths, or the constant half-width
     error: Array  # (k,) its Monte Carlo standard error
+
+
+def check_shape(shape: str, simultaneous: bool) -> None:
+    if shape not in _SHAPES[: None if simultaneous else 1]:
+        raise ValueError(
+            f'shape is {shape!r}. Pass "pointwise", or "constant" with simultaneous=True.'
+        )
+
+
+def check_draws(draws: int, prob: float) -> None:
+    if draws < (least := int(np.ceil(10 / min(prob, 1 - prob)))):
+        raise ValueError(f"draws={draws} is too few for a {prob} quantile. Pass at least {least}.")
 
 
 def _uncertain(query: Query, lower: Array, upper: Array, prob: float, seed: Any) -> Array:
@@ -45,11 +57,7 @@ def widen(
     query: Query, band: tuple[Array, Array, Array], prob: float, shape: str, draws: int, seed: Any
 ) -> Widened:
     """Scale the band's half-widths by the least factor that holds `prob` of the joint draws."""
-    if draws * min(prob, 1 - prob) < 10:
-        raise ValueError(
-            f"draws={draws} is too few to find a {prob} quantile. Pass at least "
-            f"{int(np.ceil(10 / min(prob, 1 - prob)))}."
-        )
+    check_draws(draws, prob)
     mean, lower, upper = band
     # A very skewed mixture can have its mean outside a narrow band.
     centre = np.where((lower < mean) & (mean < upper), mean, (lower + upper) / 2)
