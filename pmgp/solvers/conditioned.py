@@ -41,14 +41,18 @@ class Part:
         self.jitter, self.added = 0.0, 0.0
         self._solver: Solver | None = None
 
+    def _new_solver(self) -> Solver:
+        points, noise = self.batch.points, self.batch.noise
+        # Jitter changes the noise, and that may change the choice.
+        plan = self.problem.choice(points, noise).plan if self.jitter else self.plan
+        return plan.solver(points, noise)
+
     def run[T](self, work: Callable[[Solver], T]) -> T:
         ladder = jitter_ladder(self.plan.floor)
         while True:
             try:
                 with self.plan.threads():
-                    if self._solver is None:
-                        points, noise = self.batch.points, self.batch.noise
-                        self._solver = self.problem.choice(points, noise).plan.solver(points, noise)
+                    self._solver = self._solver or self._new_solver()
                     return work(self._solver)
             except NotPositiveDefiniteError:
                 self.jitter, self._solver = next(ladder), None

@@ -42,7 +42,6 @@ class LeastSquares:
         self.delicate = failed or np.any(np.diag(self.T) ** 2 < _SAFE_PIVOT * np.diag(gram))
         if self.delicate:
             self.Q, self.T = np.linalg.qr(np.vstack([W, math.sqrt(ridge) * np.eye(W.shape[1])]))
-        self.inverse = _triangle(self.T, np.eye(len(gram)))
         self.log_determinant = 2 * float(np.log(np.abs(np.diag(self.T))).sum())
 
     def project(self, b: Array) -> Array:
@@ -174,7 +173,7 @@ class LowRank(LatentSolver):
         self.Z = self._features(self.loadings, self.own)
         self.white, inner_determinant = self.inner.whiten(self.Z)
         self.regression = LeastSquares(self.white, ridge=1.0)
-        self.V = self.regression.inverse
+        self.V = self.regression.solution(np.eye(plan.count))
         self.log_determinant = inner_determinant + self.regression.log_determinant
 
     def _loadings(self, points: Points) -> list[Loadings]:
