@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import re
+import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -47,3 +51,28 @@ class NotPositiveDefiniteError(InvalidKernelError):
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the line of the user's code that called pmgp."""
     warnings.warn(message, category, skip_file_prefixes=(str(Path(__file__).parent),))
+
+
+# The first message of each kind, latest last. Repeating it lets Python show it only once.
+_FAILURES: dict[str, str] = {}
+
+
+@contextmanager
+def shown_if_swallowed() -> Iterator[None]:
+    """Warn of an exception on a sampler's thread, where nutpie would drop its message."""
+    try:
+        yield
+    except Exception as error:
+        if threading.current_thread() is not threading.main_thread():
+            message = f"{type(error).__name__}: {error}"
+            kind = re.sub(r"[\d.,e+-]+", "", message)
+            _FAILURES[kind] = message = _FAILURES.pop(kind, message)
+            warnings.warn(f"The log density raised {message}", RuntimeWarning, stacklevel=1)
+        raise
+
+
+def failure_in_sampling() -> str:
+    """Say what the log density last raised on a sampler's thread, or how to find out."""
+    if messages := list(_FAILURES.values()):
+        return f"Remove the cause and sample again. The last was {messages[-1]}"
+    return 'Sample again with nuts_sampler="pymc", which stops and shows the exception.'

@@ -13,9 +13,10 @@ LAYERS = [
     {"gp"},
     {"posterior"},
     {"solvers"},
-    {"structure", "ops"},
+    {"structure"},
     {"cov"},
-    {"inputs", "errors"},
+    {"data", "ops"},
+    {"errors"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

@@ -14,6 +14,23 @@ from pytensor.tensor import TensorVariable
 from scipy.sparse import issparse
 
 from pmgp.cov._graphs import fixed_value, interpret
+from pmgp.errors import shown_if_swallowed
+
+OTHER_ROWS = (
+    "{name} gives a row another value when the other rows change, so a prediction would depend "
+    "on the other new points. Work out any mean, range or knots from the data beforehand, and "
+    "use those numbers in it."
+)
+
+
+def rows_agree(whole: np.ndarray, places: Any, part: np.ndarray | None) -> bool:
+    """Whether a function gave these rows alone what it gave them among the others."""
+    if part is None or part.shape != whole[places].shape:
+        return False
+    finite = np.where(np.isfinite(whole), whole, 0.0)
+    # Single precision may round a row otherwise in another batch.
+    allowed = 1e-5 * np.ptp(finite, axis=0) + 1e-12 * np.abs(finite).max()
+    return bool(np.isclose(part, whole[places], 0, allowed, equal_nan=True).all())
 
 
 class FeatureMap:
@@ -25,10 +42,12 @@ class FeatureMap:
         self.name, self.function, self.width = name, function, width
         self.traceable = True
         # Two sizes, so that a transposed result cannot pass as a square one.
-        for rows in (3, 4):
-            self._try_out(np.repeat(np.arange(rows, dtype=float)[:, None], n_dims, axis=1))
+        X = np.repeat(np.array([0.0, 1, 2, 3])[:, None], n_dims, axis=1)
+        part, whole = self._try_out(X[:3]), self._try_out(X)
+        if part is not None and whole is not None and not rows_agree(whole, slice(3), part):
+            raise ValueError(OTHER_ROWS.format(name=name))
 
-    def _try_out(self, X: np.ndarray) -> None:
+    def _try_out(self, X: np.ndarray) -> np.ndarray | None:
         symbol = pt.tensor(dtype="float64", shape=(None, X.shape[1]))
         traced = direct = failure = None
         # Any exception is possible here: the code is the user's, and the rows are made up.
@@ -58,6 +77,7 @@ class FeatureMap:
                 "unknown. If it only fails outside the data's range, pass one variance or one "
                 "name for each feature."
             ) from failure
+        return result
 
     def _call_numpy(self, X: np.ndarray) -> np.ndarray:
         result = self.function(X.copy())
@@ -91,7 +111,7 @@ class FeatureMap:
         if self.traceable:
             return pt.specify_shape(pt.cast(self.function(X), "float64"), (X.shape[0], self.width))
         fixed = fixed_value(X)
-        return _NumpyFeatures(self)(X) if fixed is None else pt.constant(self.on_array(fixed))
+        return NumpyFeatures(self)(X) if fixed is None else pt.constant(self.on_array(fixed))
 
 
 def _same_values(direct: np.ndarray, traced: np.ndarray | None) -> bool:
@@ -102,7 +122,7 @@ def _same_values(direct: np.ndarray, traced: np.ndarray | None) -> bool:
     )
 
 
-class _NumpyFeatures(Op):
+class NumpyFeatures(Op):
     """Call a feature map that PyTensor cannot trace."""
 
     def __init__(self, feature_map: FeatureMap) -> None:
@@ -113,7 +133,8 @@ class _NumpyFeatures(Op):
         return Apply(self, [X], [pt.tensor(dtype="float64", shape=shape)])
 
     def perform(self, node: Apply, inputs: Sequence[np.ndarray], outputs: list) -> None:
-        outputs[0][0] = self.feature_map.on_array(inputs[0])
+        with shown_if_swallowed():
+            outputs[0][0] = self.feature_map.on_array(inputs[0])
 
     def pullback(self, inputs: Sequence, outputs: Sequence, cotangents: Sequence) -> list[Any]:
         reason = (

@@ -1,30 +1,37 @@
 """Evaluate small PyTensor graphs without waiting for a compiler."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pytensor
+import pytensor.tensor as pt
 from pymc.pytensorf import resolve_shapes
 from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.replace import clone_replace
-from pytensor.graph.traversal import ancestors, graph_inputs
+from pytensor.graph.traversal import ancestors, graph_inputs, toposort
 from pytensor.graph.utils import MissingInputError
+from pytensor.scalar.basic import Pow
 from pytensor.tensor.random.type import RandomType
 
 type Point = Mapping[str, Any] | None
 
+# An Op keeps the storage of its inner function, and may stand in many graphs.
+_INTERPRETING = threading.RLock()
+
 
 def interpret(inputs: Sequence[Variable], outputs: Any) -> Callable[..., Any]:
     """Turn a graph into a function that runs on NumPy."""
-    function = pytensor.function(
-        list(inputs), outputs, mode=Mode("py", None), on_unused_input="ignore"
-    )
+    with _INTERPRETING:
+        function = pytensor.function(
+            list(inputs), outputs, mode=Mode("py", None), on_unused_input="ignore"
+        )
 
     def quiet(*values: Any) -> Any:
         # A switch computes both of its branches; callers inspect the result for NaN.
-        with np.errstate(all="ignore"):
+        with _INTERPRETING, np.errstate(all="ignore"):
             return function(*values)
 
     return quiet
@@ -37,6 +44,27 @@ def fixed_value(tensor: Variable) -> np.ndarray | None:
     if all(isinstance(leaf, Constant) for leaf in graph_inputs([tensor])):
         return np.asarray(interpret([], tensor)())
     return None
+
+
+def with_safe_powers(graph: Variable) -> Variable:
+    """Return the same values, written so that x⁰ has a slope at x = 0 and not 0 · ∞."""
+    powers = [
+        each
+        for each in ancestors([graph])
+        if each.owner and isinstance(getattr(each.owner.op, "scalar_op", None), Pow)
+    ]
+    made: dict[Variable, Variable] = {}
+    for node in toposort([graph]) if powers else ():
+        inputs = [made.get(each, each) for each in node.inputs]
+        if node.outputs[0] in powers:
+            base, is_zero = inputs[0], pt.eq(inputs[1], 0)
+            outputs = [pt.switch(is_zero, 1, base) ** inputs[1]]
+        elif inputs != node.inputs:
+            outputs = node.clone_with_new_inputs(inputs, strict=False).outputs
+        else:
+            continue
+        made.update(zip(node.outputs, outputs, strict=True))
+    return made.get(graph, graph)
 
 
 def known_shape(tensor: Variable) -> tuple[int, ...] | None:

@@ -8,7 +8,7 @@ import numpy as np
 from pytensor.link.jax.dispatch import jax_funcify
 
 from pmgp.cov._factor import HeldConstant
-from pmgp.cov._feature_map import _NumpyFeatures
+from pmgp.cov._feature_map import NumpyFeatures
 from pmgp.cov.matern import MaternOp, matern_with_slopes
 
 
@@ -42,8 +42,8 @@ def _jax_held_constant(op: HeldConstant, **kwargs: Any) -> Callable:
     return jax.lax.stop_gradient
 
 
-@jax_funcify.register(_NumpyFeatures)
-def _jax_features(op: _NumpyFeatures, **kwargs: Any) -> Callable:
+@jax_funcify.register(NumpyFeatures)
+def _jax_features(op: NumpyFeatures, **kwargs: Any) -> Callable:
     def on_host(X: Any) -> np.ndarray:
         return op.feature_map.on_array(np.asarray(X))
 

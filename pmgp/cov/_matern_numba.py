@@ -14,6 +14,8 @@ import math
 import numpy as np
 from numba import njit
 
+from pmgp.ops.cache import cached
+
 _NEGLIGIBLE = 1e-18
 _UNDERFLOW = -5000.0  # far enough below log(5e-324) that no table cell straddles both
 _TABLE_FROM = 256  # fewer distances than this do not repay the table
@@ -22,7 +24,7 @@ _ORDER = 13
 _NODES = np.cos(np.pi * (np.arange(_ORDER) + 0.5) / _ORDER)
 
 
-@njit(cache=True, error_model="numpy")
+@njit(error_model="numpy")
 def _log_normaliser(nu: float) -> tuple[float, float]:
     """Give ν log ν − ν − log Γ(ν) and its derivative, by Stirling's series where they cancel."""
     shifted, harmonic = nu, 0.0
@@ -38,7 +40,7 @@ def _log_normaliser(nu: float) -> tuple[float, float]:
     return 0.5 * math.log(nu / (2 * math.pi)) - remainder, slope
 
 
-@njit(cache=True, error_model="numpy")
+@njit(error_model="numpy")
 def _quadrature(nu: float, log_q: float) -> tuple[float, float, float]:
     """Give log k and its derivatives in log q and in ν."""
     # The integrand peaks where eᵗ = 1 + excess.
@@ -68,7 +70,7 @@ def _quadrature(nu: float, log_q: float) -> tuple[float, float, float]:
     return log_value, -total_pull / total, constant_slope + total_shape / total
 
 
-@njit(cache=True, error_model="numpy")
+@njit(error_model="numpy")
 def _fill_cell(nu: float, left: float, cell: np.ndarray) -> None:
     """Store the Newton form of the interpolant at Chebyshev nodes on [left, left + 1]."""
     for i in range(_ORDER):
@@ -79,7 +81,7 @@ def _fill_cell(nu: float, left: float, cell: np.ndarray) -> None:
                 cell[i, j] = (cell[i, j] - cell[i - 1, j]) / (_NODES[i] - _NODES[i - level])
 
 
-@njit(cache=True, error_model="numpy", fastmath={"contract"})
+@njit(error_model="numpy", fastmath={"contract"})
 def correlation_and_slopes(
     nus: np.ndarray, square_distances: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -119,3 +121,6 @@ def correlation_and_slopes(
             k = math.exp(min(log_value, 0.0))
             value[i], by_nu[i], by_distance[i] = k, k * nu_slope, k * elasticity / r2
     return value, by_nu, by_distance
+
+
+cached(correlation_and_slopes, correlation_and_slopes.py_func)

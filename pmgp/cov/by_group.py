@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pytensor.tensor as pt
 from pymc.gp import cov as stock
 from pytensor.tensor import TensorVariable
 
 from pmgp.cov._arguments import as_tensor, nan_unless, parameter
+from pmgp.data.labels import covers, label_index, places_of, row_labels, some_of
+from pmgp.data.tables import is_counted, kind_of
 
 
 class ByGroup(stock.BaseCovariance):
@@ -28,7 +31,7 @@ class ByGroup(stock.BaseCovariance):
         The column of `X` that holds the groups.
     amplitude, ls
         One value for each group, fixed or random. They multiply the sd and the lengthscales
-        (periods too) of `cov_func`.
+        (periods too) of `cov_func`. A dict, a Series or a DataArray is matched by its labels.
     labels
         The groups in the order of `amplitude` and `ls`. By default: the coordinates of those
         vectors' dimension, a categorical column's categories, or the sorted labels.
@@ -49,6 +52,8 @@ class ByGroup(stock.BaseCovariance):
     amplitude: Any
     ls: Any
     labels: list[Any] | None
+    indexes: dict[str, list[Any]]  # the labels that `amplitude` or `ls` came with
+    coordinates: dict[str, list[Any]]  # those of their dimensions, once a GP has looked
 
     def __new__(cls, cov_func: Any = None, *_: Any, input_dim: int | None = None, **__: Any) -> Any:
         # PyMC asks every `Covariance` in a sum for the same input_dim, so only a kernel that
@@ -77,23 +82,59 @@ class ByGroup(stock.BaseCovariance):
                 f"the group column, and count that column in the kernel's input_dim ({width})."
             )
         self.cov_func, self.group_dim = cov_func, int(group_dim)
-        self.amplitude = _by_group("amplitude", amplitude, or_equal=True)
-        self.ls = _by_group("ls", ls, or_equal=False)
         self.labels = None if labels is None else list(labels)
         if self.labels is not None and len(set(self.labels)) < len(self.labels):
             raise ValueError("labels names a group twice. Pass each label once.")
+        self.indexes, self.coordinates = {}, {}
+        self.amplitude = _by_group("amplitude", self._values("amplitude", amplitude), or_equal=True)
+        self.ls = _by_group("ls", self._values("ls", ls), or_equal=False)
         if width is not None:
             self.input_dim = width
             self.active_dims = np.union1d(getattr(cov_func, "active_dims", group_dim), group_dim)
+
+    def _values(self, name: str, values: Any) -> Any:
+        """Return values by group without their labels, in the order of `labels` if there is one."""
+        by_key = isinstance(values, Mapping)
+        values = pd.Series(values) if by_key else values
+        index = row_labels(values)
+        if index is None or (is_counted(index) and not by_key and self.labels is None):
+            return values
+        wanted = index if self.labels is None else label_index(self.labels)
+        if covers(index, wanted):
+            self.indexes[name] = wanted.tolist()
+            return list(np.asarray(values)[places_of(wanted, index)])
+        if is_counted(index):
+            return values
+        raise ValueError(f"{name} has values for {some_of(index)}. Give each group exactly one.")
+
+    def labels_of(self, name: str) -> list[Any] | None:
+        """Return the groups in the order of "amplitude" or "ls", if that has labels of its own.
+
+        Examples
+        --------
+        >>> ByGroup(pm.gp.cov.Constant(1.0), 0, ls={"b": 2.0, "a": 1.0}).labels_of("ls")
+        ['b', 'a']
+        """
+        return self.indexes.get(name) or self.coordinates.get(name)
+
+    def _of_rows(self, name: str, groups: TensorVariable) -> TensorVariable:
+        labels = self.labels or self.indexes.get(name)
+        numbered = labels is not None and kind_of(label_index(labels)) == "numbers"
+        return value_of_group(getattr(self, name), positions(groups, labels if numbered else None))
+
+    def _with(self, cov_func: Any, input_dim: int | None = None) -> ByGroup:
+        other = ByGroup(cov_func, self.group_dim, labels=self.labels, input_dim=input_dim)
+        other.amplitude, other.ls, other.indexes = self.amplitude, self.ls, self.indexes
+        return other
 
     def _within(self, X: TensorVariable) -> tuple[Any, Any]:
         """Return the inputs that `cov_func` sees, and each row's amplitude."""
         groups = X[:, self.group_dim]
         amplitude = pt.ones_like(groups)
         if self.amplitude is not None:
-            amplitude = value_of_group(self.amplitude, groups)
+            amplitude = self._of_rows("amplitude", groups)
         if self.ls is not None:
-            stretch = value_of_group(self.ls, groups)[:, None]
+            stretch = self._of_rows("ls", groups)[:, None]
             X = (X / stretch)[:, self.group_dim].set(groups)
         return X, amplitude
 
@@ -115,14 +156,7 @@ class ByGroup(stock.BaseCovariance):
         """Return this kernel with an input_dim, unless it or `other` has one."""
         if isinstance(self, stock.Covariance) or isinstance(other, stock.Covariance):
             return self
-        return ByGroup(
-            self.cov_func,
-            self.group_dim,
-            amplitude=self.amplitude,
-            ls=self.ls,
-            labels=self.labels,
-            input_dim=1 + max(self.group_dim, getattr(other, "group_dim", 0)),
-        )
+        return self._with(self.cov_func, 1 + max(self.group_dim, getattr(other, "group_dim", 0)))
 
     def __add__(self, other: Any) -> Any:
         return stock.BaseCovariance.__add__(self._sized_for(other), other)
@@ -131,13 +165,22 @@ class ByGroup(stock.BaseCovariance):
         inner = self.cov_func
         scalar = not isinstance(other, stock.BaseCovariance) and getattr(other, "ndim", 0) == 0
         if scalar and type(self) is ByGroup and type(inner) is stock.Constant:
-            scaled = stock.Constant(inner.c * other)
-            return ByGroup(scaled, self.group_dim, amplitude=self.amplitude, labels=self.labels)
+            return self._with(stock.Constant(inner.c * other))
         return stock.BaseCovariance.__mul__(self._sized_for(other), other)
 
 
 class SizedByGroup(ByGroup, stock.Covariance):
     """What `ByGroup` returns when the number of columns is known."""
+
+
+def positions(groups: TensorVariable, keys: Sequence[float] | None) -> TensorVariable:
+    """Return each group's place among `keys`, or their number if it is not one of them."""
+    if keys is None:
+        return groups
+    order = np.argsort(keys)
+    ordered = pt.constant(np.asarray(keys, float)[order])
+    nearest = pt.minimum(pt.searchsorted(ordered, groups), len(order) - 1)
+    return pt.switch(pt.eq(ordered[nearest], groups), pt.constant(order)[nearest], len(order))
 
 
 def value_of_group(values: TensorVariable, groups: TensorVariable) -> TensorVariable:

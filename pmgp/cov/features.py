@@ -103,7 +103,7 @@ class Features(FiniteFeatures):
     [[10.0]]
     """
 
-    _phi_name = "phi"
+    phi_name = "phi"
 
     def __init__(
         self,
@@ -132,9 +132,7 @@ class Features(FiniteFeatures):
                 raise ValueError(f"names is {names!r}. Pass one distinct name for each weight.")
             width = len(self.names)
         self.phi = phi
-        self._map = FeatureMap(
-            self._phi_name, _identity if phi is None else phi, self.n_dims, width
-        )
+        self._map = FeatureMap(self.phi_name, _identity if phi is None else phi, self.n_dims, width)
 
     def basis(self, X: Any) -> TensorVariable:
         return self._map(active_columns(self, X))
@@ -197,7 +195,7 @@ class Mercer(Features):
     array([[0.25]])
     """
 
-    _phi_name = "basis"
+    phi_name = "basis"
 
     def __init__(
         self,

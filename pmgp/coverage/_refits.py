@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ from pytensor.graph.traversal import ancestors
 from scipy import optimize
 
 from pmgp.coverage._setting import Analysis
-from pmgp.gp import ConjugateGP
+from pmgp.gp.binding import symbolic_inputs
+from pmgp.gp.conjugate import add_likelihood
 from pmgp.posterior.regression import Regression
 from pmgp.structure.graphs import Evaluator, unknowns
 
@@ -32,7 +34,9 @@ def priors(analysis: Analysis, regression: Regression) -> list[Any]:
     """Return the model's variables that a refit needs, or raise if it cannot be repeated."""
     model: Any = analysis.model
     own = analysis.gp._regression
-    if others := [rv.name for rv in model.observed_RVs if own is None or rv.name != own.name]:
+    if others := [
+        rv.name for rv in model.observed_RVs if own is None or rv.name != own.likelihood.name
+    ]:
         raise ValueError(
             f"model also observes {others}, which the study cannot simulate. Pass a model with "
             "only the GP and its priors."
@@ -46,7 +50,6 @@ def priors(analysis: Analysis, regression: Regression) -> list[Any]:
 def _with_changeable_data(analysis: Analysis, first: Regression) -> pm.Model:
     """Return a model of the priors and the GP alone. It takes over the variables of the user's."""
     model: Any = analysis.model
-    gp = analysis.gp
     with pm.Model(model=None) as fresh:
         for rv in priors(analysis, first):
             fresh.register_rv(
@@ -58,12 +61,11 @@ def _with_changeable_data(analysis: Analysis, first: Regression) -> pm.Model:
             )
         for potential in model.potentials:
             pm.Potential(potential.name, potential)
-        copy = ConjugateGP(mean_func=gp.mean_func, cov_func=gp.cov_func, solver=gp.solver)
-        X, y = pm.Data(_X, first.X), pm.Data(_Y, Evaluator([first.y])()[0])
-        scale_prior = None if gp._arguments is None else gp._arguments.scale_prior
-        copy.marginal_likelihood(
-            "coverage_study", X, y, analysis.sigma, first.jitter or None, scale_prior=scale_prior
-        )
+        # The inputs are already encoded, so the groups keep the order that they were bound in.
+        X = symbolic_inputs("X", pm.Data(_X, np.array(first.X)))
+        y = pm.Data(_Y, Evaluator([first.y])()[0])
+        changeable = replace(first, X=X, y=y, coordinates=None, model=fresh)
+        add_likelihood("coverage_study", changeable, bool(first.jitter))
     return fresh
 
 

@@ -14,6 +14,7 @@ from scipy import special
 
 from pmgp.coverage import _refits
 from pmgp.coverage._setting import Analysis, Truth, rounding, true_noise, truth_at
+from pmgp.data.labels import common_rows, row_labels
 from pmgp.gp.conjugate import whole_posterior
 from pmgp.ops.threads import one_blas_thread
 from pmgp.posterior import Posterior
@@ -59,6 +60,7 @@ class Design:
         rng = np.random.default_rng([self.seed, replicate])
         X = self.X(rng) if callable(self.X) else self.X
         values = truth_at(self.truth, X, "X") if callable(self.X) else self._fixed_values
+        common_rows({"X": row_labels(X), "true_sigma": row_labels(self.true_sigma)})
         sd = np.sqrt(true_noise(self.sigma, self.true_sigma, len(values)))
         return Data(X, values + sd * rng.standard_normal(len(values)), int(rng.integers(2**31)))
 

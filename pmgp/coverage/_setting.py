@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +13,12 @@ import xarray as xr
 from pymc.gp.cov import BaseCovariance
 from pytensor.graph.basic import Variable
 
-from pmgp.gp import ConjugateGP, data
-from pmgp.inputs import columns_of, numbers
+from pmgp.data.labels import common_rows, row_labels
+from pmgp.data.tables import numbers, read_table
+from pmgp.gp import ConjugateGP
+from pmgp.gp.binding import Arguments
 from pmgp.posterior.regression import Regression
-from pmgp.structure.graphs import sources, unknowns
+from pmgp.structure.graphs import unknowns
 from pmgp.theory._arguments import vector
 
 Array = np.ndarray
@@ -30,11 +31,12 @@ def truth_at(truth: Truth, X: Any, name: str) -> Array:
         raise TypeError(f"truth is a {type(truth).__name__}. Pass a function of the inputs.")
     if isinstance(X, Variable):
         raise TypeError(f"{name} is a tensor. Pass its values, such as {name}.get_value().")
-    columns, _ = columns_of(name, X)
+    columns = read_table(name, X).columns
     labelled = isinstance(X, pd.DataFrame | pd.Series | pd.Index | xr.DataArray | xr.Dataset)
     given = X.copy(deep=True) if labelled else np.column_stack(columns)
-    called = f"truth({name})"
-    return vector(called, numbers(called, truth(given)), len(columns[0]), f"row of {name}")
+    called, values = f"truth({name})", truth(given)
+    common_rows({name: row_labels(X), called: row_labels(values)})
+    return vector(called, numbers(called, values), len(columns[0]), f"row of {name}")
 
 
 def true_noise(sigma: Any, true_sigma: Any, n: int) -> Array:
@@ -68,25 +70,16 @@ class Analysis:
 
     @classmethod
     def of(cls, gp: ConjugateGP, sigma: Any, model: pm.Model | None = None) -> Analysis:
-        """By default the model is the one with the GP's likelihood, or else the one in context."""
+        """By default the model is the GP's own, or else the one in context."""
         if not isinstance(gp, ConjugateGP):
             raise TypeError(f"gp is a {type(gp).__name__}. Pass a pmgp.ConjugateGP.")
-        if model is None and gp._regression is not None:
-            model = gp._regression.model
+        model = model or gp._model
         return cls(gp, sigma, pm.Model.get_context(error_if_none=False) if model is None else model)
 
     def regression(self, X: Any, y: Array) -> Regression:
         own = self.gp._arguments
-        unit = self.gp.time_unit if own is None else own.time_unit
         jitter, scale_prior = (None, None) if own is None else (own.jitter, own.scale_prior)
-        arguments = data.Arguments(X, y, self.sigma, jitter, unit, scale_prior)
-        # The model's coords give the order of values that go by group.
-        with nullcontext() if self.model is None else self.model:
-            regression = data.build(self.gp, arguments)
-        shared = set(sources(regression.graphs)) - set(unknowns(regression.graphs))
-        return regression.placed(
-            "y", self.model, {each: each.get_value(borrow=True) for each in shared}
-        )
+        return self.gp._bind(Arguments(X, y, self.sigma, jitter, None, scale_prior), self.model)
 
 
 def random_names(regression: Regression) -> list[str]:

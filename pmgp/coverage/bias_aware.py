@@ -10,6 +10,7 @@ from scipy import special
 from scipy.optimize import elementwise
 
 from pmgp.coverage._setting import true_noise
+from pmgp.data.labels import by_rows
 from pmgp.posterior import Posterior, results
 from pmgp.posterior.sampling import Sampling
 from pmgp.theory._arguments import number
@@ -78,6 +79,7 @@ def bias_aware_band(
     results.check_prob(prob)
     sampling = Sampling(post, Xnew)
     fit, (mean, posterior_sd) = sampling.fit, sampling.query.moments()
+    true_sigma = by_rows("true_sigma", true_sigma, fit.regression.rows)
     noise = sampling.model_noise if true_sigma is None else true_noise(None, true_sigma, fit.n)
     bias, sd = largest_bias(sampling, posterior_sd, norm_bound), np.sqrt(sampling.variance(noise))
     half = half_width(bias, sd, prob)

@@ -11,11 +11,12 @@ from scipy import special
 
 from pmgp.coverage import _simultaneous, bias_aware
 from pmgp.coverage._setting import Analysis, Truth, random_names, rounding, true_noise, truth_at
+from pmgp.data.labels import common_rows, row_labels
+from pmgp.data.traces import is_trace
 from pmgp.gp import ConjugateGP
 from pmgp.gp.conjugate import whole_posterior
 from pmgp.posterior import results
 from pmgp.posterior.sampling import Sampling
-from pmgp.posterior.source import is_trace
 
 Array = np.ndarray
 
@@ -89,6 +90,7 @@ def band_coverage(
         truth_at(truth, X, "X"),
         truth_at(truth, Xnew, "Xnew"),
     )
+    common_rows({"X": row_labels(X), "true_sigma": row_labels(true_sigma)})
     regression = analysis.regression(X, values)
     if is_trace(point) or (point is None and random_names(regression)):
         raise ValueError(

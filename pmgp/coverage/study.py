@@ -18,6 +18,8 @@ from scipy import stats
 from pmgp.coverage import _refits, _simultaneous
 from pmgp.coverage._replicates import Design, Outcome, Study, run_pickled
 from pmgp.coverage._setting import Analysis, Truth, random_names, truth_at
+from pmgp.data.times import as_coordinates
+from pmgp.data.traces import is_trace
 from pmgp.errors import warn
 from pmgp.gp import ConjugateGP
 from pmgp.gp.conjugate import whole_posterior
@@ -25,8 +27,8 @@ from pmgp.ops.threads import one_blas_thread
 from pmgp.posterior import results
 from pmgp.posterior.regression import Regression
 from pmgp.posterior.sampling import Sampling
-from pmgp.posterior.source import is_trace
-from pmgp.solvers.seam import BLOCK_ENTRIES, require_memory
+from pmgp.solvers.memory import require_memory
+from pmgp.solvers.seam import BLOCK_ENTRIES
 
 Array = np.ndarray
 
@@ -131,7 +133,7 @@ def coverage_study(
         outcomes = _run(study, pieces, progressbar, executor)
     found = _summary(outcomes, simultaneous, refit == "nuts")
     found.attrs = {"prob": float(prob), "simultaneous": int(simultaneous), "refit": refit or "none"}
-    return found.assign_coords({name: ("point", each) for name, each in coordinates.items()})
+    return found.assign_coords(as_coordinates(coordinates))
 
 
 def _check_refit(

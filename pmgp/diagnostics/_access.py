@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
+from pmgp.data.times import as_coordinates
 from pmgp.posterior import Posterior, levels, mixture
-from pmgp.posterior.fit import Fit, Running
+from pmgp.posterior.fit import Fit
+from pmgp.posterior.running import Running
 from pmgp.posterior.source import Draws, read_source
 
 Array = np.ndarray
-
-# Every draw's mean and scale at one block of points are held together, in this many entries each.
-_HELD_ENTRIES = 2**22
 
 
 def check_posterior(post: Any) -> None:
@@ -36,11 +35,13 @@ def hyperparameters(post: Posterior) -> dict[str, Array]:
     return {
         variable.name: values.reshape(*draw_shape(post), *values.shape[1:])
         for variable, values in post._fit.draws.drawn.items()
+        if variable.name
     }
 
 
 def likelihood_name(post: Posterior) -> str:
-    return post._fit.regression.name or "y"
+    likelihood = post._fit.regression.likelihood
+    return "y" if likelihood is None else likelihood.name
 
 
 def is_derivative(post: Posterior) -> bool:
@@ -56,7 +57,8 @@ def at_point(post: Posterior, point: Mapping[str, Any] | None) -> Posterior:
     """Return the same quantity, given the same data, at `point` or else at the draws' mean."""
     fit, quantity = post._fit, post._quantity
     if point is not None:
-        values = dict(read_source(fit.regression, point).fixed)
+        read = read_source(fit.regression, point)
+        values, others = dict(read.fixed), read.others
     else:
         if whole := [each.name for each, v in fit.draws.drawn.items() if v.dtype.kind != "f"]:
             raise ValueError(
@@ -64,10 +66,11 @@ def at_point(post: Posterior, point: Mapping[str, Any] | None) -> Posterior:
                 "dict with a value for each hyperparameter."
             )
         values = {each: draws.mean(axis=0) for each, draws in fit.draws.drawn.items()}
+        others = {name: each.mean(axis=0, keepdims=True) for name, each in fit.draws.others.items()}
     if quantity.new_groups:
         own = {each: v.mean(axis=0, keepdims=True) for each, v in quantity.new_groups.items()}
         quantity = replace(quantity, new_groups=own)
-    fixed = Fit(fit.regression, Draws(values | dict(fit.draws.fixed)))
+    fixed = Fit(fit.regression, Draws(values | dict(fit.draws.fixed), others=others))
     fixed.check()
     return Posterior(fixed, quantity)
 
@@ -110,10 +113,8 @@ class Mixtures:
         self.X, self.coordinates = inputs.values, dict(inputs.coordinates)
 
     def __iter__(self) -> Iterator[tuple[slice, Parts]]:
-        shape, chosen = (self._query.fit.draws.count, self.replicates), self.replicate
-        for rows, points in self._query.blocks(most=_HELD_ENTRIES // (shape[0] * shape[1])):
-            means, scales = np.empty((2, *shape, rows.stop - rows.start))
-            self._query._fill(points, means, scales, df := np.empty(shape))
+        chosen = self.replicate
+        for rows, means, scales, df in self._query.parts():
             yield rows, Parts(means[:, chosen], scales[:, chosen], df[:, chosen, None])
 
 
@@ -122,5 +123,5 @@ def by_point(blocks: list[dict[str, Array]], curve: Mixtures) -> xr.Dataset:
     inputs = {f"x_{k}" if k in blocks[0] else k: v for k, v in curve.coordinates.items()}
     return xr.Dataset(
         {name: ("point", np.concatenate([each[name] for each in blocks])) for name in blocks[0]},
-        {name: ("point", values) for name, values in inputs.items()},
+        as_coordinates(inputs),
     )

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pmgp.data.times import wall_clock
+
 
 class Report(ABC):
     @abstractmethod
@@ -55,7 +57,7 @@ def place(table: xr.Dataset, points: Any) -> str:
     """Describe where some points lie, as "x = 1 to 2.5, site = a"."""
     described = []
     for name in input_names(table):
-        values = table[name].to_numpy()[np.atleast_1d(points)]
+        values = wall_clock(table[name])[np.atleast_1d(points)]
         if values.dtype.kind in "fiumM":
             ends, joint = [_shown(values.min()), _shown(values.max())], " to "
         else:

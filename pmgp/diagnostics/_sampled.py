@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pmgp.data.times import as_coordinates
 from pmgp.diagnostics._access import Mixtures
 
 Array = np.ndarray
@@ -90,7 +91,7 @@ def _chain_and_draw_first(array: xr.DataArray) -> xr.DataArray:
 
 
 def _check_inputs(array: xr.DataArray, coordinates: Mapping[str, Array]) -> None:
-    for name, values in coordinates.items():
+    for name, values in as_coordinates(coordinates).items():
         if name not in array.coords or array[name].dims != ("point",):
             continue
         own = array[name].to_numpy()

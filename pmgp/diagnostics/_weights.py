@@ -11,6 +11,7 @@ from pmgp.diagnostics import _access
 from pmgp.errors import warn
 from pmgp.posterior import Posterior
 from pmgp.posterior.arviz import array_stats
+from pmgp.posterior.running import Running
 
 Array = np.ndarray
 
@@ -42,23 +43,27 @@ def _relative_efficiency(post: Posterior) -> float:
     return float(np.concatenate([np.ravel(each) for each in sizes]).mean() / (chains * length))
 
 
-def smoothed_weights(post: Posterior, removed: Array) -> Weights:
+def smoothed_weights(post: Posterior, removed: Array, progressbar: bool) -> Weights:
     """Return the weights that remove data whose log likelihood is `removed`: (draws, terms)."""
     count, terms = removed.shape
     if count == 1:
         return Weights(np.zeros_like(removed), None, None)
     logs, pareto_k, r_eff = np.empty_like(removed), np.empty(terms), _relative_efficiency(post)
-    for term, own in enumerate(removed.T):
-        logs[:, term] = special.log_softmax(-own)
-        if np.ptp(own) <= 1e-10 * (1 + np.abs(own).max()):
-            # The hyperparameters do not touch this term, so equal weights are exact.
-            pareto_k[term] = -np.inf
-            continue
-        try:
-            with np.errstate(all="ignore"):
-                logs[:, term], k = array_stats().psislw(own, r_eff=r_eff)
-        except (ValueError, IndexError):
-            # The tail is too short or too tied to fit: the raw weights stand, unvouched for.
-            k = np.inf
-        pareto_k[term] = np.inf if np.isnan(k) else k
+    with Running(progressbar).showing("Reweighting ...") as running:
+        for term, own in enumerate(removed.T):
+            logs[:, term], pareto_k[term] = _smoothed(own, r_eff)
+            running.advance(1 / terms)
     return Weights(logs, pareto_k, float(min(1 - 1 / np.log10(count), 0.7)))
+
+
+def _smoothed(removed: Array, r_eff: float) -> tuple[Array, float]:
+    if np.ptp(removed) <= 1e-10 * (1 + np.abs(removed).max()):
+        # The hyperparameters do not touch this term, so equal weights are exact.
+        return special.log_softmax(-removed), -np.inf
+    try:
+        with np.errstate(all="ignore"):
+            logs, k = array_stats().psislw(removed, r_eff=r_eff)
+    except (ValueError, IndexError):
+        # The tail is too short or too tied to fit: the raw weights stand, unvouched for.
+        return special.log_softmax(-removed), np.inf
+    return logs, np.inf if np.isnan(k) else k

@@ -14,8 +14,8 @@ from pmgp.diagnostics._access import Mixtures, Parts
 from pmgp.diagnostics._report import Report, percent, place, span
 from pmgp.diagnostics._sampled import read_sampled
 from pmgp.posterior import Posterior
-from pmgp.posterior.fit import Running
 from pmgp.posterior.results import check_prob
+from pmgp.posterior.running import Running
 
 Array = np.ndarray
 

@@ -15,8 +15,8 @@ from pmgp.diagnostics._access import Mixtures, Parts
 from pmgp.diagnostics._report import Report, percent, place, span
 from pmgp.diagnostics.bands import known_points
 from pmgp.posterior import Posterior, mixture
-from pmgp.posterior.fit import Running
 from pmgp.posterior.results import check_prob
+from pmgp.posterior.running import Running
 
 Array = np.ndarray
 

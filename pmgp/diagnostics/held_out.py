@@ -101,7 +101,7 @@ def loo(
     held = post.leave_one_out(groups, progressbar=progressbar, executor=executor)
     density = observed_terms(held[["log_density"]])["log_density"]
     del held
-    weights = smoothed_weights(post, _flat(density))
+    weights = smoothed_weights(post, _flat(density), progressbar)
     weights.warn_if_unreliable(_LOO_WAY_OUT)
     fields, penalty = _scores(density, weights)
     logs = density.copy(data=weights.logs.reshape(density.shape)).rename("log_weights")
@@ -155,7 +155,9 @@ def one_step_scores(
     density, turns = density.isel(point=turns >= min_observations), turns[turns >= min_observations]
     latest_first = np.argsort(-turns, kind="stable")
     ends = np.searchsorted(-turns[latest_first], -turns, side="right") - 1
-    weights = smoothed_weights(post, _flat(density)[:, latest_first].cumsum(axis=1)[:, ends])
+    weights = smoothed_weights(
+        post, _flat(density)[:, latest_first].cumsum(axis=1)[:, ends], progressbar
+    )
     weights.warn_if_unreliable("Raise min_observations, or take more draws.")
     fields, penalty = _scores(density, weights)
     import arviz_stats
@@ -194,7 +196,7 @@ def loo_residuals(
     _access.check_posterior(post)
     held = post.leave_one_out(progressbar=progressbar, executor=executor)
     held = observed_terms(held.assign(y=post.data))
-    weights = smoothed_weights(post, _flat(held["log_density"]))
+    weights = smoothed_weights(post, _flat(held["log_density"]), progressbar)
     weights.warn_if_unreliable(_LOO_WAY_OUT)
     parts, y, share = predictive_parts(held), held["y"].to_numpy(), np.exp(weights.logs)
     mean = np.sum(share * parts.means, axis=0)

@@ -80,14 +80,19 @@ def to_arviz(
         "log_likelihood": {name: by_draw(held["log_density"].to_numpy())},
         "posterior_predictive": {name: by_draw(means + scales * errors)},
         "observed_data": {name: observed},
-        "constant_data": {f"{name}_{k}": observed.copy(data=v) for k, v in inputs.items()},
+        "constant_data": {
+            f"{name}_{k}": observed.copy(data=v).assign_attrs(held[k].attrs)
+            for k, v in inputs.items()
+        },
     }
     if Xnew is not None:
         f = post.draw(Xnew, random_seed=rng, **running)
         dim = {"point": f"{prediction_name}_dim_0"}
         added["predictions"] = {prediction_name: f.drop_vars(input_names(f)).rename(dim)}
         added["predictions_constant_data"] = {
-            f"{prediction_name}_{each}": xr.DataArray(f[each].to_numpy(), dims=dim["point"])
+            f"{prediction_name}_{each}": xr.DataArray(
+                f[each].to_numpy(), dims=dim["point"], attrs=f[each].attrs
+            )
             for each in input_names(f)
         }
     return _with(idata, added)

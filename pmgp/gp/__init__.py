@@ -1,5 +1,6 @@
 """The GP that goes in a PyMC model."""
 
+from pmgp.gp import batched as batched
 from pmgp.gp import jax as jax
 from pmgp.gp import native as native
 from pmgp.gp.conjugate import ConjugateGP

@@ -15,9 +15,9 @@ from pmgp.gp.evidence import Setting
 from pmgp.posterior.regression import FIRST_SLOT
 from pmgp.solvers import Observations
 from pmgp.solvers.choice import Choice
-from pmgp.solvers.conditioned import jitter_ladder
 from pmgp.solvers.covariance import diagonal
-from pmgp.solvers.seam import require_memory
+from pmgp.solvers.escalation import jitter_ladder
+from pmgp.solvers.memory import require_memory
 from pmgp.solvers.validity import check_semidefinite, check_shapes, check_values
 from pmgp.structure import Role
 from pmgp.structure.graphs import Evaluator, unknowns
@@ -28,15 +28,16 @@ Array = np.ndarray
 # The ends of a prior are the second smallest and largest of this many draws: about 1% and 99%.
 _PRIOR_DRAWS = 200
 # Noise above this share of the kernel's variance always lets the covariance factor.
-_AMPLE_NOISE = 1e-9
+_AMPLE_NOISE = 1e-8
 
 
 class Trials:
     """The observations at the initial point, and at the ends of the priors."""
 
-    def __init__(self, graphs: Sequence[Variable], setting: Setting) -> None:
+    def __init__(self, graphs: Sequence[Variable], setting: Setting, initial: Any) -> None:
         self.graphs, self.setting, self.terms = graphs, setting, setting.form.terms
-        self.problem, self.centre = setting.problem(repeats=1), central_values(graphs)
+        self.problem, self.centre = setting.problem(repeats=1), central_values(graphs, initial)
+        self.problem.adds_jitter = False
 
     def value(self, graph: Variable) -> Array:
         return Evaluator([graph], self.centre)()[0]
@@ -132,7 +133,7 @@ def least_jitter(trials: Trials, first_row: Any = 0) -> float:
                 if least > 1e3 * _AMPLE_NOISE * variance:
                     break
                 if least <= _AMPLE_NOISE * variance:
-                    ladder = jitter_ladder(trials.choice_at(observations).plan.floor)
+                    ladder = jitter_ladder(trials.choice_at(observations).plan, observations.noise)
                     while not _factors(problem, observations, amount * variance * rows):
                         amount = next(each for each in ladder if each > 1.5 * amount)
         except InvalidKernelError:

@@ -16,11 +16,13 @@ from pmgp.gp.checks import Trials, least_jitter
 from pmgp.gp.evidence import Evidence, Setting
 from pmgp.gp.marginal import Sampler, stretched
 from pmgp.gp.variable import Law, Tensors, length_of
+from pmgp.posterior.functions import mean_at
 from pmgp.posterior.quantity import Quantity, white_at
-from pmgp.posterior.regression import FIRST_SLOT, Regression, mean_at
+from pmgp.posterior.regression import FIRST_SLOT, Regression
 from pmgp.solvers import Conditioned, Observations, Points, Target
 from pmgp.structure import NOISE, Form, Kind, Leaf, Role, Term
 from pmgp.structure.graphs import unknowns
+from pmgp.structure.typical import initial_values
 
 Array = np.ndarray
 
@@ -83,6 +85,7 @@ class ConditionalLaw(Law):
     replicated: bool
     jitter: float | None  # what the user asked to add at the new inputs
     original: Tensors  # the parameters as the model has them
+    initial: Any  # the model's initial values
 
     @classmethod
     def of(
@@ -96,9 +99,14 @@ class ConditionalLaw(Law):
     ) -> ConditionalLaw:
         structure, form = regression.structure, regression.structure.form
         own = quantity.summands - ({NOISE} if sd is not None else set())
-        whites = [white_at(regression, Xnew, each) for each in sorted(own)]
+        anchor, blank = regression.X, regression.functions.blank_slots()
+        whites = [white_at(structure, Xnew, anchor, each) for each in sorted(own)]
+        for each in sorted(quantity.summands & structure.approximate):
+            # The prior variance that an approximation leaves out.
+            exact = regression.exact.variance(Xnew, anchor, [each])  # type: ignore[union-attr]
+            whites.append(pt.maximum(exact - structure.variance(Xnew, anchor, [each]), 0.0))
         white = sum(whites, pt.constant(np.zeros(1)) if sd is None else sd**2)
-        slots = structure.slots(Xnew, regression.X)
+        slots = structure.slots(Xnew, anchor, blank=blank)
         parameters = [
             *regression.graphs,
             mean_at(quantity.means, Xnew),
@@ -109,7 +117,7 @@ class ConditionalLaw(Law):
                 for each, role in zip(slots, form.roles, strict=True)
                 if role is not Role.PARAMETER
             ),
-            *structure.crosses(regression.X, Xnew).values(),
+            *structure.crosses(anchor, Xnew, blank).values(),
         ]
         random = {
             *regression.random_slots,
@@ -117,7 +125,13 @@ class ConditionalLaw(Law):
         }
         setting = Setting(form, regression.solver, tuple(sorted(random)))
         selection = tuple(sorted(quantity.selection(structure)))
-        return cls(name, setting, selection, regression.y.ndim == 2, jitter, parameters)
+        initial = initial_values(regression.model)
+        return cls(name, setting, selection, regression.y.ndim == 2, jitter, parameters, initial)
+
+    @property
+    def never_scored(self) -> bool:
+        """Whether no log density has been asked of it, so that no sampler can have included it."""
+        return "_relative_jitter" not in vars(self)
 
     def shape(self, parameters: Tensors) -> tuple[Any, Any]:
         data, *_, slots, _ = _split(self.setting.form, parameters)
@@ -185,7 +199,7 @@ class ConditionalLaw(Law):
         if self.jitter is not None:
             return 0.0
         rows = pt.zeros(self.shape(self.original))
-        trials = Trials(self._joint(self.original, rows, 0.0), self._joint_setting)
+        trials = Trials(self._joint(self.original, rows, 0.0), self._joint_setting, self.initial)
         amount = least_jitter(trials, first_row=trials.value(self.original[0].shape[1]))
         if amount:
             warn(

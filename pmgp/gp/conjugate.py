@@ -4,34 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pymc as pm
 from pymc.gp.cov import BaseCovariance, Constant
 from pymc.gp.mean import Zero
-from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 from pytensor.tensor import TensorVariable
 
+from pmgp.data.tables import read_table
 from pmgp.errors import JitterWarning, warn
-from pmgp.gp import data
+from pmgp.gp import binding
+from pmgp.gp.binding import Arguments, bind
 from pmgp.gp.checks import Trials, least_jitter, require_room_for_opaque
 from pmgp.gp.conditional import ConditionalLaw
-from pmgp.gp.data import Arguments
 from pmgp.gp.evidence import Setting
 from pmgp.gp.marginal import MarginalLaw
 from pmgp.gp.variable import GaussianProcess
 from pmgp.posterior import Posterior, levels, summands
 from pmgp.posterior.fit import Fit
-from pmgp.posterior.new_points import NewNoise
-from pmgp.posterior.quantity import Quantity, new_noise
+from pmgp.posterior.noise import NewNoise, check_length, check_request, sd_graph
+from pmgp.posterior.quantity import Quantity, check_predicts
 from pmgp.posterior.regression import Regression
-from pmgp.posterior.source import is_trace, read_source
+from pmgp.posterior.source import as_point, read_source
 from pmgp.posterior.summaries import Query
 from pmgp.solvers.choice import SOLVERS
 from pmgp.structure import NOISE
-from pmgp.structure.graphs import sources, unknowns
+from pmgp.structure.graphs import unknowns
+from pmgp.structure.typical import initial_values, typical
 
 _NO_MEAN, _NO_KERNEL = Zero(), Constant(0.0)
 _GIVEN_KEYS = ("gp", "X", "y", "sigma")
@@ -41,18 +42,63 @@ def _setting(regression: Regression) -> Setting:
     return Setting(regression.structure.form, regression.solver, regression.random_slots)
 
 
-def _fitted(regression: Regression, source: Any, also: tuple[Any, ...] = ()) -> Fit:
+def _trials(regression: Regression) -> Trials:
+    return Trials(regression.graphs, _setting(regression), initial_values(regression.model))
+
+
+def _model_in_context() -> Any:
+    model = pm.Model.get_context(error_if_none=False)
+    return None if model is None else model.root
+
+
+def _fitted(
+    regression: Regression, source: Any, also: tuple[Any, ...] = (), data: Any = "fitted"
+) -> Fit:
     if opaque := len(regression.structure.opaque_slots):
         X = regression.X
-        require_room_for_opaque(len(data.typical(X) if isinstance(X, Variable) else X), opaque)
+        rows = typical(X, regression.model) if isinstance(X, Variable) else X
+        require_room_for_opaque(len(rows), opaque)
     tensors = [each for each in also if isinstance(each, Variable)]
-    fit = Fit(regression, read_source(regression, source, tensors))
+    fit = Fit(regression, read_source(regression, source, tensors, data))
     fit.check()
     return fit
 
 
-def whole_posterior(regression: Regression, source: Any) -> Posterior:
-    return Posterior(_fitted(regression, source), summands.whole(regression))
+def whole_posterior(regression: Regression, source: Any, data: str = "fitted") -> Posterior:
+    return Posterior(_fitted(regression, source, data=data), summands.whole(regression))
+
+
+def _with_needed_jitter(regression: Regression, jitter_given: bool) -> Regression:
+    """Try the regression, and return it with jitter if its noise is too small a constant."""
+    trials = _trials(regression)
+    trials.choice()
+    if jitter_given or unknowns([regression.graphs[2]]):
+        return regression
+    if amount := least_jitter(trials):
+        warn(
+            f"The covariance does not factor with this little noise, so jitter of {amount:.0e} "
+            "of the kernel's variance is added in every evaluation. Pass a larger sigma, or "
+            "jitter=, to choose the amount.",
+            JitterWarning,
+        )
+        return replace(regression, relative_jitter=amount)
+    return regression
+
+
+def add_likelihood(
+    name: str, regression: Regression, jitter_given: bool, is_observed: bool = True, **kwargs: Any
+) -> tuple[TensorVariable, Regression]:
+    """Add the observations to the model in context. Return them, and the regression as placed."""
+    regression = _with_needed_jitter(regression, jitter_given)
+    regression = regression.placed(pm.modelcontext(None).name_for(name), is_observed)
+    assert regression.likelihood is not None
+    observed, mean, *rest = regression.graphs
+    if is_observed:
+        kwargs["observed"] = regression.y
+    if regression.y.ndim == 2 and not {"shape", "size", "dims"} & set(kwargs):
+        kwargs["size"] = observed.shape[:1]
+    law = MarginalLaw(_setting(regression), regression.y.ndim == 2, regression.likelihood.values)
+    return GaussianProcess(name, [mean, *rest], law, **kwargs), regression
 
 
 class ConjugateGP(pm.gp.Marginal):
@@ -101,6 +147,7 @@ class ConjugateGP(pm.gp.Marginal):
             raise TypeError(f"mean_func is {mean_func!r}. Pass one such as pm.gp.mean.Constant(c).")
         super().__init__(mean_func=mean_func, cov_func=cov_func)
         self.solver, self.time_unit = solver, time_unit
+        self._model = _model_in_context()
         self._arguments: Arguments | None = None
         self._regression: Regression | None = None
 
@@ -118,7 +165,17 @@ class ConjugateGP(pm.gp.Marginal):
                 )
             options[name] = values.pop() if values else default
         mean_func, cov_func = self.mean_func + other.mean_func, self.cov_func + other.cov_func
-        return type(self)(mean_func=mean_func, cov_func=cov_func, **options)
+        total = type(self)(mean_func=mean_func, cov_func=cov_func, **options)
+        total._model = self._model or other._model
+        return total
+
+    def _bind(self, arguments: Arguments, model: Any = None) -> Regression:
+        """Return this GP with these data, read as any that it has met were."""
+        if arguments.time_unit is None:
+            met = self._arguments is not None and self.time_unit is None
+            unit = self._arguments.time_unit if met else self.time_unit  # type: ignore[union-attr]
+            arguments = replace(arguments, time_unit=unit)
+        return bind(self, arguments, model or self._model, self._regression)
 
     def marginal_likelihood(
         self,
@@ -145,7 +202,8 @@ class ConjugateGP(pm.gp.Marginal):
         y
             The observations, with NaN where one is missing. A shape of (k, n) is k replicates.
         sigma
-            The noise: one sd, one for each row, or a covariance function.
+            The noise: one sd, one for each row, its n × n covariance matrix, or a covariance
+            function.
         jitter
             A variance to add to the noise. By default none is added, unless the noise is a
             constant too small for the covariance to factor. A warning then gives the amount.
@@ -167,44 +225,20 @@ class ConjugateGP(pm.gp.Marginal):
         >>> model.observed_RVs
         [y]
         """
-        if self._regression is not None:
+        if self._regression is not None and self._regression.likelihood is not None:
             raise ValueError(
-                f"This GP already has the likelihood {self._regression.name!r}. Make another "
-                "ConjugateGP for other data, or hold X and y in pm.Data to change them."
+                f"This GP already has the likelihood {self._regression.likelihood.name!r}. Make "
+                "another ConjugateGP for other data, or hold X and y in pm.Data to change them."
             )
-        model = pm.modelcontext(None)
-        arguments = Arguments(X, y, sigma, jitter, time_unit or self.time_unit, scale_prior)
-        regression = self._tried(data.build(self, arguments), jitter)
-        observed, mean, *rest = regression.graphs
-        if is_observed:
-            kwargs["observed"] = regression.y
-        if regression.y.ndim == 2 and not {"shape", "size", "dims"} & set(kwargs):
-            kwargs["size"] = observed.shape[:1]
-        law = MarginalLaw(_setting(regression), regression.y.ndim == 2)
-        variable = GaussianProcess(name, [mean, *rest], law, **kwargs)
-        shared = [each for each in sources(regression.graphs) if isinstance(each, SharedVariable)]
-        originals = {each: each.get_value(borrow=True) for each in shared}
-        self._regression = regression.placed(variable.name, model, originals)
-        self._arguments = arguments
-        self.X, self.y, self.sigma = X, y, data.noise_kernel(sigma)
+        model, unit = pm.modelcontext(None), self.time_unit if time_unit is None else time_unit
+        arguments = Arguments(X, y, sigma, jitter, unit, scale_prior)
+        variable, regression = add_likelihood(
+            name, self._bind(arguments, model.root), jitter is not None, is_observed, **kwargs
+        )
+        self._model, self._regression, self._arguments = model.root, regression, arguments.copied()
+        noise = sigma if isinstance(sigma, BaseCovariance) else regression.structure.noise
+        self.X, self.y, self.sigma = X, y, noise
         return variable
-
-    @staticmethod
-    def _tried(regression: Regression, jitter: float | None) -> Regression:
-        """Return the regression, with jitter if its noise is a constant that is too small."""
-        trials = Trials(regression.graphs, _setting(regression))
-        trials.choice()
-        if jitter is not None or unknowns([regression.graphs[2]]):
-            return regression
-        if amount := least_jitter(trials):
-            warn(
-                f"The covariance does not factor with this little noise, so jitter of {amount:.0e} "
-                "of the kernel's variance is added in every evaluation. Pass a larger sigma, or "
-                "jitter=, to choose the amount.",
-                JitterWarning,
-            )
-            return replace(regression, relative_jitter=amount)
-        return regression
 
     def _own(self) -> Regression:
         if self._regression is None:
@@ -227,13 +261,18 @@ class ConjugateGP(pm.gp.Marginal):
                 f'given["gp"] is a {type(total).__name__}. Pass the sum of ConjugateGPs.'
             )
         holder = self if self._arguments is not None else total
-        changes = given if data.check_jitter(jitter) is None else given | {"jitter": jitter}
+        changes = given if binding.check_jitter(jitter) is None else given | {"jitter": jitter}
         if holder is total and not changes:
             regression = total._own()
         elif holder._arguments is not None:
             arguments = replace(holder._arguments, **changes)
-            regression = replace(
-                data.build(total, arguments, "y" in given), model=holder._own().model
+            regression = bind(
+                total,
+                arguments,
+                holder._model,
+                holder._own(),
+                in_place_of_first=True,
+                report_missing="y" in given,
             )
         elif missing := [key for key in _GIVEN_KEYS[1:] if key not in given]:
             raise ValueError(
@@ -241,7 +280,7 @@ class ConjugateGP(pm.gp.Marginal):
                 'or for one summand pass given={"gp": total}.'
             )
         else:
-            regression = data.build(total, Arguments(**changes, time_unit=total.time_unit))
+            regression = total._bind(Arguments(**changes))
         whole = summands.whole(regression)
         return regression, whole if total is self else summands.component(
             regression, whole, self, "This GP"
@@ -282,15 +321,19 @@ class ConjugateGP(pm.gp.Marginal):
         (2,)
         """
         regression, quantity = self._given(given, jitter)
-        sd = new_noise(regression.structure, pred_noise, sigma_new, "pred_noise")
-        Xnew = data.new_inputs(regression, Xnew, sd)
+        check_request(regression, pred_noise, sigma_new, "pred_noise")
+        sd = None if sigma_new is None else sd_graph(sigma_new, Xnew)
+        Xnew, now = binding.new_inputs(regression, Xnew)
+        check_predicts(regression, [quantity], now)
+        if sd is not None:
+            check_length(len(typical(sd, regression.model)), len(now))
         if pred_noise:
             quantity = replace(quantity, summands=quantity.summands | {NOISE})
         law = ConditionalLaw.of(
             name, regression, quantity, Xnew, sd, 0.0 if pred_noise and jitter else jitter
         )
         if given:
-            Trials(regression.graphs, _setting(regression)).choice()
+            _trials(regression).choice()
         return GaussianProcess(name, law.original, law, **kwargs)
 
     def predict(
@@ -315,18 +358,18 @@ class ConjugateGP(pm.gp.Marginal):
         >>> mean.shape, variance.shape
         ((2,), (2,))
         """
-        if is_trace(point):
-            raise TypeError(
-                "point is a whole trace, and predict takes one set of values. Use "
-                "gp.posterior(idata).predict(Xnew) to predict over all the draws."
-            )
+        point = as_point(point)
         regression, quantity = self._given(given, jitter)
-        sd = new_noise(regression.structure, pred_noise, sigma_new, "pred_noise")
+        check_request(regression, pred_noise, sigma_new, "pred_noise")
+        if regression.likelihood is not None and isinstance(point, Mapping):
+            # As in PyMC, y is what the likelihood was given, even where it is a free variable.
+            point = {k: v for k, v in point.items() if k != regression.likelihood.name}
         if pred_noise:
             quantity = replace(quantity, summands=quantity.summands | {NOISE})
-        fit = _fitted(regression, point, (Xnew, sd))
+        fit = _fitted(regression, point, (Xnew, sigma_new))
         X = levels.encode(fit, [quantity], Xnew).values
-        query = Query(fit, [quantity], X, None if sd is None else NewNoise(fit, sd, len(X)))
+        noise = None if sigma_new is None else NewNoise(fit.draws, sigma_new, Xnew, len(X))
+        query = Query(fit, [quantity], X, noise)
         mean, spread = query.moments() if diag else query.covariance()
         spread = spread**2 if diag else spread
         # PyMC returns one covariance for all replicates, as they share it unless their gaps differ.
@@ -334,7 +377,9 @@ class ConjugateGP(pm.gp.Marginal):
             spread == spread[0]
         ) else spread
 
-    def posterior(self, source: Any = None) -> Posterior:
+    def posterior(
+        self, source: Any = None, *, data: Literal["fitted", "current"] = "fitted"
+    ) -> Posterior:
         """Return the closed-form posterior of f.
 
         Parameters
@@ -343,13 +388,18 @@ class ConjugateGP(pm.gp.Marginal):
             The result of `pm.sample`, a point such as `pm.find_MAP` returns, or nothing if no
             hyperparameter is random. Draws come with the data that they were fitted to, whatever
             `pm.set_data` has done since. A point takes the data as they stand.
+        data
+            "fitted" refuses draws that belong to another model or to other data. "current" takes
+            only the hyperparameters from them, unchecked, and conditions on the data as they stand.
 
         Examples
         --------
         >>> gp.posterior({"sigma": 0.2})
         <Posterior: 3 rows, state_space solver, hyperparameters: fixed>
         """
-        return whole_posterior(self._own(), source)
+        if data not in ("fitted", "current"):
+            raise ValueError(f'data is {data!r}. Pass "fitted" or "current".')
+        return whole_posterior(self._own(), source, data)
 
     def condition(
         self,
@@ -371,9 +421,7 @@ class ConjugateGP(pm.gp.Marginal):
         >>> fixed.condition([0, 1], [1, -0.5], sigma=0).predict([1])["mean"].round(9).item()
         -0.5
         """
-        regression = data.build(
-            self, Arguments(X, y, sigma, jitter, time_unit or self.time_unit, scale_prior)
-        )
+        regression = self._bind(Arguments(X, y, sigma, jitter, time_unit, scale_prior))
         return whole_posterior(regression, None)
 
     def explain(self, X: Any = None) -> str:
@@ -392,14 +440,13 @@ class ConjugateGP(pm.gp.Marginal):
         if X is not None or regression is None:
             if X is None:
                 X, note = (
-                    data.made_up_inputs(self.cov_func),
+                    binding.made_up_inputs(self.cov_func),
                     "\nThis is for made-up inputs: pass X for yours.",
                 )
-            rows = len(data.typical(X) if isinstance(X, Variable) else X)
-            regression = data.build(
-                self, Arguments(X, np.zeros(rows), 1.0, time_unit=self.time_unit)
-            )
-        choice = Trials(regression.graphs, _setting(regression)).choice()
+            now = typical(X, self._model) if isinstance(X, Variable) else X
+            arguments = Arguments(X, np.zeros(len(read_table("X", now).columns[0])), 1.0)
+            regression = bind(self, arguments, None) if note else self._bind(arguments)
+        choice = _trials(regression).choice()
         if choice is None:
             raise ValueError(
                 "The kernel is not valid at the initial point. Give its priors an initval."

@@ -20,13 +20,15 @@ from pmgp.errors import InvalidKernelError
 from pmgp.ops.host import HostOp
 from pmgp.posterior.regression import FIRST_SLOT
 from pmgp.solvers import Observations, Problem
-from pmgp.structure import Form
+from pmgp.structure import Form, Role
 from pmgp.structure.graphs import sources
 
 Array = np.ndarray
 
 # A sampler calls the log density about this often, which makes specialised code worth compiling.
 _SAMPLER_CALLS = 10_000
+# A difference of the gradient moves each input by at most this share of its scale.
+_STEP = 1e-4
 
 
 @dataclass(frozen=True)
@@ -106,8 +108,7 @@ class Evidence(HostOp):
     ) -> list[Any]:
         weights, *others = cotangents
         if not all(isinstance(each.type, DisconnectedType) for each in others):
-            reason = "pmgp gives first derivatives of the log density only."
-            return [grad_not_implemented(self, i, each, reason) for i, each in enumerate(inputs)]
+            return self._second_order(inputs, outputs, cotangents)
         arrays = inputs[:-1] if self.wanted else inputs
         wanted = tuple(place for place, each in enumerate(arrays) if sources([each]))
         op, gradients = Evidence(self.setting, wanted), [each.zeros_like() for each in inputs]
@@ -119,6 +120,80 @@ class Evidence(HostOp):
         for place, gradient in zip(wanted, found, strict=True):
             gradients[place] = weights[0] * gradient if single else gradient
         return gradients
+
+    def _second_order(
+        self, inputs: Sequence[Variable], outputs: Any, cotangents: Sequence[Variable]
+    ) -> list[Any]:
+        weights, *steps = (
+            out.zeros_like() if isinstance(each.type, DisconnectedType) else each
+            for out, each in zip(outputs, cotangents, strict=True)
+        )
+        # The Hessian is symmetric, so its pullback is the gradient's slope along the cotangents.
+        by_weights, *slopes = Curvature(self)(*inputs, *steps)
+        gradients = self.pullback(inputs, outputs, [weights])
+        for place, slope in zip(self.wanted, slopes, strict=True):
+            gradients[place] += slope
+        return [
+            *gradients[:-1],
+            by_weights.sum(keepdims=True) if inputs[-1].type.shape == (1,) else by_weights,
+        ]
+
+
+class Curvature(HostOp):
+    """The slope of an `Evidence`'s outputs along a step in its wanted inputs, which come last.
+
+    It is a difference, of fourth order, of the exact gradient.
+    """
+
+    __props__ = ("evidence",)
+
+    def __init__(self, evidence: Evidence) -> None:
+        self.evidence = evidence
+
+    def make_node(self, *inputs: Any) -> Apply:
+        own = self.evidence.make_node(*inputs[: -len(self.evidence.wanted)])
+        steps = [pt.cast(each, "float64") for each in inputs[len(own.inputs) :]]
+        return Apply(self, [*own.inputs, *steps], [each.type() for each in own.outputs])
+
+    def infer_shape(self, node: Apply, shapes: Sequence[Any]) -> list[Any]:
+        return self.evidence.infer_shape(node, shapes)
+
+    def _scale(self, place: int, arrays: Sequence[Array]) -> Array:
+        """Return how far each entry of an input may move before the gradient bends."""
+        values, roles = np.abs(arrays[place]), self.evidence.setting.form.roles
+        if place < 2:
+            return np.array(np.nanstd(arrays[0] - arrays[1]) or 1.0)
+        if place < FIRST_SLOT or roles[place - FIRST_SLOT] is Role.PARAMETER:
+            return np.where(values > 0, values, 1e-3 * (values.max() or 1.0))
+        spread = arrays[place].std(axis=0) / np.sqrt(len(values))
+        return np.where(spread > 0, spread, 1e-2 * (values.max() or 1.0))
+
+    def compute(self, *arrays: Array) -> Sequence[Array]:
+        wanted = self.evidence.wanted
+        inputs, steps = (
+            arrays[: -len(wanted)],
+            dict(zip(wanted, arrays[-len(wanted) :], strict=True)),
+        )
+        reach = max(
+            np.max(np.abs(x) / self._scale(place, inputs), initial=0) for place, x in steps.items()
+        )
+        size = _STEP / (reach or 1.0)
+
+        def moved(times: int) -> Sequence[Array]:
+            return self.evidence.compute(
+                *(
+                    np.asarray(x + times * size * steps[i]) if i in steps else x
+                    for i, x in enumerate(inputs)
+                )
+            )
+
+        found = zip(*map(moved, (1, -1, 2, -2)), strict=True)
+        with np.errstate(invalid="ignore"):
+            return [np.asarray((8 * (a - b) - (c - d)) / (12 * size)) for a, b, c, d in found]
+
+    def pullback(self, inputs: Sequence[Variable], outputs: Any, cotangents: Any) -> list[Any]:
+        reason = "pmgp gives two derivatives of the log density."
+        return [grad_not_implemented(self, i, each, reason) for i, each in enumerate(inputs)]
 
 
 @register_specialize("fast_compile")

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply
 from pytensor.tensor import TensorVariable
 
+from pmgp.data.observed import ObservedValues, check_inputs
 from pmgp.gp.evidence import Evidence, Setting
 from pmgp.gp.variable import Law, Tensors, length_of
 from pmgp.ops.host import HostOp
 from pmgp.solvers import Points, Problem
 from pmgp.solvers.validity import check_shapes, check_values
+from pmgp.structure.graphs import Evaluator, sources, unknowns, unmasked
 
 Array = np.ndarray
 
@@ -68,6 +71,7 @@ class MarginalLaw(Law):
 
     setting: Setting
     replicated: bool
+    values: ObservedValues = field(compare=False)
 
     def shape(self, parameters: Tensors) -> tuple[Any, Any]:
         return parameters[0].shape[0] if self.replicated else 1, length_of(parameters[3])
@@ -83,9 +87,23 @@ class MarginalLaw(Law):
 
     def log_density(self, parameters: Tensors, rows: TensorVariable) -> TensorVariable:
         mean, *rest = parameters
+        self._check_data(rows, parameters[3])
         if mean.type.shape[0] != 1:
             mean = stretched(mean, (rows.shape[0], mean.shape[1]))
         return Evidence(self.setting)(rows, mean, *rest)
+
+    def _check_data(self, y: TensorVariable, X: TensorVariable) -> None:
+        """Treat data that were set after the model was built as those that it was built with."""
+        for each in sources([y, X]):
+            if isinstance(each, SharedVariable) and np.ma.isMA(
+                value := each.get_value(borrow=True)
+            ):
+                # Compiled code would read what lies under the mask.
+                each.set_value(unmasked(value))
+        if not unknowns([X]):
+            check_inputs(Evaluator([X])()[0])
+        if not unknowns([y]):
+            self.values.meet(Evaluator([y])()[0])
 
 
 def stretched(array: TensorVariable, shape: tuple[Any, ...]) -> TensorVariable:

@@ -12,12 +12,16 @@ import pytensor.tensor as pt
 from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.distributions.shape_utils import rv_size_is_none
 from pymc.pytensorf import normalize_rng_param
+from pytensor.graph.basic import Apply
+from pytensor.graph.replace import vectorize_graph
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.utils import normalize_size_param
 
-from pmgp.structure.private import register_distribution
+from pmgp.structure.private import register_distribution, register_vectorising
 
 type Tensors = Sequence[TensorVariable]
+
+_SEEDS = 2**63 - 1
 
 
 class Law(ABC):
@@ -60,15 +64,8 @@ class GaussianProcessRV(SymbolicRandomVariable):
             *map(pt.as_tensor, parameters),
         ]
         inner = [each.type() for each in outer]
-        replicates, length = law.shape(inner[2:])
-        batch = (
-            ((replicates,) if law.replicated else ())
-            if rv_size_is_none(outer[1])
-            else tuple(inner[1])
-        )
-        next_rng, seed = pt.random.integers(2**63 - 1, rng=inner[0], return_next_rng=True)
-        count = pt.prod(batch) // replicates if batch else 1
-        draws = law.draws(inner[2:], count, seed).reshape((*batch, length))
+        next_rng, seed = pt.random.integers(_SEEDS, rng=inner[0], return_next_rng=True)
+        draws = _draws(law, inner[2:], outer[1] if rv_size_is_none(outer[1]) else inner[1], seed)
         # Sizes that are known now must show in the type, or PyMC cannot check `dims` against them.
         known = (*(() if rv_size_is_none(outer[1]) else tuple(outer[1])), law.shape(outer[2:])[1])
         static = pt.basic.infer_static_shape(known)[1]
@@ -82,6 +79,18 @@ class GaussianProcessRV(SymbolicRandomVariable):
         return op(*outer)
 
 
+def _batch(law: Law, parameters: Tensors, size: Any) -> tuple[Any, ...]:
+    if not rv_size_is_none(size):
+        return tuple(size)
+    return (law.shape(parameters)[0],) if law.replicated else ()
+
+
+def _draws(law: Law, parameters: Tensors, size: Any, seed: TensorVariable) -> TensorVariable:
+    (replicates, length), batch = law.shape(parameters), _batch(law, parameters, size)
+    count = pt.prod(batch) // replicates if batch else 1
+    return law.draws(parameters, count, seed).reshape((*batch, length))
+
+
 def _log_density(
     op: GaussianProcessRV, values: Tensors, rng: Any, size: Any, *parameters: Any, **_: Any
 ) -> Any:
@@ -93,10 +102,11 @@ def _log_density(
 
 
 def _support_point(op: GaussianProcessRV, rv: Any, rng: Any, size: Any, *parameters: Any) -> Any:
-    replicates, length = op.law.shape(parameters)
-    centre = op.law.centre(parameters)
-    batch = ((replicates,) if op.law.replicated else ()) if rv_size_is_none(size) else tuple(size)
-    return pt.full((*batch, length), centre if op.law.replicated else centre[0])
+    shape, centre = (
+        (*_batch(op.law, parameters, size), op.law.shape(parameters)[1]),
+        op.law.centre(parameters),
+    )
+    return pt.full(shape, centre if op.law.replicated else centre[0])
 
 
 def _resize(op: GaussianProcessRV, rv: Any, new_size: Any, expand: bool) -> Any:
@@ -104,7 +114,22 @@ def _resize(op: GaussianProcessRV, rv: Any, new_size: Any, expand: bool) -> Any:
     return op.rebuild_rv(*rv.owner.inputs[2:], size=size)
 
 
+def _vectorise(op: GaussianProcessRV, node: Apply, rng: Any, size: Any, *parameters: Any) -> Any:
+    """Draw once, from a seed of its own, for each entry of the parameters' leading axes."""
+    pairs = list(zip(node.inputs[2:], parameters, strict=True))
+    if all(new.ndim == old.ndim for old, new in pairs):
+        return op.make_node(rng, size, *parameters)
+    fronts = [tuple(new.shape)[: new.ndim - old.ndim] for old, new in pairs]
+    front = pt.broadcast_shape(*fronts, arrays_are_shapes=True)
+    next_rng, seeds = pt.random.integers(_SEEDS, size=front, rng=rng, return_next_rng=True)
+    core, seed = [old.type() for old, _ in pairs], pt.lscalar()
+    draws = _draws(op.law, core, size, seed)
+    replace = dict(zip([seed, *core], [seeds, *parameters], strict=True))
+    return [next_rng, vectorize_graph(draws, replace)]
+
+
 register_distribution(GaussianProcessRV, "ConjugateGP", _log_density, _support_point, _resize)
+register_vectorising(GaussianProcessRV, _vectorise)
 
 
 class GaussianProcess(pm.Distribution):

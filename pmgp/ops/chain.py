@@ -10,12 +10,13 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import llvmlite.binding
-import numba
 import numpy as np
 from numba import carray, types
+from numba.core.ccallback import CFunc
 from numba.extending import register_jitable
 
 from pmgp.ops import kalman, tangents, transitions
+from pmgp.ops.cache import cached
 from pmgp.ops.compiled import variant_of
 from pmgp.ops.kalman import Adjoints, Filtered, Scratch, State, System
 
@@ -401,7 +402,9 @@ def link(layout: Layout, gradient: bool, by_row: bool) -> Any:
     )
     name = f"pmgp{function.__qualname__}"
     if name not in _LINKED:
-        options = {"cache": True, "error_model": "numpy", "fastmath": {"contract"}}
-        _LINKED[name] = numba.cfunc(_SIGNATURE, **options)(function)
+        options = {"error_model": "numpy", "fastmath": {"contract"}}
+        callback = CFunc(function, (_SIGNATURE.args, _SIGNATURE.return_type), {}, options)
+        cached(callback, function).compile()
+        _LINKED[name] = callback
         llvmlite.binding.add_symbol(name, _LINKED[name].address)
     return types.ExternalFunction(name, _SIGNATURE)

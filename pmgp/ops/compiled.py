@@ -12,6 +12,7 @@ from typing import Any
 import numba
 import numpy as np
 
+from pmgp.ops.cache import cached
 from pmgp.ops.wide_type import WIDE
 
 # Numba watches only the file that defines a function, and these call across files.
@@ -49,11 +50,7 @@ def numba_type(value: Any) -> Any:
 
 
 def variant_of(function: Any, variant: Hashable, **names: Any) -> Any:
-    """Return a copy of `function` with `names` added to its globals, and a cache file of its own.
-
-    Signatures that share a file are numbered in order of arrival, so two processes can leave its
-    index pointing at each other's code.
-    """
+    """Return a copy of `function` with `names` among its globals, and its own cache file."""
     label = hashlib.sha256(repr((_SOURCE_DIGEST, numba.__version__, variant)).encode())
     copy = FunctionType(function.__code__, function.__globals__ | names, function.__name__)
     copy.__qualname__ = f"{function.__name__}_{label.hexdigest()[:20]}"
@@ -68,9 +65,8 @@ def compile_for(
     # Double-double arithmetic recovers each rounding error, so nothing in it may be fused.
     flags = False if WIDE.name in str(signature) else set(fastmath)
     with _COMPILING:
-        dispatcher = numba.njit(
-            cache=True, nogil=True, error_model="numpy", fastmath=flags, _nrt=False
-        )(function)
+        options = {"nogil": True, "error_model": "numpy", "fastmath": flags, "_nrt": False}
+        dispatcher = cached(numba.njit(**options)(function), function)
         entry = dispatcher.compile(signature)
     _KEPT_ALIVE.append(dispatcher)
     return entry

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 from functools import cache
 from typing import Any
 
 import numpy as np
+import scipy
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -14,11 +16,19 @@ from numba.extending import get_cython_function_address, intrinsic
 from pmgp.ops.compiled import Compiled
 
 _MOST_ARGUMENTS = 12
+# A call on a matrix of more rows may take seconds.
+_LONG_ROWS = 3000
 _BLAS = "dtrsm", "dtrsv", "dtrmm", "dsyrk", "dsymm"
 
 
 @cache
 def _routine(name: str) -> int:
+    blas = scipy.show_config(mode="dicts").get("Build Dependencies", {}).get("blas", {})
+    if blas.get("cython blas ilp64"):
+        raise RuntimeError(
+            "This SciPy was built with 64-bit BLAS integers, and pmgp calls LAPACK with 32-bit "
+            "ones. Install a usual build of SciPy, such as PyPI's or conda-forge's."
+        )
     module = "cython_blas" if name in _BLAS else "cython_lapack"
     return get_cython_function_address(f"scipy.linalg.{module}", name)
 
@@ -59,6 +69,8 @@ class Calls:
     def __init__(self, name: str, *arguments: Any) -> None:
         count = next(len(each[1]) for each in arguments if isinstance(each, tuple))
         self.name, constants = name, b""
+        sizes = (each for each in arguments if isinstance(each, np.ndarray) and each.size)
+        self.is_long = max((each.max() for each in sizes), default=0) > _LONG_ROWS
         self.owners = np.zeros(_MOST_ARGUMENTS, np.intp)
         self.places = np.zeros((count, _MOST_ARGUMENTS), np.intp)
         for column, argument in enumerate(arguments):
@@ -75,4 +87,12 @@ class Calls:
         work = [0] * _MOST_ARGUMENTS
         for array in (self.constants, *arrays) if len(self.places) else ():
             work += array.ctypes.data, array.itemsize
-        _call_each(_routine(self.name), self.places, self.owners, np.array(work, np.intp))
+        arguments = _routine(self.name), self.places, self.owners, np.array(work, np.intp)
+        if not self.is_long:
+            return _call_each(*arguments)
+        # Python hears Ctrl-C only between calls, or while it waits. The thread holds the arrays.
+        _call_each(arguments[0], self.places[:0], *arguments[2:])
+        held = self, arrays
+        worker = threading.Thread(target=lambda: (_call_each(*arguments), held), daemon=True)
+        worker.start()
+        return worker.join()

@@ -23,6 +23,7 @@ from pytensor.link.numba.dispatch.basic import (
     register_funcify_and_cache_key,
 )
 
+from pmgp.errors import shown_if_swallowed
 from pmgp.ops.threads import one_blas_thread
 
 # Cached machine code outlives the process, so it finds its Op by name.
@@ -41,6 +42,7 @@ class HostOp(Op):
     @cached_property
     def key(self) -> str:
         properties = [getattr(self, name) for name in self.__props__]
+        properties = [each.key if isinstance(each, HostOp) else each for each in properties]
         return hashlib.sha256(repr((type(self).__name__, properties)).encode()).hexdigest()
 
     def perform(self, node: Apply, inputs: Sequence[np.ndarray], outputs: list[Any]) -> None:
@@ -52,7 +54,7 @@ def _call(key: str, arrays: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
     if threading.current_thread() is threading.main_thread():
         return tuple(_OPS[key].compute(*arrays))
     # nutpie runs chains on threads of one process, where they would share one pool of BLAS threads.
-    with one_blas_thread:
+    with one_blas_thread, shown_if_swallowed():
         return tuple(_OPS[key].compute(*arrays))
 
 

@@ -399,3 +399,28 @@ def covary_rows(pattern: Pattern, state: State, work: Scratch, rest: Any) -> Non
         for i in range(size):
             for j in range(size):
                 transfer[i, j] = 1.0 if i == j else 0.0
+
+
+@Compiled
+def sum_rows(pattern: Pattern, state: State, work: Scratch, rest: Any) -> None:
+    """Find the posterior variance of each owner's weighted sum of rows that are only predicted.
+
+    As in `covary_rows`, but the gains of one owner's rows travel as one vector.
+    """
+    system, filtered, tails, owner_of, weights, first, last, out = rest
+    carried = state.vectors
+    for owner in range(out.shape[0]):
+        for i in range(carried.shape[0]):
+            carried[i, 0] = 0.0
+        for row in range(first[owner], last[owner] + 1):
+            _load(pattern, system, row, work)
+            _move_vectors(pattern.rows, pattern.columns, carried, work)
+            gain, weight = filtered.gains[row], weights[row]
+            if owner_of[row] == owner:
+                _project(carried, tails[row], work.error)
+                out[owner] += weight * (2.0 * work.error[0] + weight * _dot(gain, tails[row]))
+                for i in range(carried.shape[0]):
+                    carried[i, 0] += weight * gain[i]
+            else:
+                _project(carried, work.read, work.error)
+                _add_outer(carried, gain, -1.0 * filtered.precisions[row], work.error)

@@ -12,7 +12,7 @@ from pmgp.ops.compiled import Compiled
 from pmgp.ops.wide_type import wide
 
 _BINARY = {np.add: 0, np.subtract: 1, np.multiply: 2, np.divide: 3}
-_UNARY = {np.exp: 0, np.expm1: 1, np.cos: 2, np.sin: 3, np.sqrt: 4}
+_UNARY = {np.exp: 0, np.expm1: 1, np.cos: 2, np.sin: 3, np.sqrt: 4, np.log1p: 5}
 _LOG_2 = (0.6931471805599453, 2.3190468138462996e-17)
 _TWO_PI = (6.283185307179586, 2.4492935982947064e-16)
 
@@ -33,6 +33,10 @@ class WideArray(np.ndarray):
             return NotImplemented
         elif ufunc is np.negative:
             result = -1.0 * self
+        elif ufunc is np.matmul:
+            result = _matmul(*map(widen, inputs))
+        elif ufunc is np.square or (ufunc is np.power and inputs[1] == 2):
+            result = self * self
         elif ufunc in _BINARY or ufunc in _UNARY:
             result = np.empty(np.broadcast(*inputs).shape, complex).view(WideArray)
             flat = [np.broadcast_to(widen(each), result.shape).ravel() for each in inputs]
@@ -64,7 +68,7 @@ def narrow(values: Any) -> np.ndarray:
 
 def dot(a: np.ndarray, b: np.ndarray) -> Any:
     """Return Σ a · b. It avoids BLAS, whose threads chains would fight over."""
-    if a.dtype.kind == "c" or b.dtype.kind == "c":
+    if is_wide(a) or is_wide(b):
         return (a * b).sum()
     return np.einsum("i,i", a, b)
 
@@ -74,6 +78,48 @@ def _sum(values: WideArray, axis: int | None) -> WideArray:
     totals = widen(np.zeros(lined.shape[:-1]))
     _add_rows(np.ascontiguousarray(lined).reshape(totals.size, lined.shape[-1]), totals.reshape(-1))
     return totals
+
+
+def _matmul(left: WideArray, right: WideArray) -> WideArray:
+    """Multiply matrices, or stacks of them."""
+    stack = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    result = widen(np.zeros((*stack, left.shape[-2], right.shape[-1])))
+    flat = (
+        np.array(np.broadcast_to(each, stack + each.shape[-2:]), order="C").reshape(
+            math.prod(stack), *each.shape[-2:]
+        )
+        for each in (left, right)
+    )
+    _add_products(*flat, result.reshape(math.prod(stack), *result.shape[-2:]))
+    return result
+
+
+@Compiled
+def _add_products(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
+    for matrix in range(out.shape[0]):
+        for i in range(out.shape[1]):
+            total = out[matrix, i]
+            for k in range(left.shape[2]):
+                weight, row = left[matrix, i, k], right[matrix, k]
+                for j in range(total.size):
+                    total[j] += weight * row[j]
+
+
+def sums_by(codes: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
+    """Return the sum of the values for each code, in their own precision."""
+    totals = np.zeros_like(values, shape=count)
+    _add_by(codes, np.ascontiguousarray(values), totals)
+    return totals
+
+
+@Compiled
+def _add_by(codes: np.ndarray, values: np.ndarray, totals: np.ndarray) -> None:
+    for i in range(codes.size):
+        totals[codes[i]] += values[i]
+
+
+def is_wide(values: np.ndarray) -> bool:
+    return values.dtype.kind == "c"
 
 
 @Compiled
@@ -131,6 +177,11 @@ def _unary(operation: int, x: np.ndarray, out: np.ndarray) -> None:
             out[i] = _exponential(x[i])[operation]
         elif operation < 4:
             out[i] = _rotation(x[i])[operation - 2]
+        elif operation == 5:
+            # One of Newton's steps doubles the digits.
+            rough = wide(math.log1p(x[i].hi), 0.0)
+            value, excess = _exponential(rough)
+            out[i] = rough + (x[i] - excess) / value
         else:
             root = wide(math.sqrt(x[i].hi), 0.0)
             out[i] = (root + x[i] / root) * 0.5 if root.hi > 0.0 else root

@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
+from pmgp.data.times import ZONE
 from pmgp.diagnostics._report import input_names
 
 if TYPE_CHECKING:
@@ -102,15 +104,17 @@ def label_axis(axis: Any, result: xr.Dataset | xr.DataArray, name: str) -> None:
     from matplotlib import dates
 
     kind = result[name].dtype.kind
-    axis.set_label_text(plain(name) + " (days)" * (kind == "m"))
+    zone = result[name].attrs.get(ZONE)
+    axis.set_label_text(plain(name) + " (days)" * (kind == "m") + (f" ({zone})" if zone else ""))
     if kind == "M":
+        tz = pd.Timestamp(0, tz=zone).tz
         # Matplotlib's date ticks take no account of a narrow panel.
         most = int(np.clip(axis.axes.get_position().width * axis.figure.get_figwidth(), 5, 11))
-        locator = dates.AutoDateLocator(minticks=2, maxticks=most)
+        locator = dates.AutoDateLocator(tz, minticks=2, maxticks=most)
         # Two months of days need this many at the longest step.
         locator.maxticks[dates.DAILY] = max(most, 6)
         axis.set_major_locator(locator)
-        axis.set_major_formatter(dates.ConciseDateFormatter(locator))
+        axis.set_major_formatter(dates.ConciseDateFormatter(locator, tz))
 
 
 def legend(ax: Axes) -> None:

@@ -10,11 +10,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmgp.inputs import label_array
+from pmgp.data.labels import by_rows, label_array, label_index, places_of, seen_labels
+from pmgp.data.tables import as_array
 from pmgp.posterior import levels, results
-from pmgp.posterior.fit import Fit, Running
+from pmgp.posterior.fit import Fit
+from pmgp.posterior.running import Running
 from pmgp.solvers import Conditioned, held_out
-from pmgp.solvers.seam import require_memory
+from pmgp.solvers.memory import require_memory
 
 Array = np.ndarray
 
@@ -48,6 +50,8 @@ def _predict(
 def _gather(
     fit: Fit, predict: Callable[[Conditioned], held_out.Held], running: Running, labels: Any = None
 ) -> xr.Dataset:
+    if fit.y_varies:
+        raise ValueError("y is a free variable, so there are no observations to hold out.")
     shape, student = (fit.draws.count, fit.k, fit.n), fit.first.scale_prior.size > 0
     require_memory(
         8.0 * (3 + 2 * student) * np.prod(shape, dtype=float),
@@ -80,14 +84,21 @@ def _gather(
 def leave_out(fit: Fit, groups: Any, running: Running) -> xr.Dataset:
     if groups is None:
         return _gather(fit, held_out.leave_one_out, running)
+    order = None
     if np.ndim(groups) == 0:
-        name = fit.regression.encoding.coordinate(levels.position(fit, "groups", groups))
-        groups = results.data_coordinates(fit)[name]
+        column = fit.regression.encoding.columns[levels.position(fit, "groups", groups)]
+        groups, order = results.data_coordinates(fit)[column.coordinate], column.labels
+    groups = by_rows("groups", groups, fit.regression.rows)
+    if not hasattr(groups, "dtype") or isinstance(groups, xr.DataArray | np.ndarray):
+        groups = as_array("groups", groups)
     if np.shape(groups) != (fit.n,) or pd.isna(groups).any():
         raise ValueError(
             f"groups must name a column of X, or hold a label for each of its {fit.n} rows."
         )
-    codes, labels = pd.factorize(np.asarray(groups), sort=True)
+    labels = seen_labels(pd.Series(groups))
+    if order is not None:
+        labels = labels[np.argsort(places_of(labels, order))]
+    codes = places_of(label_index(groups), labels)
     return _gather(fit, partial(held_out.leave_groups_out, group_of=codes), running, labels)
 
 

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections import deque
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 import cloudpickle
 import numpy as np
-from pymc.progress_bar import create_simple_progress
 
+from pmgp.data.observed import check_inputs
 from pmgp.errors import JitterWarning, warn
 from pmgp.ops.threads import one_blas_thread
 from pmgp.posterior.regression import FIRST_SLOT, Regression
+from pmgp.posterior.running import Running, in_order
 from pmgp.posterior.source import Draws
 from pmgp.solvers import Conditioned, Observations, Problem
 from pmgp.solvers.choice import Choice
@@ -31,16 +32,8 @@ type Task = tuple[Any, ...]
 type Job[T] = Callable[..., T]
 
 _THREADS_MEMORY = 2**28
-# Rough costs, to decide when threads and a progress bar are worth having.
+# Rough costs, to decide when threads are worth having.
 _SECONDS_AN_OPERATION, _SECONDS_A_DRAW = 2e-10, 3e-4
-
-
-@dataclass(frozen=True)
-class Running:
-    """How to run long work."""
-
-    progressbar: bool = False
-    executor: Executor | None = None
 
 
 class Fit:
@@ -53,10 +46,10 @@ class Fit:
         self.problem = Problem(self.structure.form, regression.solver, self.varying, draws.count)
         self.first = self.observations(0)
         self.k, self.n = self.first.y.shape
-        self._reported = 0.0
+        self.y_varies, self._reported = 0 in self.data.varying, 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fit, (self.regression, self.draws), {"_reported": self._reported}
+        return Fit, (self.regression, replace(self.draws, others={})), {"_reported": self._reported}
 
     def observations(self, draw: int) -> Observations:
         return Observations.of(self.structure.form, self.data(draw))
@@ -64,6 +57,10 @@ class Fit:
     def check(self) -> None:
         """Raise now if the first draw's kernel is unusable."""
         terms, points = self.structure.form.terms, self.first.points
+        if self.regression.coordinates is None:
+            check_inputs(points.values[0])
+        if self.regression.likelihood is not None:
+            self.regression.likelihood.values.check(self.first.y)
         check_shapes(terms, points)
         check_values(terms, points)
         check_semidefinite(terms, points)
@@ -97,16 +94,21 @@ class Fit:
         if jitter[0] > self._reported:
             self._reported = jitter[0]
             warn(
-                f"The covariance did not factor, so jitter of {jitter[1]:.3g} ({jitter[0]:.0e} of "
-                "the kernel's variance) was added to the noise variance. Some inputs are too close "
-                "for this little noise; pass a larger sigma or jitter= to choose the amount.",
+                f"The covariance did not factor accurately, so jitter of {jitter[1]:.3g} "
+                f"({jitter[0]:.0e} of the kernel's variance) was added to the noise variance. Some "
+                "inputs are too close for this little noise; pass a larger sigma or jitter= to "
+                "choose the amount.",
                 JitterWarning,
             )
 
-    def run[T](self, job: Job[T], tasks: Sequence[Task]) -> tuple[list[T], tuple[float, float]]:
+    def run[T](
+        self, job: Job[T], tasks: Sequence[Task], stop: threading.Event | None = None
+    ) -> tuple[list[T], tuple[float, float]]:
         results, jitter = [], (0.0, 0.0)
         with np.errstate(all="ignore"):
             for task in tasks:
+                if stop is not None and stop.is_set():
+                    break
                 conditioned = self.conditioned(task[0])
                 with conditioned.parts[0].plan.threads():
                     results.append(job(conditioned, *task))
@@ -131,7 +133,6 @@ class Fit:
         workers = min(_cores(), int(_THREADS_MEMORY // held), len(tasks))
         size = max(1, min(int(0.1 / (seconds + _SECONDS_A_DRAW)), BLOCK_ENTRIES // (4 * entries)))
         executor, work = running.executor, partial(self.run, job)
-        slow = len(tasks) > 1 and len(tasks) * (seconds + _SECONDS_A_DRAW) > 1
         with ExitStack() as stack:
             if executor is not None:
                 # Each piece carries the whole fit to its worker, so pieces are few.
@@ -139,19 +140,19 @@ class Fit:
                 work = partial(_run_pickled, cloudpickle.dumps(work))
             elif workers > 1 and seconds > _SECONDS_A_DRAW and len(tasks) > size:
                 stack.enter_context(one_blas_thread)
-                executor = stack.enter_context(ThreadPoolExecutor(workers))
-            progress = create_simple_progress(running.progressbar and slow)
-            stack.enter_context(progress)
-            bar = progress.add_task("Conditioning ...", completed=0, total=len(tasks))
+                executor, stop = ThreadPoolExecutor(workers), threading.Event()
+                work = partial(work, stop=stop)
+                # After Ctrl-C, each thread ends with its present task, and nothing waits for it.
+                stack.callback(executor.shutdown, wait=False, cancel_futures=True)
+                stack.callback(stop.set)
+            running = stack.enter_context(running.showing())
             pieces = (tasks[start : start + size] for start in range(0, len(tasks), size))
             done = (
-                map(work, pieces)
-                if executor is None
-                else _in_order(executor, work, pieces, workers)
+                map(work, pieces) if executor is None else in_order(executor, work, pieces, workers)
             )
             for results, jitter in done:
                 self._report(jitter)
-                progress.advance(bar, len(results))
+                running.advance(len(results) / len(tasks))
                 yield from results
 
 
@@ -161,14 +162,3 @@ def _cores() -> int:
 
 def _run_pickled(work: bytes, tasks: Sequence[Task]) -> Any:
     return cloudpickle.loads(work)(tasks)
-
-
-def _in_order(executor: Executor, work: Any, pieces: Iterator[Any], ahead: int) -> Iterator[Any]:
-    """Like `executor.map`, but with few results waiting in memory."""
-    waiting: deque[Future[Any]] = deque()
-    for piece in pieces:
-        waiting.append(executor.submit(work, piece))
-        if len(waiting) > ahead:
-            yield waiting.popleft().result()
-    while waiting:
-        yield waiting.popleft().result()

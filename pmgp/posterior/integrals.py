@@ -9,65 +9,92 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pmgp.errors import InvalidKernelError
-from pmgp.inputs import Encoding, columns_of
+from pmgp.data.labels import common_rows, row_labels
+from pmgp.data.tables import read_table
+from pmgp.errors import InvalidKernelError, warn
 from pmgp.posterior import levels
-from pmgp.posterior.fit import Fit, Running
+from pmgp.posterior.breaks import SCAN_POINTS
+from pmgp.posterior.fit import Fit
 from pmgp.posterior.integrals_source import AtDraw, Graphs
-from pmgp.posterior.new_points import Moments, NewPoints
+from pmgp.posterior.new_points import AtInputs, Moments, NewPoints, approximate_parts
 from pmgp.posterior.quantity import Quantity
+from pmgp.posterior.running import Running
 from pmgp.posterior.summaries import Query, generator
 from pmgp.solvers import Conditioned
-from pmgp.solvers.integrals import Spans, condition, prior_covariances
-from pmgp.solvers.seam import BLOCK_ENTRIES, require_memory
+from pmgp.solvers.integrals import Integrals, Spans
+from pmgp.solvers.memory import require_memory
 from pmgp.solvers.validity import CLEARLY_NEGATIVE
 
 Array = np.ndarray
 
-_BLOCK = 64
+# A contrast or an increment takes the whole covariance of its block.
+_SMALL_BLOCK = 64
 
 
 class Intervals:
     """One block of intervals. X holds the lower limits in `column`."""
 
     def __init__(
-        self, graphs: Graphs, quantity: Quantity, X: Array, upper: Array, column: int
+        self, graphs: Graphs, quantity: Quantity, X: Array, upper: Array, column: int, breaks: Array
     ) -> None:
         self.graphs, self.quantity, self.size = graphs, quantity, len(X)
-        self.signs = np.sign(upper - X[:, column])
-        low, high = np.sort([X[:, column], upper], axis=0)
-        copies = len(quantity.settings)
-        spans = Spans(quantity.stack(X), upper, column)
-        self.spans = spans.between(np.tile(low, copies), np.tile(high, copies))
+        self.signs, self.spans = np.sign(upper - X[:, column]), _spans(quantity, X, upper, column)
+        self.spans, fit = replace(self.spans, breaks=breaks), graphs.fit
+        self.approximate = []
+        for part in approximate_parts(fit, [quantity]):
+            exact = Graphs(fit, part, fit.regression.exact)  # type: ignore[arg-type]
+            like = AtInputs(fit, exact.structure, [exact.quantity], self.spans.X[:1], False)
+            self.approximate.append((exact, like, part.terms(fit.structure)))
 
-    def _pairs(self, full: bool) -> tuple[Array, Array]:
-        """Return the pairs of stacked rows, on or above the diagonal, that the result needs."""
-        rows = np.arange(len(self.spans.X))
-        needed = full | (rows[:, None] % self.size == rows % self.size)
-        i, j = np.nonzero(np.triu(needed))
-        return i.copy(), j.copy()
+    def _integrals(self, source: AtDraw, full: bool) -> Integrals:
+        """Return the integrals, with the pairs of stacked rows that the result needs."""
+        spans, count, pairs = self.spans, len(self.spans.X), None
+        if full or count > self.size:
+            rows = np.arange(count)
+            pairs = np.nonzero(np.triu(full | (rows[:, None] % self.size == rows % self.size)))
+        spans = replace(spans, breaks=np.unique(source.graphs.breaks(source.draw, spans)))
+        return Integrals(source.graphs.terms, spans, source, pairs)
+
+    def _combined(self, spread: Array, full: bool) -> Array:
+        """Return the stacked rows' spread (k, …) as that of the quantity."""
+        if spread.ndim == 2:
+            return spread
+        spread = self.quantity.combine(self.quantity.combine(spread), axis=-2)
+        return spread * np.outer(self.signs, self.signs) if full else np.einsum("kii->ki", spread)
 
     def moments(self, conditioned: Conditioned, draw: int, full: bool = False) -> Moments:
-        data, combine, signs = conditioned.observations.points, self.quantity.combine, self.signs
-        source, (i, j) = AtDraw(self.graphs, draw, data), self._pairs(full)
-        cross, listed = prior_covariances(self.graphs.terms, self.spans, source, data, i, j)
-        stacked = np.zeros((len(cross), len(cross)))
-        stacked[i, j] = stacked[j, i] = listed
-        prior = combine(combine(stacked), axis=0) * np.outer(signs, signs)
-        mean, explained = condition(conditioned, combine(cross, axis=0) * signs[:, None], full)
+        data, combine = conditioned.observations.points, self.quantity.combine
+        source = AtDraw(self.graphs, draw, data)
+        integrals = self._integrals(source, full)
+        mean, stacked = conditioned.integrate(integrals)
         if self.quantity.means:
-            mean += combine(self.spans.integrate(source.mean, "mean_func").T) * signs
-        spread = (prior if full else np.diag(prior)) - explained
+            mean = mean + integrals.spans.integrate(source.mean, "mean_func").T
+        spread = self._combined(stacked, full)
         variances = np.einsum("kii->ki", spread) if full else spread
-        size = np.abs(np.diag(stacked)).reshape(-1, self.size).sum(axis=0)
-        if not (np.all(variances >= CLEARLY_NEGATIVE * size) and np.isfinite(mean).all()):
+        valid = np.isfinite(mean).all() and np.isfinite(variances).all()
+        if valid and variances.min() < 0:
+            own = replace(integrals, pairs=None).prior(self.graphs.terms, data)
+            size = np.abs(own).reshape(-1, self.size).sum(axis=0)
+            valid = np.all(variances >= CLEARLY_NEGATIVE * size)
+        if not valid:
             raise InvalidKernelError(
                 f"An integral's variance is {variances.min():.3g}, so cov_func is not a valid "
                 "covariance between lower and upper. pmgp.cov.check(cov_func, X) shows where."
             )
         np.maximum(variances, 0.0, out=variances)
+        for exact, like, terms in self.approximate:
+            whole = self._integrals(AtDraw(exact, draw, points := like(draw)[0]), False)
+            gap = whole.prior(exact.terms, points) - replace(integrals, pairs=whole.pairs).prior(
+                terms, data
+            )
+            variances += np.maximum(self._combined(gap[None], False), 0.0)
         factor, df = conditioned.scale
-        return Moments(mean, (spread.T * factor).T, df)
+        return Moments(combine(mean) * self.signs, (spread.T * factor).T, df)
+
+
+def _spans(quantity: Quantity, X: Array, upper: Array, column: int) -> Spans:
+    low, high = np.tile(np.sort([X[:, column], upper], axis=0), len(quantity.settings))
+    return Spans(quantity.stack(X), upper, column).between(low, high)
 
 
 class Increments:
@@ -111,16 +138,20 @@ class IntegralQuery(Query):
 
     upper: Array = field(kw_only=True)
     column: int = field(kw_only=True)
+    breaks: Array = field(kw_only=True)
 
     def _block(self, graphs: Graphs, rows: slice) -> Any:
         quantity, X, upper = self.quantities[0], self.X[rows], self.upper[rows]
-        if quantity.order and quantity.column == self.column:
+        if _increments(quantity, self.column):
             return Increments(self.fit, quantity, X, upper)
-        return Intervals(graphs, quantity, X, upper, self.column)
+        return Intervals(graphs, quantity, X, upper, self.column, self.breaks)
 
     def blocks(self, most: float = np.inf) -> Iterator[tuple[slice, Any]]:
-        graphs = Graphs(self.fit, self.quantities[0])
-        size = max(int(min(_BLOCK, BLOCK_ENTRIES // (4 * self.fit.n), most)), 1)
+        fit, quantity = self.fit, self.quantities[0]
+        graphs = Graphs(fit, quantity, fit.structure)
+        small = len(quantity.settings) > 1 or _increments(quantity, self.column)
+        size = _SMALL_BLOCK if small else fit.choice.plan.block_size(fit.n) // (8 * fit.k)
+        size = max(int(min(size, most)), 1)
         for start in range(0, len(self.X), size):
             rows = slice(start, min(start + size, len(self.X)))
             yield rows, self._block(graphs, rows)
@@ -134,8 +165,25 @@ class IntegralQuery(Query):
         )
         counts, root = fit.draws.spread(per_chain), int(generator(seed).integers(2**63))
         tasks = [(draw, count, (root, draw)) for draw, count in enumerate(counts) if count]
-        sampler = _Sampler(self._block(Graphs(fit, self.quantities[0]), slice(None)))
+        sampler = _Sampler(self._block(Graphs(fit, self.quantities[0], fit.structure), slice(None)))
         return fit.map(sampler, tasks, self.running, size * (fit.n + fit.k * max(counts)))
+
+
+def _increments(quantity: Quantity, column: int) -> bool:
+    return bool(quantity.order) and quantity.column == column
+
+
+def _scanned(fit: Fit, quantity: Quantity, spans: Spans, told: bool) -> list[Array]:
+    """Return break points for the functions that can only be scanned."""
+    graphs = Graphs(fit, replace(quantity, order=0), fit.structure)
+    closed = graphs.closed_to_view() if graphs.has_users_functions else []
+    if closed and not told:
+        warn(
+            f"{'mean_func' if 'mean' in closed else 'phi'} is not written in PyTensor, so a bump "
+            f"in it that is under 1/{SCAN_POINTS:,} of the range wide may be missed. Pass its "
+            "place as breaks=, or breaks=[] if there is none."
+        )
+    return [graphs.scanned_breaks(key, spans) for key in closed]
 
 
 def _column(fit: Fit, dim: int | str | None) -> int:
@@ -154,7 +202,7 @@ def _column(fit: Fit, dim: int | str | None) -> int:
 
 
 def _series(name: str, values: Any) -> pd.Series:
-    columns, _ = columns_of(name, values)
+    columns = read_table(name, values).columns
     if len(columns) > 1:
         raise ValueError(f"{name} has {len(columns)} columns. Pass one value, or a list of them.")
     return columns[0].reset_index(drop=True)
@@ -177,10 +225,18 @@ def _others(fit: Fit, column: int, at: Any) -> dict[int, pd.Series]:
 
 
 def query(
-    fit: Fit, quantity: Quantity, lower: Any, upper: Any, dim: Any, at: Any, running: Running
+    fit: Fit,
+    quantity: Quantity,
+    lower: Any,
+    upper: Any,
+    dim: Any,
+    at: Any,
+    breaks: Any,
+    running: Running,
 ) -> tuple[IntegralQuery, dict[str, Array]]:
     """Check and encode the intervals. Return them with the result's coordinates."""
     column, encoding = _column(fit, dim), fit.regression.encoding
+    common_rows({"lower": row_labels(lower), "upper": row_labels(upper), "at": row_labels(at)})
     lower, upper, others = (
         _series("lower", lower),
         _series("upper", upper),
@@ -196,7 +252,7 @@ def query(
     def filled(values: pd.Series) -> pd.Series:
         return values.repeat(count // len(values)).reset_index(drop=True)
 
-    own = Encoding((encoding.columns[column],))
+    own = encoding.columns[column]
     ends = [own.encode(name, filled(v)) for name, v in (("lower", lower), ("upper", upper))]
     given, optional = others | {column: lower}, levels.group_columns(fit)
     names = [each.name for each in encoding.columns]
@@ -212,10 +268,16 @@ def query(
                 "post.group(label) or post.population()."
             ) from None
         raise type(error)(str(error).replace("Xnew", "at")) from None
-    coordinates = {k: v for k, v in inputs.coordinates.items() if k != encoding.coordinate(column)}
-    for name, end in zip(("lower_limit", "upper_limit"), ends, strict=True):
-        [coordinates[name]] = end.coordinates.values()
-    X, limits = inputs.values.astype(float), ends[1].values[:, 0].astype(float)
+    coordinates = {
+        k: v for k, v in inputs.coordinates.items() if k != encoding.columns[column].coordinate
+    }
+    coordinates |= {"lower_limit": ends[0][1], "upper_limit": ends[1][1]}
+    X, limits = inputs.values.astype(float), ends[1][0].astype(float)
+    cuts = [np.zeros(0)]
+    if breaks is not None and np.size(breaks):
+        cuts.append(own.encode("breaks", _series("breaks", breaks))[0])
+    if not _increments(quantity, column):
+        cuts += _scanned(fit, quantity, _spans(quantity, X, limits, column), breaks is not None)
     return IntegralQuery(
-        fit, [quantity], X, None, running, upper=limits, column=column
+        fit, [quantity], X, None, running, upper=limits, column=column, breaks=np.concatenate(cuts)
     ), coordinates

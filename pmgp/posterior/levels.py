@@ -6,15 +6,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
-import xarray as xr
 from pytensor.graph.basic import Variable
 
 from pmgp.cov import ByGroup
-from pmgp.inputs import Inputs, label_array, numbers
+from pmgp.data.columns import Inputs
+from pmgp.data.labels import label_array, label_index, places_of, some_of
+from pmgp.data.tables import numbers
 from pmgp.posterior.fit import Fit
-from pmgp.posterior.quantity import Quantity
-from pmgp.posterior.regression import mean_at
+from pmgp.posterior.functions import mean_at
+from pmgp.posterior.noise import per_draw
+from pmgp.posterior.quantity import Quantity, check_predicts
+from pmgp.posterior.regression import tensor_table
 from pmgp.structure import Kind
 from pmgp.structure.form import leaves_of
 from pmgp.structure.graphs import Evaluator, unknowns
@@ -31,9 +33,16 @@ def group_columns(fit: Fit) -> list[int]:
 def position(fit: Fit, name: str, column: int | str) -> int:
     """Return the place of a column that is given by its place or its name."""
     names = [each.name for each in fit.regression.encoding.columns]
-    if column in names:
-        return names.index(column)  # type: ignore[arg-type]
-    if isinstance(column, int | np.integer) and -len(names) <= column < len(names):
+    keys = [each.key for each in fit.regression.encoding.columns]
+    counts = isinstance(column, int | np.integer) and -len(names) <= column < len(names)
+    if column in keys and counts and keys.index(column) != int(column) % len(names):
+        raise ValueError(
+            f"{name} is {column!r}, which is the name of one column and the place of another. "
+            f"Pass the name as text: {str(column)!r}."
+        )
+    if column in keys or column in names:
+        return names.index(str(column))
+    if counts:
         return int(column) % len(names)
     raise ValueError(
         f"{name} is {column!r}, but X has the columns {names}. Pass a name or a place."
@@ -58,9 +67,9 @@ def group_column(fit: Fit, column: int | str | None) -> int:
 
 def known_groups(fit: Fit, column: int) -> tuple[Array, Array]:
     """Return the codes of a column's groups, and their labels."""
-    labels = fit.regression.encoding.columns[column].labels
-    if labels is not None:
-        return np.arange(len(labels)), label_array(labels)
+    own = fit.regression.encoding.columns[column]
+    if own.labels is not None:
+        return own.codes, label_array(own.labels)
     codes = np.unique(fit.first.points.values[0][:, column])
     codes = codes.astype(int) if np.array_equal(codes, codes.astype(int)) else codes
     return codes, codes
@@ -69,15 +78,14 @@ def known_groups(fit: Fit, column: int) -> tuple[Array, Array]:
 def code_of(fit: Fit, column: int, label: Any) -> float:
     codes, labels = known_groups(fit, column)
     known = fit.regression.encoding.columns[column].labels
-    [place] = (pd.Index(labels) if known is None else known).get_indexer([label])
+    [place] = places_of(label_index([label]), label_index(labels) if known is None else known)
     if place < 0:
         raise _unseen(fit, column, label)
     return codes[place]
 
 
 def _unseen(fit: Fit, column: int, label: Any) -> ValueError:
-    known = known_groups(fit, column)[1].tolist()
-    shown = ", ".join(map(repr, known[:6])) + (", …" if len(known) > 6 else "")
+    shown = some_of(known_groups(fit, column)[1])
     return ValueError(
         f"{label!r} is not a group in column {fit.regression.encoding.columns[column].name!r}, "
         f"which has {shown}. Check its spelling, or ask for a new group with post.new_group()."
@@ -85,7 +93,7 @@ def _unseen(fit: Fit, column: int, label: Any) -> ValueError:
 
 
 def _size(fit: Fit, grouping: Grouping) -> int:
-    return len(Evaluator([grouping.indexed[0]], fit.draws.fixed, fit.draws.drawn)(0)[0])
+    return len(Evaluator([*grouping.indexed.values()], fit.draws.fixed, fit.draws.drawn)(0)[0])
 
 
 def _fresh_code(fit: Fit, column: int) -> float:
@@ -114,16 +122,22 @@ def encode(fit: Fit, quantities: Sequence[Quantity], Xnew: Any) -> Inputs:
     settled, columns = dict(shared.settings[0][1]), group_columns(fit)
     idle = {c: known_groups(fit, c)[0][0] for c in columns if c not in active and c not in settled}
     fresh = {} if shared.new_groups is None else {c: _fresh_code(fit, c) for c in columns}
+    encoding = fit.regression.encoding
     if isinstance(Xnew, Variable):
-        Xnew = current_value("Xnew", Xnew, fit)
-    inputs = fit.regression.encoding.encode("Xnew", Xnew, fresh | idle | settled)
-    for column in idle:
-        if fit.regression.encoding.coordinate(column) not in inputs.coordinates:
-            _check_mean_ignores(fit, quantities, inputs.values, column)
+        Xnew = tensor_table("Xnew", Xnew, fit.regression.model, current_value("Xnew", Xnew, fit))
+    inputs = encoding.encode("Xnew", Xnew, fresh | idle | settled)
+    check_predicts(fit.regression, quantities, inputs.values)
+    for column in (idle | fresh).keys() - settled:
+        own = encoding.columns[column]
+        if own.coordinate in inputs.coordinates:
+            continue
+        if own.covariate and column not in idle:
+            raise ValueError(f"Xnew lacks the column {own.name!r}, which cov_func reads. Add it.")
+        _check_mean_ignores(fit, quantities, inputs.values, column)
     for grouping in fit.structure.groupings:
         if grouping.column not in settled:
             _check_groups(fit, shared, grouping, inputs, grouping.column in active)
-    hidden = {fit.regression.encoding.coordinate(column) for column in settled}
+    hidden = {encoding.columns[column].coordinate for column in settled}
     return Inputs(inputs.values, {k: v for k, v in inputs.coordinates.items() if k not in hidden})
 
 
@@ -149,27 +163,35 @@ def _check_mean_ignores(fit: Fit, quantities: Sequence[Quantity], X: Array, colu
 def _check_groups(
     fit: Fit, quantity: Quantity, grouping: Grouping, inputs: Inputs, active: bool
 ) -> None:
-    encoding, codes = fit.regression.encoding, inputs.values[:, grouping.column]
-    labels = encoding.columns[grouping.column].labels
+    column, codes = (
+        fit.regression.encoding.columns[grouping.column],
+        inputs.values[:, grouping.column],
+    )
+    unseen = column.unseen(codes)
     allowed = quantity.new_groups is not None and isinstance(grouping.kernel, ByGroup)
-    if labels is not None and not allowed and np.any(codes >= len(labels)):
-        shown = inputs.coordinates[encoding.coordinate(grouping.column)]
-        raise _unseen(fit, grouping.column, shown[codes >= len(labels)][0].item())
-    if active and grouping.values and np.any(codes >= _size(fit, grouping)):
+    if unseen.any() and not allowed:
+        shown = inputs.coordinates[column.coordinate]
+        raise _unseen(fit, grouping.column, shown[unseen][0].item())
+    if column.labels is None and grouping.values:
+        unseen = codes >= _size(fit, grouping)
+    if active and unseen.any():
         given = quantity.new_groups or {}
-        if absent := [name for name, each in grouping.values.items() if each.spare not in given]:
+        if absent := [name for name in grouping.values if (grouping.kernel, name) not in given]:
             raise ValueError(
                 f"Each group has its own {' and '.join(absent)}, and a new one has none. Pass "
                 f"post.new_group({', '.join(name + '=...' for name in absent)})."
             )
 
 
-def spare_values(fit: Fit, given: Mapping[str, Any]) -> dict[Variable, Array]:
+def spare_values(fit: Fit, given: Mapping[str, Any]) -> dict[tuple[Any, str], Array]:
     """Return a new group's hyperparameters, each with one row for every draw or for all."""
     spares = {}
     for name, value in given.items():
         owners = [each for each in fit.structure.groupings if name in each.values]
-        by_kernel = value if isinstance(value, Mapping) else {each.kernel: value for each in owners}
+        given_for = (
+            value.items() if isinstance(value, Mapping) else ((x.kernel, value) for x in owners)
+        )
+        by_kernel = {_own_kernel(fit, owners, kernel): each for kernel, each in given_for}
         kernels = {each.kernel for each in owners}
         if not kernels or not kernels >= set(by_kernel):
             raise ValueError(
@@ -178,16 +200,21 @@ def spare_values(fit: Fit, given: Mapping[str, Any]) -> dict[Variable, Array]:
         if len(kernels) > 1 and not isinstance(value, Mapping):
             raise ValueError(f"Several ByGroup terms have their own {name}. Pass a dict by kernel.")
         for owner in (each for each in owners if each.kernel in by_kernel):
-            spares[owner.values[name].spare] = _by_draw(fit, name, by_kernel[owner.kernel])
+            spares[owner.kernel, name] = _by_draw(fit, name, by_kernel[owner.kernel])
     return spares
 
 
+def _own_kernel(fit: Fit, owners: list[Grouping], kernel: Any) -> Any:
+    """Return the posterior's copy of a `ByGroup`, or the same kernel if it has none."""
+    kernel, kernels = fit.regression.copies.find(kernel), [each.kernel for each in owners]
+    same = (each for each in kernels if fit.structure.same(each, kernel))
+    return kernel if kernel in kernels else next(same, kernel)
+
+
 def _by_draw(fit: Fit, name: str, value: Any) -> Array:
-    if isinstance(value, xr.DataArray):
-        value = value.transpose("chain", "draw", ..., missing_dims="ignore")
-    values, shape = numbers(name, value), (len(fit.draws.chains), len(fit.draws.draws))
-    if values.shape not in ((), shape) or not np.all(np.isfinite(values) & (values > 0)):
+    values = per_draw(name, value, fit.draws) if np.ndim(value) else numbers(name, value)
+    if values.shape[1:] not in ((), (1,)) or not np.all(np.isfinite(values) & (values > 0)):
         raise ValueError(
-            f"{name} must be one positive number, or one for each (chain, draw): {shape}."
+            f"{name} must be one positive number, or one for each (chain, draw): {fit.draws.shape}."
         )
     return values.reshape(-1, 1)

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pmgp.posterior.fit import Fit
+from pmgp.posterior.functions import mean_at
 from pmgp.posterior.mixture import standard_variance
+from pmgp.posterior.noise import NewNoise
 from pmgp.posterior.quantity import Quantity, slopes_at, white_at
-from pmgp.posterior.regression import mean_at
 from pmgp.solvers import Conditioned, Points, Target
-from pmgp.structure import NOISE
-from pmgp.structure.graphs import Evaluator, unknowns
+from pmgp.solvers.covariance import prior_spread
+from pmgp.structure import NOISE, Structure
+from pmgp.structure.graphs import Evaluator
 
 Array = np.ndarray
 
@@ -28,61 +31,38 @@ class Moments(NamedTuple):
         return (self.spread.T * standard_variance(self.df)).T
 
 
-class NewNoise:
-    """The sd that the user gave for the noise at the new points."""
+class AtInputs:
+    """A kernel's slots, and the quantities' means and white terms, at new inputs.
 
-    def __init__(self, fit: Fit, sd: Any, count: int) -> None:
-        # Unlike the GP's own data, any pm.Data in it is read as it stands now.
-        values = {each: value for each, value in fit.draws.fixed.items() if each.owner is not None}
-        if missing := unknowns([sd], values | dict(fit.draws.drawn)):
-            raise ValueError(
-                f"sigma_new depends on {missing[0]}, which the GP does not. Pass numbers."
-            )
-        self.sd, self.count = Evaluator([sd], values, fit.draws.drawn), count
-        if (size := len(self.sd(0)[0])) not in (1, count):
-            raise ValueError(
-                f"Xnew has {count} rows but sigma_new has {size} values. Pass one for each."
-            )
-
-    def variance(self, draw: int, rows: slice) -> Array:
-        return np.broadcast_to(self.sd(draw)[0], self.count)[rows] ** 2
-
-
-class NewPoints:
-    """The quantities share their derivative, settings and new groups.
-
-    `joint` asks for what covariances and draws need: opaque kernels between the new points.
+    `joint` asks for what covariances and draws need: opaque kernels between the new points. Any
+    other `structure` than the fit's is for its prior alone.
     """
 
     def __init__(
         self,
         fit: Fit,
+        structure: Structure,
         quantities: Sequence[Quantity],
         X: Array,
         joint: bool,
-        noise: NewNoise | None = None,
         rows: slice = slice(None),
     ) -> None:
-        regression, structure = fit.regression, fit.structure
-        self.quantities, self.shared, self.noise, self.rows = quantities, quantities[0], noise, rows
-        self.selections = [quantity.selection(structure) for quantity in quantities]
-        self.roles, self.contrast = structure.form.roles, len(self.shared.settings) > 1
-        X = self.shared.stack(X[rows])
-        self.size = len(X)
-        slots = structure.slots(X, regression.X, diag=not (joint or self.contrast))
+        regression, self.shared = fit.regression, quantities[0]
+        self.roles, self.size = structure.form.roles, len(X)
+        fitted = structure is fit.structure
+        blank = regression.functions.blank_slots() if fitted else ()
+        slots = structure.slots(X, regression.X, not joint, blank)
         graphs: dict[Any, Any] = {("slot", slot): graph for slot, graph in enumerate(slots)}
         for quantity in quantities:
             graphs |= {("slot", slot): graph[rows] for slot, graph in quantity.rows.items()}
-        graphs |= {
-            ("cross", slot): each for slot, each in structure.crosses(regression.X, X).items()
-        }
+        crosses = structure.crosses(regression.X, X, blank) if fitted else {}
+        graphs |= {("cross", slot): each for slot, each in crosses.items()}
         chosen = frozenset().union(*(quantity.summands for quantity in quantities))
         for summand in sorted(chosen & {white.summand for white in structure.whites}):
-            if summand != NOISE or noise is None:
-                graphs["white", summand] = white_at(regression, X, summand)
+            graphs["white", summand] = white_at(structure, X, regression.X, summand)
         fixed, drawn = dict(fit.draws.fixed), dict(fit.draws.drawn)
         if self.shared.order:
-            graphs |= slopes_at(regression, quantities, X)
+            graphs |= slopes_at(regression, structure, quantities, X)
             fixed[graphs.pop("at")] = X
         else:
             graphs |= {("mean", i): mean_at(each.means, X) for i, each in enumerate(quantities)}
@@ -93,16 +73,13 @@ class NewPoints:
                 drawn[variable] = values
         self.keys, self.values = list(graphs), Evaluator(list(graphs.values()), fixed, drawn)
 
-    def at(self, draw: int) -> tuple[Points, list[Array], dict[int, Array]]:
+    def __call__(self, draw: int) -> tuple[Points, list[Array], dict[int, Array]]:
         """Return the points, each quantity's mean function, and each summand's white variance."""
         found: dict[str, dict[int, Array]] = {
             k: {} for k in ("slot", "cross", "slopes", "mean", "white")
         }
         for (kind, number), value in zip(self.keys, self.values(draw), strict=True):
             found[kind][number] = value
-        if self.noise is not None:
-            variance = self.noise.variance(draw, self.rows)
-            found["white"][NOISE] = np.tile(variance, len(self.shared.settings))
         means = list(found["mean"].values())
         if any(mean.shape[1] not in (1, self.size) for mean in means):
             raise ValueError(
@@ -120,6 +97,60 @@ class NewPoints:
         )
         return points, means, found["white"]
 
+
+def approximate_parts(fit: Fit, quantities: Sequence[Quantity]) -> list[Quantity]:
+    """Return each summand with a named approximation in it, as a quantity of its own."""
+    chosen = {summand for each in quantities if not each.rows for summand in each.summands}
+    return [
+        replace(quantities[0], summands=frozenset([summand]), means=())
+        for summand in sorted(chosen & fit.structure.approximate)
+    ]
+
+
+class NewPoints:
+    """The quantities share their derivative, settings and new groups."""
+
+    def __init__(
+        self,
+        fit: Fit,
+        quantities: Sequence[Quantity],
+        X: Array,
+        joint: bool,
+        noise: NewNoise | None = None,
+        rows: slice = slice(None),
+    ) -> None:
+        self.quantities, self.shared, self.noise, self.rows = quantities, quantities[0], noise, rows
+        self.selections = [quantity.selection(fit.structure) for quantity in quantities]
+        self.contrast, X = len(self.shared.settings) > 1, self.shared.stack(X[rows])
+        self.size = len(X)
+        if noise is not None:
+            quantities = [replace(each, summands=each.summands - {NOISE}) for each in quantities]
+        self._at = AtInputs(fit, fit.structure, quantities, X, joint or self.contrast, rows)
+        self._approximate: dict[int, tuple[Any, Any]] = {}
+        if parts := approximate_parts(fit, self.quantities):
+            exact: Any = fit.regression.exact
+            self._exact_at = AtInputs(fit, exact, parts, X, self.contrast)
+            for part in parts:
+                self._approximate[min(part.summands)] = part.terms(exact), part.terms(fit.structure)
+
+    def at(self, draw: int) -> tuple[Points, list[Array], dict[int, Array]]:
+        points, means, whites = self._at(draw)
+        if self.noise is not None:
+            whites[NOISE] = np.tile(self.noise.variance(draw, self.rows), len(self.shared.settings))
+        return points, means, whites
+
+    def _left_out(self, draw: int, points: Points) -> dict[int, Array]:
+        """Return the prior variance that each approximate summand lacks, after any contrast."""
+        if not self._approximate:
+            return {}
+        exact_points, combine = self._exact_at(draw)[0], self.shared.combine
+        spread, found = "full" if self.contrast else "diagonal", {}
+        for summand, (exact, own) in self._approximate.items():
+            gap = prior_spread(exact, exact_points, spread) - prior_spread(own, points, spread)
+            gap = np.diag(combine(combine(gap), axis=0)) if self.contrast else gap
+            found[summand] = np.maximum(gap, 0.0)
+        return found
+
     def moments(self, conditioned: Conditioned, draw: int, full: bool = False) -> Moments:
         """Return the first quantity's mean and spread."""
         points, means, whites = self.at(draw)
@@ -133,14 +164,22 @@ class NewPoints:
         if self.contrast:
             spread = combine(combine(spread), axis=-2)
             spread = spread if full else np.maximum(np.einsum("kii->ki", spread), 0.0)
+            variances = np.einsum("kii->ki", spread) if full else spread
+        for lacking in self._left_out(draw, points).values():
+            variances += lacking
         return Moments(combine(mean + means[0]), (spread.T * factor).T, df)
 
     def draws(self, conditioned: Conditioned, draw: int, count: int, seed: Any) -> Array:
         """Return joint draws: (quantities, count, k, m)."""
         points, means, whites = self.at(draw)
+        # What is left out of a contrast enters it once, through the first copy of the points.
+        lacking = [
+            (summand, np.pad(each, (0, self.size - len(each))))
+            for summand, each in self._left_out(draw, points).items()
+        ]
         fresh = [
             (variance, [i for i, each in enumerate(self.quantities) if summand in each.summands])
-            for summand, variance in whites.items()
+            for summand, variance in (*whites.items(), *lacking)
         ]
         draws = conditioned.draw(points, self.selections, fresh, count, np.random.default_rng(seed))
         for values, mean in zip(draws, means, strict=True):

@@ -7,13 +7,15 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
-from pmgp.inputs import Inputs
+from pmgp.data.columns import Inputs
 from pmgp.posterior import data_rows, integrals, levels, results, summands, weights, widening
-from pmgp.posterior.fit import Fit, Running
-from pmgp.posterior.new_points import NewNoise
-from pmgp.posterior.quantity import Quantity, new_noise
+from pmgp.posterior.fit import Fit
+from pmgp.posterior.noise import NewNoise, check_request
+from pmgp.posterior.quantity import Quantity
+from pmgp.posterior.running import Running
 from pmgp.posterior.summaries import Query
 from pmgp.structure import NOISE
 
@@ -53,9 +55,14 @@ class Posterior:
 
     @property
     def data(self) -> xr.DataArray:
-        """A copy of the `y` that it was conditioned on, with `X` as coordinates."""
-        fit = self._fit
-        return results.label(fit, fit.first.y.copy(), results.data_coordinates(fit)).rename("y")
+        """A copy of the `y` that it was conditioned on, with `X` as coordinates.
+
+        If `y` is a free variable, it has each draw's values.
+        """
+        fit, y = self._fit, self._fit.first.y.copy()
+        if fit.y_varies:
+            y = np.array([fit.observations(draw).y for draw in range(fit.draws.count)])
+        return results.label(fit, y, results.data_coordinates(fit)).rename("y")
 
     def explain(self) -> str:
         """Say which solver runs, what it costs, and why each faster one declined.
@@ -76,13 +83,15 @@ class Posterior:
         quantities: Sequence[Quantity] = (),
     ) -> tuple[Query, Inputs]:
         fit, quantities = self._fit, quantities or [self._quantity]
-        sd = new_noise(fit.structure, noise, sigma_new)
+        check_request(fit.regression, noise, sigma_new)
         if noise and self._quantity.order:
             raise ValueError("noise=True has no meaning for a derivative: noise has none.")
         if noise:
             quantities = [replace(each, summands=each.summands | {NOISE}) for each in quantities]
         inputs = levels.encode(fit, quantities, Xnew)
-        given = None if sd is None else NewNoise(fit, sd, len(inputs.values))
+        given = (
+            None if sigma_new is None else NewNoise(fit.draws, sigma_new, Xnew, len(inputs.values))
+        )
         return Query(fit, quantities, inputs.values, given, running), inputs
 
     def predict(
@@ -108,6 +117,8 @@ class Posterior:
             mixture's. With `scale_prior`, it also holds the Student-t `scale` and `df`.
         sigma_new
             The sd of the white noise at the new inputs. It is needed where `sigma` goes by row.
+            Numbers, a tensor of variables that the trace holds, or values over `(chain, draw,
+            point)`.
 
         Examples
         --------
@@ -353,6 +364,7 @@ class Posterior:
         *,
         dim: int | str | None = None,
         at: Any = None,
+        breaks: Any = None,
         prob: float | None = None,
         progressbar: bool = True,
         executor: Executor | None = None,
@@ -362,9 +374,8 @@ class Posterior:
         Half-integer Matérn, cosine, periodic and oscillator kernels and their products, `ExpQuad`,
         `RatQuad`, Brownian kernels and constants have closed forms. Anything else, such as a mean
         function, features, a warp or your own kernel, is integrated by adaptive Gauss-Legendre
-        quadrature to rounding level, and raises an error if that does not converge. A bump in a
-        mean function or a feature that is under 1/1000 of the interval wide can be missed: split
-        the interval there. `WhiteNoise` integrates to zero.
+        quadrature to rounding level, and raises an error if that does not converge. `WhiteNoise`
+        integrates to zero.
 
         Parameters
         ----------
@@ -374,6 +385,10 @@ class Posterior:
         dim, at
             With several input columns: the one to integrate along, and a dict from each other
             one's name or place to its value, or its values.
+        breaks
+            Inputs at which a mean function or a feature has a narrow bump, a jump or a kink. pmgp
+            finds those of a function written in PyTensor. It can only scan one written in NumPy,
+            and warns of that unless it is given `breaks`, which may be empty.
         prob
             Also return a credible interval from `lower` to `upper`: exact mixture quantiles.
 
@@ -386,7 +401,9 @@ class Posterior:
         if prob is not None:
             results.check_prob(prob)
         fit, running = self._fit, Running(progressbar, executor)
-        query, coordinates = integrals.query(fit, self._quantity, lower, upper, dim, at, running)
+        query, coordinates = integrals.query(
+            fit, self._quantity, lower, upper, dim, at, breaks, running
+        )
         mean, sd = query.moments()
         if prob is None:
             return results.dataset(fit, coordinates, mean=mean, sd=sd)
@@ -402,6 +419,7 @@ class Posterior:
         *,
         dim: int | str | None = None,
         at: Any = None,
+        breaks: Any = None,
         random_seed: Any = None,
         progressbar: bool = True,
         executor: Executor | None = None,
@@ -416,7 +434,9 @@ class Posterior:
         (1, 100, 2)
         """
         fit, running = self._fit, Running(progressbar, executor)
-        query, coordinates = integrals.query(fit, self._quantity, lower, upper, dim, at, running)
+        query, coordinates = integrals.query(
+            fit, self._quantity, lower, upper, dim, at, breaks, running
+        )
         inputs = Inputs(query.X, coordinates)
         return self._draw(query, inputs, draws, random_seed)[0].rename("integral")
 

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc.gp.cov import BaseCovariance
 from pytensor.gradient import NullTypeGradError, pushforward
 from pytensor.graph.basic import Variable
 
-from pmgp.cov._arguments import as_tensor
-from pmgp.inputs import numbers
-from pmgp.posterior.regression import Regression, mean_at
+from pmgp.cov._graphs import with_safe_powers
+from pmgp.posterior.functions import mean_at
+from pmgp.posterior.regression import Regression
 from pmgp.structure import NOISE, Role, Structure
 from pmgp.structure.form import Term, leaves_of
+from pmgp.structure.typical import typical
 
 Array = np.ndarray
 
@@ -32,8 +32,9 @@ class Quantity:
     column: int = 0
     # A weighted sum of the function with some group columns set.
     settings: tuple[tuple[float, Mapping[int, float]], ...] = ((1.0, {}),)
-    # If unseen groups are allowed: their hyperparameters, one row for each draw or for all.
-    new_groups: Mapping[Variable, Array] | None = None
+    # If unseen groups are allowed: their hyperparameters by kernel and name, one row for each draw
+    # or for all.
+    new_groups: Mapping[tuple[Any, str], Array] | None = None
     # Rows that stand in a slot at the new points. They turn features into their weights.
     rows: Mapping[int, Any] = field(default_factory=dict)
 
@@ -46,8 +47,11 @@ class Quantity:
     def spares(self, structure: Structure) -> dict[Variable, Array]:
         """Return an unseen group's hyperparameters. A term that is not predicted gets ones."""
         given = self.new_groups or {}
-        by_label = (each for grouping in structure.groupings for each in grouping.values.values())
-        return {each.spare: given.get(each.spare, np.ones((1, 1))) for each in by_label}
+        return {
+            each.spare: given.get((grouping.kernel, name), np.ones((1, 1)))
+            for grouping in structure.groupings
+            for name, each in grouping.values.items()
+        }
 
     def stack(self, X: Array) -> Array:
         """Return one copy of X for each setting."""
@@ -65,57 +69,36 @@ class Quantity:
         return np.sum([weight * copy for (weight, _), copy in copies], axis=0)
 
 
-def noise_sd(name: str, sigma: Any) -> Any:
-    """Return a noise sd as a scalar or a vector. Fixed ones must not be negative."""
-    if isinstance(sigma, Variable):
-        return sigma
-    if isinstance(sigma, list | tuple) and any(isinstance(each, Variable) for each in sigma):
-        return as_tensor(name, sigma)
-    sd = numbers(name, sigma)
-    if sum(size > 1 for size in sd.shape) > 1 or not sd.size:
-        raise ValueError(
-            f"{name} has shape {sd.shape}. Pass one sd, one for each row, or a covariance function."
-        )
-    if np.any(sd < 0) or np.isinf(sd).any() or np.isnan(sd).all():
-        bad = sd[~(sd >= 0) | np.isinf(sd)].flat[0]
-        raise ValueError(f"{name} holds {bad}, but it is an sd. Pass finite values of 0 or more.")
-    return sd.ravel() if sd.size > 1 else sd.reshape(())
-
-
-def new_noise(structure: Structure, noise: bool, sigma_new: Any, flag: str = "noise") -> Any:
-    """Return the sd of the noise at new points if the user gave it, after checking the request."""
-    if sigma_new is None:
-        if noise and structure.goes_by_row([NOISE]):
-            raise ValueError(
-                f"{flag}=True needs the noise at the new points, but sigma has one value for each "
-                "row of X. Pass sigma_new=, as one sd or one for each new point."
-            )
-        return None
-    if not noise:
-        raise ValueError(f"sigma_new has no effect without {flag}=True. Pass both, or neither.")
-    if isinstance(sigma_new, BaseCovariance):
-        raise TypeError(
-            "sigma_new is a covariance function. Pass one sd, or one for each new point."
-        )
-    sd = noise_sd("sigma_new", sigma_new)
-    if not isinstance(sd, Variable) and np.isnan(sd).any():
-        raise ValueError("sigma_new holds NaN. Pass an sd for every new point.")
-    return pt.atleast_1d(as_tensor("sigma_new", sd)).ravel()
-
-
-def white_at(regression: Regression, X: Any, summand: int) -> Any:
+def white_at(structure: Structure, X: Any, anchor: Any, summand: int) -> Any:
     """Return the variance of one summand's white terms at new inputs."""
-    if regression.structure.goes_by_row([summand]):
+    if structure.goes_by_row([summand]):
         raise ValueError(
             "cov_func has a WhiteNoise with one value for each row of X, which says nothing about "
             "new inputs. Pass those values as sigma instead."
         )
-    return regression.structure.white_variance(X, regression.X, [summand])
+    return structure.white_variance(X, anchor, [summand])
 
 
-def slopes_at(regression: Regression, quantities: Sequence[Quantity], X: Array) -> dict[Any, Any]:
+def check_predicts(regression: Regression, quantities: Sequence[Quantity], X: Array) -> None:
+    """Refuse new inputs at which a user's function has no value, or not the one that it had."""
+    functions, structure = regression.functions, regression.structure
+    functions.check_unchanged()
+    if not functions.positional:
+        return
+    terms = [term for each in quantities for term in each.terms(structure) if term.summand != NOISE]
+    data = regression.X if isinstance(regression.X, np.ndarray) else typical(regression.X)
+    functions.check_predicts(
+        {leaf.slot for leaf in leaves_of(tuple(terms))},
+        [mean for each in quantities for mean in each.means],
+        np.array_equal(X, data),
+    )
+
+
+def slopes_at(
+    regression: Regression, structure: Structure, quantities: Sequence[Quantity], X: Array
+) -> dict[Any, Any]:
     """Return, as graphs, each quantity's mean's derivative and each mapped slot's Taylor series."""
-    structure, order, column = regression.structure, quantities[0].order, quantities[0].column
+    order, column = quantities[0].order, quantities[0].column
     at = pt.tensor("Xnew", dtype="float64", shape=X.shape)
     direction = pt.constant(np.broadcast_to(np.eye(X.shape[1])[column], X.shape))
 
@@ -123,7 +106,8 @@ def slopes_at(regression: Regression, quantities: Sequence[Quantity], X: Array) 
         found = [graph]
         try:
             for _ in range(order):
-                found.append(pushforward(found[-1], at, direction, disconnected_outputs="ignore"))
+                safe = with_safe_powers(found[-1])
+                found.append(pushforward(safe, at, direction, disconnected_outputs="ignore"))
         except (NullTypeGradError, NotImplementedError) as error:
             raise ValueError(
                 f"PyTensor cannot differentiate {name} in its inputs: {error}"
@@ -132,6 +116,11 @@ def slopes_at(regression: Regression, quantities: Sequence[Quantity], X: Array) 
 
     graphs: dict[Any, Any] = {"at": at}
     for place, quantity in enumerate(quantities):
+        if not regression.functions.traces(quantity.means):
+            raise ValueError(
+                "mean_func uses calls that PyTensor cannot trace, so it has no derivative. Write "
+                "it with pytensor.tensor, or take post.component of the covariance function."
+            )
         graphs["mean", place] = derivatives(mean_at(quantity.means, at), "mean_func")[-1]
         for leaf in leaves_of(quantity.terms(structure)):
             if (

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pytensor.tensor as pt
-from pymc.gp import mean as stock
+import pandas as pd
+from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 from pytensor.tensor import TensorVariable
 
-from pmgp.cov._arguments import as_tensor
-from pmgp.inputs import Encoding
-from pmgp.structure import Structure
-from pmgp.structure.graphs import unknowns
+from pmgp.data.columns import Encoding
+from pmgp.data.copies import Copies
+from pmgp.data.labels import axis_labels, label_index
+from pmgp.data.observed import ObservedValues
+from pmgp.data.tables import Table, read_table
+from pmgp.posterior.functions import UserFunctions, mean_at
+from pmgp.structure import Structure, read
+from pmgp.structure.graphs import sources, unknowns
+from pmgp.structure.typical import typical
 
 Array = np.ndarray
 
@@ -24,21 +29,30 @@ Array = np.ndarray
 FIRST_SLOT = 4
 
 
-def mean_summands(mean_func: Any) -> tuple[Any, ...]:
-    """Return the mean functions that add up to this one, without any `Zero`."""
-    if type(mean_func) is stock.Add:
-        return mean_summands(mean_func.m1) + mean_summands(mean_func.m2)
-    return () if type(mean_func) is stock.Zero else (mean_func,)
-
-
-def mean_at(means: Sequence[Any], X: Any) -> TensorVariable:
-    """Return the sum of `means` at X, as a matrix that broadcasts against (replicates, rows)."""
-    parts = [as_tensor("mean_func", mean(X)) for mean in means]
-    parts = [pt.atleast_2d(p) if p.ndim < 2 else p.reshape((-1, X.shape[0])) for p in parts]
-    return sum(parts[1:], parts[0]) if parts else pt.constant(np.zeros((1, 1)))
+def tensor_table(name: str, X: Variable, model: Any, values: Array | None = None) -> Table:
+    """Return a tensor's values, with the names that the model has for its columns."""
+    values = typical(X, model) if values is None else values
+    names = axis_labels(model, X)[1] if X.ndim == 2 else None
+    table = read_table(name, values if names is None else pd.DataFrame(values, columns=names))
+    return table._replace(framed=False)
 
 
 @dataclass(frozen=True)
+class Likelihood:
+    """A regression's place in a model, and how that model stood at the time."""
+
+    name: str
+    observed: bool
+    originals: Mapping[Variable, Array]  # what each shared variable held
+    coords: Mapping[str, Any]
+    values: ObservedValues
+
+    def labels(self, dims: Any) -> dict[str, pd.Index]:
+        held = (dim for dim in dims if self.coords.get(dim) is not None)
+        return {dim: label_index(self.coords[dim]) for dim in held}
+
+
+@dataclass(frozen=True, eq=False)
 class Regression:
     structure: Structure
     means: tuple[Any, ...]
@@ -46,14 +60,15 @@ class Regression:
     y: TensorVariable  # (n,), or (k, n) for replicates
     scale_prior: TensorVariable
     encoding: Encoding
-    coordinates: Mapping[str, Array] | None  # X as the user gave it, unless it is a tensor
+    coordinates: Mapping[str, Any] | None  # X as the user gave it, unless it is a tensor
+    functions: UserFunctions
     solver: str = "auto"
     jitter: float = 0.0  # what the user asked for
     relative_jitter: float = 0.0  # what the covariance needs to factor
-    # For a likelihood in a model: where it is, and what each shared variable held at the time.
-    name: str | None = None
+    rows: pd.Index | None = None  # the labels of the rows, if they had any
+    copies: Copies = field(default_factory=Copies)  # from the user's objects to those in use
     model: Any = None
-    originals: Mapping[Variable, Array] = field(default_factory=dict)
+    likelihood: Likelihood | None = None
 
     @cached_property
     def graphs(self) -> list[TensorVariable]:
@@ -77,8 +92,24 @@ class Regression:
         slots = enumerate(self.graphs[FIRST_SLOT:])
         return tuple(slot for slot, graph in slots if unknowns([graph]))
 
-    def placed(self, name: str, model: Any, originals: Mapping[Variable, Array]) -> Regression:
-        """Return this regression as a model's likelihood, with the very graphs that it holds."""
-        placed = replace(self, name=name, model=model, originals=originals)
+    @cached_property
+    def exact(self) -> Structure | None:
+        """The kernel with each named approximation put back as what it stands for, if any."""
+        own = self.structure
+        if not own.approximate:
+            return None
+        return read(own.cov_func, own.noise, own.width, self.encoding, exact=True)
+
+    def placed(self, name: str, observed: bool = True) -> Regression:
+        """Return this regression as its model's likelihood, with the very graphs that it holds."""
+        shared = [each for each in sources(self.graphs) if isinstance(each, SharedVariable)]
+        likelihood = Likelihood(
+            name,
+            observed,
+            {each: each.get_value(borrow=True) for each in shared},
+            {} if self.model is None else dict(self.model.coords),
+            ObservedValues(typical(self.y, self.model)),
+        )
+        placed = replace(self, likelihood=likelihood)
         vars(placed)["graphs"] = self.graphs
         return placed

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pmgp.data.times import as_coordinates
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.mixture import standard_variance
 
@@ -42,12 +43,12 @@ def label(
         values = values.reshape(len(draws.chains), len(draws.draws), *values.shape[1:])
     front = ("chain", "draw") if leading else ()
     array = xr.DataArray(values, dims=(*front, "replicate", *dims))
-    labels: dict[str, Any] = {name: ("point", each) for name, each in (coordinates or {}).items()}
+    labels: dict[str, Any] = as_coordinates(coordinates or {})
     if leading:
         same = array.sizes["draw"] == len(draws.draws)
         labels |= {
-            "chain": draws.chains,
-            "draw": draws.draws if same else np.arange(values.shape[1]),
+            "chain": draws.chains.copy(),
+            "draw": draws.draws.copy() if same else np.arange(values.shape[1]),
         }
     array = array.assign_coords(labels)
     return array if fit.regression.y.ndim == 2 else array.squeeze("replicate")
@@ -84,6 +85,7 @@ def data_coordinates(fit: Fit) -> dict[str, Array]:
     given, encoding = fit.regression.coordinates, fit.regression.encoding
     if given is None:
         given = {
-            encoding.coordinate(i): each for i, each in enumerate(fit.first.points.values[0].T)
+            encoding.columns[i].coordinate: each
+            for i, each in enumerate(fit.first.points.values[0].T)
         }
-    return {name: values.copy() for name, values in given.items()}
+    return dict(given)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from pmgp.posterior import summands
-from pmgp.posterior.fit import Running
 from pmgp.posterior.new_points import NewPoints
 from pmgp.posterior.posterior import Posterior
+from pmgp.posterior.running import Running
 from pmgp.solvers import Conditioned, Target
 from pmgp.solvers.covariance import matrix
 from pmgp.solvers.seam import BLOCK_ENTRIES

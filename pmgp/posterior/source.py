@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 import xarray as xr
-from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.traversal import ancestors, walk
 
+from pmgp.data.traces import Trace, is_trace
+from pmgp.errors import failure_in_sampling
 from pmgp.posterior.fitted_data import fitted_data
+from pmgp.posterior.recorded import Recorded, reads_data, shaped
 from pmgp.posterior.regression import Regression
-from pmgp.structure.graphs import Evaluator, is_random, sources, unknowns
+from pmgp.structure.graphs import Evaluator, is_random, shared_values, unknowns
 
 Array = np.ndarray
+
+# A posterior copies this much, at most, of the variables that only `sigma_new` may come to need.
+_OTHERS_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,12 @@ class Draws:
     chains: Array = field(default_factory=lambda: np.arange(1))
     draws: Array = field(default_factory=lambda: np.arange(1))
     sampled: bool = False
+    # The source's other variables by name, with one row for each draw or for all.
+    others: Mapping[str, Array] = field(default_factory=dict)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.chains), len(self.draws)
 
     @property
     def count(self) -> int:
@@ -39,29 +52,56 @@ class Draws:
         counts = np.bincount(np.arange(per_chain) * length // per_chain, minlength=length)
         return np.tile(counts, len(self.chains)).tolist()
 
+    def evaluator(self, argument: str, graph: Variable) -> Evaluator:
+        """Evaluate a later argument. Unlike the GP's own data, any pm.Data is read as it is now."""
+        own = {each.name: v[None] for each, v in self.fixed.items() if each.owner is not None}
+        own |= {each.name: values for each, values in self.drawn.items()}
+        own.pop(None, None)
+        held, drawn = {**self.others, **own}, {}
+        for variable in _needed([graph], held, own):
+            if variable.name not in held:
+                raise ValueError(
+                    f"{argument} depends on {variable.name or variable}, of which the posterior "
+                    "has no draws. Pass gp.posterior a trace that holds them, or pass numbers."
+                )
+            values = shaped(variable, held[variable.name], 1)
+            drawn[variable] = np.broadcast_to(values, (self.count, *values.shape[1:]))
+        if self.count == 1:
+            return Evaluator([graph], {each: values[0] for each, values in drawn.items()})
+        return Evaluator([graph], drawn=drawn)
 
-def is_trace(source: Any) -> bool:
-    if isinstance(source, xr.Dataset):
-        return not {"chain", "draw", "sample"}.isdisjoint(source.dims)
-    return isinstance(source, xr.DataTree)
 
-
-def read_source(regression: Regression, source: Any, also: Sequence[Variable] = ()) -> Draws:
+def read_source(
+    regression: Regression,
+    source: Any,
+    also: Sequence[Variable] = (),
+    data: Literal["fitted", "current"] = "fitted",
+) -> Draws:
     """Return the values that the regression, and the graphs in `also`, need from `source`."""
     graphs = [*regression.graphs, *also]
     if is_trace(source):
-        return _read_trace(regression, source, graphs)
-    if not isinstance(source, Mapping | None):
+        draws = _read_trace(regression, Trace.of(source), graphs, data == "fitted")
+    elif isinstance(source, Mapping | pd.Series | None):
+        draws = _read_point(regression, source, graphs)
+    else:
         raise TypeError(
             f"source is a {type(source).__name__}. Pass the DataTree that pm.sample returns, or a "
             "dict of values such as pm.find_MAP returns."
         )
-    point = _untransformed(
-        regression.model, {str(name): value for name, value in (source or {}).items()}
-    )
-    named = _named(graphs, point, "source" if source is not None else "")
-    fixed = {each: _shaped(each, np.array(point[each.name]), 0) for each in named}
-    return Draws(fixed | {each: each.get_value() for each in sources(graphs, fixed)})
+    constants = {each: each.data.copy() for each in regression.copies.constants()}
+    return replace(draws, fixed=constants | dict(draws.fixed))
+
+
+def _read_point(regression: Regression, source: Any, graphs: list[Variable]) -> Draws:
+    given = {} if source is None else {str(name): value for name, value in source.items()}
+    held = Recorded(regression, {}, _untransformed(regression.model, given))
+    wanted = _variables(graphs, held, "source" if source is not None else "", ())
+    fixed = {each: held.fixed(each) for each in wanted}
+    likelihood = regression.likelihood
+    if likelihood and not likelihood.observed and likelihood.name in held.constants:
+        fixed[regression.y] = held.fixed(regression.y, likelihood.name)
+    others = held.others({each.name for each in wanted}, _OTHERS_BYTES)
+    return Draws(fixed | shared_values(graphs, fixed), others=others)
 
 
 def _untransformed(model: Any, point: dict[str, Any]) -> dict[str, Any]:
@@ -80,76 +120,99 @@ def _untransformed(model: Any, point: dict[str, Any]) -> dict[str, Any]:
     return point
 
 
-def _named(graphs: list[Variable], available: Any, argument: str) -> list[Variable]:
-    """Return the variables to look up: random ones, or deterministics of any that are absent."""
-    absent = [each for each in unknowns(graphs) if each.name not in available]
-    stand_ins = {
-        each
-        for each in (ancestors(graphs) if absent else ())
-        if each.name in available and not is_random(each) and set(absent) & set(unknowns([each]))
-    }
-    needed = unknowns(graphs, stand_ins)
-    if missing := sorted(str(each.name or each) for each in needed if each.name not in available):
+def _needed(graphs: list[Variable], held: Container[Any], set_to: Container[Any]) -> list[Variable]:
+    """Return the variables to look up.
+
+    They are the random ones, the deterministics in `set_to`, and those that stand in for a random
+    variable that is not held.
+    """
+
+    def is_looked_up(variable: Variable) -> bool:
+        if is_random(variable) or variable.owner is None:
+            return bool(unknowns([variable]))
+        return variable.name in set_to or (
+            variable.name in held and any(each.name not in held for each in unknowns([variable]))
+        )
+
+    def parents(variable: Variable) -> list[Variable]:
+        return [] if variable.owner is None or is_looked_up(variable) else variable.owner.inputs
+
+    return [each for each in walk(graphs, parents) if is_looked_up(each)]
+
+
+def _variables(
+    graphs: list[Variable], held: Recorded, argument: str, set_to: Container[Any]
+) -> list[Variable]:
+    """Return the variables to look up, with any deterministic that the source has otherwise."""
+    names = {*held.draws, *held.constants}
+    wanted = _needed(graphs, names, set_to)
+    if missing := sorted(str(each.name or each) for each in wanted if each.name not in names):
         raise ValueError(
             f"The GP depends on {', '.join(missing)}, but "
             + (f"{argument} has no value for that. " if argument else "no values were given. ")
             + "Pass gp.posterior the result of pm.sample or pm.find_MAP for this model."
         )
-    reached = set(ancestors(graphs, blockers=[*stand_ins, *needed]))
-    return [*needed, *(each for each in stand_ins if each in reached)]
+    # pm.do may give a deterministic another formula, and a point may give it any value.
+    between = [
+        each
+        for each in ancestors(graphs, blockers=wanted)
+        if each.name in names and each.owner and each not in wanted and not reads_data(each)
+    ]
+    if not between:
+        return wanted
+    picks = held.picks()
+    computed = Evaluator(between, drawn={each: held.at(each, picks) for each in wanted})
+    changed = set()
+    for place, variable in enumerate(between):
+        with suppress(ValueError):
+            ours = [computed(draw)[place] for draw in range(len(picks))]
+            theirs = held.at(variable, picks)
+            if not np.allclose(ours, theirs, held.tolerance([variable]), atol=0):
+                changed.add(variable.name)
+    return _needed(graphs, names, changed | {x.name for x in wanted}) if changed else wanted
 
 
-def _shaped(variable: Variable, values: Array, leading: int) -> Array:
-    """Return `values` in the variable's dtype, or raise if they cannot be its values."""
-    shape, expected = values.shape[leading:], variable.type.shape
-    if np.prod(shape) == 1 and all(size in (1, None) for size in expected):
-        shape = (1,) * variable.ndim
-    if len(shape) != variable.ndim or any(
-        e not in (None, s) for e, s in zip(expected, shape, strict=True)
-    ):
+def _read_trace(
+    regression: Regression, trace: Trace, graphs: list[Variable], fitted: bool
+) -> Draws:
+    if count := trace.exceptions():
         raise ValueError(
-            f"source holds {variable.name} with shape {shape}, but the model's has shape "
-            f"{expected}. Pass one value of it, or the whole result of pm.sample."
+            f"The log density raised an exception in {count:,} of the draws in source, and nutpie "
+            f"took each for a divergence, so the draws avoid those values. {failure_in_sampling()}"
         )
-    if not np.isfinite(values).all():
-        raise ValueError(f"source holds NaN or infinity for {variable.name}. Remove those draws.")
-    return values.reshape(values.shape[:leading] + shape).astype(variable.dtype)
+    held = Recorded(regression, trace.draws.data_vars, trace.constants)
+    wanted = _variables(graphs, held, "source", trace.constants)
+    drawn = {each: held.drawn(each) for each in wanted if each.name in held.draws}
+    fixed = {each: held.fixed(each) for each in wanted if each not in drawn}
+    likelihood = regression.likelihood
+    if fitted and likelihood and not likelihood.observed and likelihood.name in held.draws:
+        drawn[regression.y] = held.drawn(regression.y, likelihood.name)
+    if fitted and likelihood:
+        fixed |= fitted_data(regression, trace, held, fixed, drawn)
+    beside = (trace.beside(group) for group in ("posterior_predictive", "predictions"))
+    later = {k: v for group in beside if group for k, v in group.data_vars.items()}
+    everything = Recorded(regression, {**later, **held.draws}, {})
+    skipped = {*(each.name for each in wanted), *trace.held("observed_data")}
+    chains, draws = (trace.draws[name].to_numpy().copy() for name in ("chain", "draw"))
+    return Draws(
+        fixed | shared_values(graphs, fixed | drawn),
+        drawn,
+        chains,
+        draws,
+        sampled=True,
+        others=everything.others(skipped, _OTHERS_BYTES),
+    )
 
 
-def _posterior_group(source: xr.DataTree | xr.Dataset) -> tuple[xr.Dataset, xr.DataTree]:
-    """Return the draws along (chain, draw), and the tree that they came from."""
-    if isinstance(source, xr.Dataset):
-        tree, draws = xr.DataTree(), source
-    elif source.data_vars:
-        tree, draws = source.root, source.to_dataset()
-    elif "posterior" in source.children:
-        tree, draws = source, source.children["posterior"].to_dataset()
-    else:
-        raise ValueError(
-            f"source has no posterior group, only {list(source.children)}. Pass the result of "
-            "pm.sample, or one group of draws such as idata.prior."
+def as_point(point: Any) -> Any:
+    """Return one draw of a trace as a point, and anything but a trace as it is."""
+    if not is_trace(point):
+        return point
+    trace = Trace.of(point)
+    if trace.shape != (1, 1):
+        raise TypeError(
+            "point is a whole trace, and predict takes one set of values. Use "
+            "gp.posterior(idata).predict(Xnew) to predict over all the draws."
         )
-    if "sample" in draws.dims and "draw" not in draws.dims:
-        draws = draws.drop_vars(["sample", "chain", "draw"], errors="ignore").rename(sample="draw")
-    draws = draws.expand_dims([name for name in ("chain", "draw") if name not in draws.dims])
-    if not draws.sizes["chain"] * draws.sizes["draw"]:
-        raise ValueError("source holds no draws. Pass the result of pm.sample.")
-    return draws, tree
-
-
-def _read_trace(regression: Regression, source: Any, graphs: list[Variable]) -> Draws:
-    posterior, tree = _posterior_group(source)
-    # pm.do and pm.observe turn a variable into data, which the trace then keeps elsewhere.
-    groups = [tree.children[g] for g in ("constant_data", "observed_data") if g in tree.children]
-    constants = {name: values for group in groups for name, values in group.data_vars.items()}
-    fixed, drawn = {}, {}
-    for variable in _named(graphs, {*posterior.data_vars, *constants}, "source"):
-        if variable.name in posterior.data_vars:
-            values = posterior[variable.name].transpose("chain", "draw", ...).to_numpy()
-            drawn[variable] = _shaped(variable, values.reshape(-1, *values.shape[2:]), 1)
-        else:
-            fixed[variable] = _shaped(variable, constants[variable.name].to_numpy(), 0)
-    shared = [each for each in sources(graphs, fixed | drawn) if isinstance(each, SharedVariable)]
-    fixed |= fitted_data(regression, shared, tree, posterior)
-    chains, draws = (posterior[name].to_numpy().copy() for name in ("chain", "draw"))
-    return Draws(fixed, drawn, chains, draws, sampled=True)
+    draw: xr.Dataset = trace.draws.isel(chain=0, draw=0, drop=True)
+    return {**trace.held("constant_data"), **draw.data_vars}

@@ -10,17 +10,19 @@ import numpy as np
 import pytensor.tensor as pt
 from pymc.gp.cov import BaseCovariance
 from pymc.gp.gp import Base
-from pytensor.graph.basic import equal_computations
 
 from pmgp.posterior import levels
 from pmgp.posterior.fit import Fit
+from pmgp.posterior.functions import mean_at, mean_summands
+from pmgp.posterior.new_points import AtInputs, approximate_parts
 from pmgp.posterior.quantity import Quantity
-from pmgp.posterior.regression import FIRST_SLOT, Regression, mean_at, mean_summands
+from pmgp.posterior.regression import FIRST_SLOT, Regression
 from pmgp.solvers import Points
 from pmgp.solvers.derivatives import smoothness
 from pmgp.structure import Kind
 from pmgp.structure.form import leaves_of
-from pmgp.structure.graphs import Evaluator
+from pmgp.structure.graphs import Evaluator, same_graphs
+from pmgp.structure.structure import summands_of
 
 Array = np.ndarray
 
@@ -35,8 +37,11 @@ def component(regression: Regression, within: Quantity, part: Any, name: str = "
     if not parts or not all(isinstance(each, Base | BaseCovariance) for each in parts):
         raise TypeError(f"{name} is {part!r}. Pass a GP, a covariance function or a list of them.")
     gps = [each for each in parts if isinstance(each, Base)]
-    places = regression.structure.find([each.cov_func if each in gps else each for each in parts])
-    means = _find_means(regression, within, [m for gp in gps for m in mean_summands(gp.mean_func)])
+    kernels = [each.cov_func if isinstance(each, Base) else each for each in parts]
+    own = regression.copies.find
+    places = regression.structure.find([own(x) for each in kernels for x in summands_of(each)])
+    wanted = [own(mean) for gp in gps for mean in mean_summands(gp.mean_func)]
+    means = _find_means(regression, within, wanted)
     if places is None or means is None or not within.summands >= set(places):
         raise ValueError(
             f"{name} is not one of the terms that were added up. Pass the very GP or covariance "
@@ -55,7 +60,8 @@ def _find_means(
             each
             for each in left
             if type(each) is type(mean)
-            and equal_computations([mean_at([each], X)], [mean_at([mean], X)])
+            and regression.functions.traces([each])
+            and same_graphs(mean_at([each], X), mean_at([mean], X))
         ]
         if not same:
             return None
@@ -91,7 +97,7 @@ def derivative(fit: Fit, quantity: Quantity, dim: int | str, order: int) -> Quan
     if not order:
         return quantity
     total = quantity.order + int(order)
-    if fit.regression.encoding.columns[column].labels is not None:
+    if fit.regression.encoding.columns[column].kind == "labels":
         raise ValueError(f"dim={dim!r} holds labels, so there is no derivative along it.")
     if any(white.summand in quantity.summands for white in fit.structure.whites):
         raise ValueError(
@@ -109,6 +115,16 @@ def derivative(fit: Fit, quantity: Quantity, dim: int | str, order: int) -> Quan
                 f"{leaf.name} has {count} derivative(s) along dim={dim!r}, but order {total} was "
                 "asked for. Use a smoother kernel, or take post.component of the smooth terms."
             )
+    exact = fit.regression.exact
+    for part in approximate_parts(fit, [quantity]):
+        points = AtInputs(fit, exact, [part], fit.first.points.values[0][:2], False)(0)[0]  # type: ignore[arg-type]
+        for leaf in leaves_of(part.terms(exact)):  # type: ignore[arg-type]
+            if (count := smoothness(leaf, points, column)) < total:
+                raise ValueError(
+                    f"The approximation stands for {leaf.name}, of which pmgp knows {count} "
+                    f"derivative(s), so a band for order {total} would leave out an unknown "
+                    "variance. Approximate a smoother kernel."
+                )
     return replace(quantity, order=total, column=column)
 
 

@@ -10,10 +10,13 @@ from typing import Any
 import numpy as np
 
 from pmgp.posterior import mixture
-from pmgp.posterior.fit import Fit, Running
-from pmgp.posterior.new_points import Moments, NewNoise, NewPoints
+from pmgp.posterior.fit import Fit
+from pmgp.posterior.new_points import Moments, NewPoints
+from pmgp.posterior.noise import NewNoise
 from pmgp.posterior.quantity import Quantity
-from pmgp.solvers.seam import BLOCK_ENTRIES, require_memory
+from pmgp.posterior.running import Running
+from pmgp.solvers.memory import require_memory
+from pmgp.solvers.seam import BLOCK_ENTRIES
 
 Array = np.ndarray
 
@@ -48,16 +51,33 @@ class Query:
             rows = slice(start, min(start + size, len(self.X)))
             yield rows, NewPoints(self.fit, self.quantities, self.X, False, self.noise, rows)
 
-    def _each(self, points: NewPoints, full: bool = False) -> Iterator[Moments]:
+    def _each(self, points: NewPoints, running: Running, full: bool = False) -> Iterator[Moments]:
         entries = self.fit.k * points.size ** (1 + full)
-        return self.fit.each_draw(partial(points.moments, full=full), self.running, entries)
+        return self.fit.each_draw(partial(points.moments, full=full), running, entries)
+
+    def _by_block(self, most: float = np.inf) -> Iterator[tuple[slice, Iterator[Moments]]]:
+        """Yield each block's rows and its moments for each draw, under one progress bar."""
+        with self.running.showing() as running:
+            for rows, points in self.blocks(most):
+                yield rows, self._each(points, running.part((rows.stop - rows.start) / len(self.X)))
+
+    def parts(self) -> Iterator[tuple[slice, Array, Array, Array]]:
+        """Yield each block's rows, its means and scales (draws, k, m), and the df (draws, k)."""
+        count, k = self.fit.draws.count, self.fit.k
+        for rows, each in self._by_block(most=_HELD_ENTRIES // (count * k)):
+            means, scales = np.empty((2, count, k, rows.stop - rows.start))
+            df = np.empty((count, k))
+            for draw, part in enumerate(each):
+                means[draw], scales[draw], df[draw] = part.mean, np.sqrt(part.spread), part.df
+            yield rows, means, scales, df
+            del means, scales
 
     def moments(self) -> tuple[Array, Array]:
         """Return the mixture's mean and sd, each (k, m)."""
         mean, sd = np.empty((2, self.fit.k, len(self.X)))
-        for rows, points in self.blocks():
+        for rows, each in self._by_block():
             total = mixture.RunningMoments()
-            for part in self._each(points):
+            for part in each:
                 total.add(part.mean, part.covariance)
             mean[:, rows], sd[:, rows] = total.mean, np.sqrt(total.spread)
         return mean, sd
@@ -71,15 +91,10 @@ class Query:
             "Pass fewer points, or ask for pointwise results or draws.",
         )
         total = mixture.RunningMoments()
-        for part in self._each(
-            NewPoints(self.fit, self.quantities, self.X, True, self.noise), True
-        ):
+        points = NewPoints(self.fit, self.quantities, self.X, True, self.noise)
+        for part in self._each(points, self.running, True):
             total.add(part.mean, part.covariance)
         return total.mean, total.spread
-
-    def _fill(self, points: NewPoints, means: Array, scales: Array, df: Array) -> None:
-        for draw, part in enumerate(self._each(points)):
-            means[draw], scales[draw], df[draw] = part.mean, np.sqrt(part.spread), part.df
 
     def per_draw(self) -> tuple[Array, Array, Array]:
         """Return each draw's means and scales (draws, k, m), and degrees of freedom (draws, k)."""
@@ -88,17 +103,15 @@ class Query:
             16.0 * np.prod(shape), "A result for each draw", "Pass fewer points or draws."
         )
         means, scales, df = np.empty(shape), np.empty(shape), np.empty(shape[:2])
-        for rows, points in self.blocks():
-            self._fill(points, means[..., rows], scales[..., rows], df)
+        for rows, *own in self.parts():
+            means[..., rows], scales[..., rows], df[:] = own
         return means, scales, df
 
     def band(self, prob: float) -> tuple[Array, Array, Array]:
         """Return the mixture's mean and its central interval, each (k, m)."""
-        count, k = self.fit.draws.count, self.fit.k
+        k = self.fit.k
         mean, lower, upper = np.empty((3, k, len(self.X)))
-        for rows, points in self.blocks(most=_HELD_ENTRIES // (count * k)):
-            means, scales = np.empty((2, count, k, rows.stop - rows.start))
-            self._fill(points, means, scales, df := np.empty((count, k)))
+        for rows, means, scales, df in self.parts():
             mean[:, rows] = means.mean(axis=0)
             for r in range(k):
                 parts = means[:, r], scales[:, r], df[:, r]

@@ -12,8 +12,9 @@ import xarray as xr
 from pymc.gp.cov import Linear
 
 from pmgp.posterior import levels, results
-from pmgp.posterior.fit import Fit, Running
+from pmgp.posterior.fit import Fit
 from pmgp.posterior.quantity import Quantity
+from pmgp.posterior.running import Running
 from pmgp.posterior.summands import component
 from pmgp.posterior.summaries import Query
 from pmgp.structure import Kind
@@ -65,7 +66,7 @@ def _weights(fit: Fit, quantity: Quantity) -> Weights:
     for leaf in by_group:
         codes, labels = levels.known_groups(fit, leaf.columns[0])
         axes[leaf.columns[0]] = codes
-        coordinates[fit.regression.encoding.coordinate(leaf.columns[0])] = labels
+        coordinates[fit.regression.encoding.columns[leaf.columns[0]].coordinate] = labels
     cells, count = int(np.prod([len(codes) for codes in axes.values()])), 1
     for leaf in linear:
         kernel, count = structure.finite[leaf], fit.first.points.inputs(leaf).shape[1]

@@ -17,7 +17,7 @@ from pmgp.search.factors import base_kernels
 from pmgp.search.moves import neighbours
 from pmgp.search.result import KernelSearch, summarise
 from pmgp.search.series import Series
-from pmgp.solvers.seam import require_memory
+from pmgp.solvers.memory import require_memory
 
 _MOST_HARMONICS = 20
 # A refit of the same kernel can gain this much from the optimiser's tolerance alone.

@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 
+from pmgp.data.times import parse_time_unit
 from pmgp.gp import ConjugateGP
-from pmgp.inputs import parse_time_unit
 from pmgp.search.candidate import Candidate, Fitted
 from pmgp.search.factors import Cycle, Factor, positive_prior
 from pmgp.search.series import Series

@@ -8,18 +8,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pmgp import inputs
+from pmgp.data.columns import Column, Encoding
+from pmgp.data.labels import common_rows, row_labels
+from pmgp.data.tables import numbers, read_table
+from pmgp.data.times import parse_time_unit
 
 Array = np.ndarray
 
 _FEWEST_INPUTS = 10
 
 
-def read_inputs(X: Any, time_unit: Any) -> tuple[Array, tuple[inputs.Column, ...]]:
+def read_inputs(X: Any, time_unit: Any) -> tuple[Array, tuple[Column, ...]]:
     """Return `X` as the n × p numbers that a model would see, and its columns."""
-    columns, named = inputs.columns_of("X", X)
-    encoding = inputs.Encoding.learn(columns, named, inputs.parse_time_unit(time_unit), {})
-    return encoding.encode("X", X).values.astype(float), encoding.columns
+    table = read_table("X", X)
+    encoding = Encoding.learn(table, parse_time_unit(time_unit))
+    return encoding.encode("X", table).values.astype(float), encoding.columns
 
 
 def spacing(x: Array) -> float:
@@ -50,8 +53,8 @@ class Series:
                 "fast only there. Pass one column, or fit your own candidates and rank them with "
                 "pmgp.loo."
             )
-        inputs.check_aligned(X, "y", y)
-        y, [column] = inputs.numbers("y", y), columns
+        common_rows({"X": row_labels(X), "y": row_labels(y)})
+        y, [column] = numbers("y", y), columns
         if y.shape not in ((len(values),), values.shape):
             raise ValueError(
                 f"X has {len(values)} rows but y has shape {y.shape}. Pass one value of y for "

@@ -60,6 +60,10 @@ class Atom:
             raise InvalidKernelError("A lengthscale or period is 0 or NaN. Pass a positive one.")
         return self.speed / length
 
+    def fastest(self, values: Values) -> float:
+        """Return a bound on how fast the basis functions decay or turn, for each unit of input."""
+        return self.rate(values) * np.abs(self.generator(values)).max() * (self.slot >= 0)
+
     def fill(self, s: Array, values: Values, number: Number, out: Array) -> None:
         """Write the basis functions at `s` into the rows of `out`."""
         out[0] = 1.0
@@ -88,7 +92,7 @@ class Atom:
         if self.slot in gradient.wanted:
             scaled = basis * s
             total = sum(c * dot(adjoint[a], scaled[b]) for a, b, c in self.slopes(values))
-            gradient.add(self.slot, -float(narrow(total)) / values[self.slot].item())
+            gradient.add(self.slot, -total / values[self.slot].item())
 
     def series(self, order: int, times: Array, values: Values, number: Number) -> list[list[Array]]:
         """Return the Taylor coefficients of h and of u in a shift of the input: (1 or n, size)."""
@@ -173,7 +177,7 @@ class Oscillator(Atom):
         bend[near] = transitions.bend_near(s[near], damping, 11 if s.dtype.kind == "c" else 5)
         slopes = transitions.entries_by_damping(s, even, odd, bend, damping)
         total = sum(dot(adjoint[j], slope) for j, slope in enumerate(slopes))
-        gradient.add(self.damping_slot, float(narrow(total)))
+        gradient.add(self.damping_slot, total)
 
 
 class Drift(Atom):

@@ -13,9 +13,10 @@ from pmgp.solvers.diagonal import DiagonalPlan
 from pmgp.solvers.features import MOST_HARMONICS, is_finite, width
 from pmgp.solvers.kronecker import KroneckerPlan
 from pmgp.solvers.low_rank import LowRankPlan
+from pmgp.solvers.memory import format_bytes
 from pmgp.solvers.panel import PanelPlan
 from pmgp.solvers.points import distinct, keys_of
-from pmgp.solvers.seam import Declined, Job, Plan, format_bytes
+from pmgp.solvers.seam import Declined, Job, Plan
 from pmgp.solvers.shared import Repeats, SharedPlan
 from pmgp.solvers.state_space import StateSpacePlan
 from pmgp.structure import Kind, Leaf, Term
@@ -25,6 +26,8 @@ type Terms = tuple[Term, ...]
 
 # Below this many operations, structure is used even where the dense solver would be quicker.
 _TRIFLING = 2e7
+# What double-double arithmetic multiplies the dense solver's cost by.
+_WIDE_COST = 20
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,9 @@ def choose(terms: Terms, job: Job, requested: str = "auto") -> Choice:
     for name, build in _BUILDERS.items():
         try:
             plan = build(terms, job, False)
-            if plan.operations > max(dense.operations, _TRIFLING):
+            if plan.operations > max(
+                dense.operations * (_WIDE_COST if job.vague else 1), _TRIFLING
+            ):
                 raise Declined(f"With {plan.detail}, it costs more than the dense solver.")
         except Declined as reason:
             declined[name] = str(reason)
@@ -115,7 +120,7 @@ def _low_rank(terms: Terms, job: Job, forced: bool) -> Plan:
     if reason := _obstacle(finite, rest, job):
         raise Declined(reason)
     inner = choose(rest, job)
-    if inner.plan.name == "dense" and not forced:
+    if inner.plan.name == "dense" and not (forced or job.vague):
         raise Declined("The other terms need the dense solver anyway.")
     plan, featured = inner.plan, []
     for term in finite:

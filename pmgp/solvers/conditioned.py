@@ -2,63 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+import threading
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
 
 from pmgp.errors import InvalidKernelError, NotPositiveDefiniteError
 from pmgp.solvers.covariance import diagonal, prior_spread
+from pmgp.solvers.escalation import in_enough_digits, jitter_ladder, rounded_variance
+from pmgp.solvers.integrals import Integrals
 from pmgp.solvers.observations import Batch, Observations
 from pmgp.solvers.points import Points, Target
 from pmgp.solvers.problem import Problem
-from pmgp.solvers.seam import Solver, Spread
+from pmgp.solvers.seam import Plan, Solver, Spread
 from pmgp.solvers.validity import CLEARLY_NEGATIVE, check_shapes
 from pmgp.structure import NOISE
 
 Array = np.ndarray
 
-# Past this share of the kernel's variance, a failure to factor is no longer rounding error.
-_MOST_JITTER = 1e-8
-
-
-def jitter_ladder(floor: float) -> Iterator[float]:
-    """Yield the relative amounts of jitter to try, smallest first."""
-    yield from (floor * 10.0**step for step in range(round(np.log10(_MOST_JITTER / floor)) + 1))
-    raise InvalidKernelError(
-        f"The covariance does not factor, even with {_MOST_JITTER:g} of the kernel's variance "
-        "added, so cov_func is not positive semi-definite or has no variance. "
-        "pmgp.cov.check(cov_func, X) shows where it fails."
-    )
-
 
 class Part:
-    """One batch and its solver, with jitter added only once the solver has failed without."""
+    """One batch and its solver, with jitter added only once the solver has failed without.
 
-    def __init__(self, problem: Problem, batch: Batch) -> None:
-        self.problem, self.batch, self.original = problem, batch, batch
-        self.plan = problem.choice(batch.points, batch.noise).plan
+    A solver may overwrite its own factor, so threads take turns at it.
+    """
+
+    def __init__(self, problem: Problem, batch: Batch, plan: Plan | None = None) -> None:
+        self.problem, self.batch, self.original, self._forced = problem, batch, batch, plan
+        self.plan = plan or problem.choice(batch.points, batch.noise).plan
         self.jitter, self.added = 0.0, 0.0
-        self._solver: Solver | None = None
+        self._solvers: dict[bool, Solver] = {}
+        self._ladder, self._lock = jitter_ladder(self.plan, batch.noise), threading.RLock()
 
-    def _new_solver(self) -> Solver:
-        points, noise = self.batch.points, self.batch.noise
-        # Jitter changes the noise, and that may change the choice.
-        plan = self.problem.choice(points, noise).plan if self.jitter else self.plan
-        return plan.solver(points, noise)
+    def _solver(self, points: Points) -> Solver:
+        if points.is_wide not in self._solvers:
+            self._solvers[points.is_wide] = self.plan.solver(points, self.batch.noise)
+        return self._solvers[points.is_wide]
 
     def run[T](self, work: Callable[[Solver], T]) -> T:
-        ladder = jitter_ladder(self.plan.floor)
-        while True:
-            try:
-                with self.plan.threads():
-                    self._solver = self._solver or self._new_solver()
-                    return work(self._solver)
-            except NotPositiveDefiniteError:
-                self.jitter, self._solver = next(ladder), None
-                variance = diagonal(self.problem.form.terms, self.batch.points).mean()
-                self.added = self.jitter * variance
-                self.batch = self.original._replace(noise=self.original.noise + self.added)
+        with self._lock, self.plan.threads():
+            while True:
+                try:
+                    return in_enough_digits(
+                        self.plan, self.batch.points, lambda p: work(self._solver(p))
+                    )
+                except NotPositiveDefiniteError:
+                    self._add_jitter()
+
+    def _add_jitter(self) -> None:
+        points, self._solvers = self.batch.points, {}
+        self.jitter = next(self._ladder, math.inf)
+        self.added = self.jitter * rounded_variance(self.plan, points)
+        self.batch = self.original._replace(noise=self.original.noise + self.added)
+        # Jitter changes the noise, and that may change the choice.
+        self.plan = self._forced or self.problem.choice(points, self.batch.noise).plan
 
     @cached_property
     def evidence(self) -> tuple[Array, float]:
@@ -199,6 +198,16 @@ class Conditioned:
         for draws, chosen in zip(at_new, selections, strict=True):
             draws += part.run(lambda solver: solver.predict(left, Target(new, chosen), "none"))[0]  # noqa: B023
         return at_new.reshape(-1, m, count, k).transpose(0, 2, 3, 1)
+
+    def integrate(self, integrals: Integrals) -> tuple[Array, Array]:
+        """Return the integrals' means (k, m) and their spread, as `predict` does."""
+        found = {
+            part: part.run(lambda solver: solver.integrate(part.batch.residuals, integrals))  # noqa: B023
+            for part in self.parts
+        }
+        return self._gather(lambda part: found[part][0].T), self._gather(
+            lambda part: found[part][1][None]
+        )
 
     def sampling_variance(self, target: Target, true_noise: Array) -> Array:
         """Return the variance (k, m) of the posterior mean over fresh noise of this variance."""

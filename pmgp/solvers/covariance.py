@@ -31,12 +31,15 @@ class Covariance:
     def _product(self, leaves: tuple[Leaf, ...], start: Any) -> Array:
         return reduce(np.multiply, (self.leaves[leaf][0] for leaf in leaves), start)
 
+    def _scale(self, term: Term) -> Array:
+        return self.points.number(self.points.scale(term))
+
     def values(self) -> Array:
         if len(self.terms) == 1 and self.terms[0].leaves:
-            return self._product(self.terms[0].leaves, self.points.scale(self.terms[0]))
-        total = np.zeros(self.size)
+            return self._product(self.terms[0].leaves, self._scale(self.terms[0]))
+        total = self.points.number(np.zeros(self.size))
         for term in self.terms:
-            total += self._product(term.leaves, self.points.scale(term))
+            total += self._product(term.leaves, self._scale(term))
         return total
 
     def pull(self, adjoint: Array, gradient: Gradient) -> None:
@@ -58,12 +61,12 @@ class Covariance:
 
 def on_pairs(terms: tuple[Term, ...], left: Points, right: Points, pairs: PairList) -> Array:
     """Return the covariance of each pair."""
-    flat = np.zeros(pairs.size)
+    flat = right.number(np.zeros(pairs.size))
     for place, panel in pairs.panels if terms and pairs.size else ():
         if left.orders is None and right.orders is None:
             flat[place] = Covariance(terms, left, right, panel).values()
         else:
-            flat[place] = derivative_covariance(terms, left, right, panel)
+            flat[place] = derivative_covariance(terms, left, right.narrowed(), panel)
     return flat
 
 
@@ -90,8 +93,20 @@ class Matrix:
         n = len(points)
         panels = PairList.all(n, n).panels
         self.panels = [(place, Covariance(terms, points, points, each)) for place, each in panels]
-        self.values = np.concatenate([each.values() for _, each in self.panels]).reshape(n, n)
+        flat = np.concatenate([each.values() for _, each in self.panels])
+        self.values = points.number(flat).reshape(n, n)
 
     def pull(self, adjoint: Array, gradient: Gradient) -> None:
         for place, covariance in self.panels:
             covariance.pull(adjoint.reshape(-1)[place], gradient)
+
+
+def pull_mean_variance(
+    terms: tuple[Term, ...], points: Points, adjoint: float, gradient: Gradient
+) -> None:
+    """Add the gradient of `adjoint` times the mean of the diagonal."""
+    rows = np.arange(len(points))
+    for _, panel in PairList(rows, rows, rows + 1).panels:
+        Covariance(terms, points, points, panel).pull(
+            np.full(panel.size, adjoint / len(rows)), gradient
+        )

@@ -14,17 +14,21 @@ from scipy import sparse
 from pmgp.errors import InvalidKernelError, NotPositiveDefiniteError
 from pmgp.ops.lapack import Blocks
 from pmgp.ops.pairs import copy_runs
+from pmgp.ops.wide import narrow, sums_by
 from pmgp.solvers.covariance import Covariance, on_pairs, prior_spread
 from pmgp.solvers.leaves import PairList
+from pmgp.solvers.memory import require_memory
 from pmgp.solvers.points import Gradient, Points, Target, distinct
 from pmgp.solvers.seam import (
-    PIVOT_FLOOR,
+    DOUBLE_LOSS,
     Plan,
     Score,
     Solver,
     Spread,
+    can_widen,
     explained,
     like_noise,
+    unexplained,
 )
 from pmgp.structure import Kind, Term
 from pmgp.structure.form import leaves_of
@@ -36,6 +40,8 @@ _KEPT_ENTRIES = 2**20
 # Matrices that PyTensor holds to evaluate and differentiate one opaque kernel, roughly.
 _OPAQUE_MATRICES = 8
 _THREADED_ROWS = 400
+# Past this, one gradient in double-doubles would take many minutes.
+_MOST_WIDE_OPERATIONS = 1e12
 
 
 class DensePlan(Plan):
@@ -49,6 +55,7 @@ class DensePlan(Plan):
         entries = float(self.sizes.astype(float) @ self.sizes)
         self.operations = float(np.sum(self.sizes**3.0)) + 20 * len(leaves_of(terms)) * entries
         self.memory = 8 * (entries + _OPAQUE_MATRICES * len(leaves_of(terms, Kind.OPAQUE)) * n * n)
+        self.widens = can_widen(terms) and self.operations < _MOST_WIDE_OPERATIONS
         if block_of is not None:
             self.detail = f"{len(self.sizes):,} dense blocks of up to {self.sizes.max():,} rows"
 
@@ -68,7 +75,12 @@ class DensePlan(Plan):
         return [(self.blocks.diagonal[panel.ranges[0]], panel) for _, panel in panels]
 
     def solver(self, points: Points, noise: Array) -> Dense:
-        return Dense(self, points, noise)
+        if not (points.is_wide and self.widens):
+            return Dense(self, points.narrowed(), noise)
+        from pmgp.solvers.dense_wide import WideDense
+
+        require_memory(7 * self.memory, "The dense solver in 32 digits", "Pass a larger sigma.")
+        return WideDense(self, points, noise)
 
     def block_size(self, n: int) -> int:
         if leaves_of(self.terms, Kind.OPAQUE):
@@ -105,7 +117,7 @@ class Dense(Solver):
         self._kept: list[Covariance] = []
 
     def _build(self, keep: bool) -> Array:
-        buffer = np.empty(self.blocks.length)
+        buffer = self.points.number(np.empty(self.blocks.length))
         for places, panel in self.plan.triangle:
             covariance = Covariance(self.terms, self.sorted, self.sorted, panel)
             copy_runs(places, panel.lengths, covariance.values(), buffer, True)
@@ -113,13 +125,19 @@ class Dense(Solver):
                 self._kept.append(covariance)
         variances = buffer[self.blocks.diagonal]
         variances += self.noise if len(self.noise) == 1 else self.plan.sort(self.noise)
-        if not np.isfinite(variances).all():
+        if not np.isfinite(narrow(variances)).all():
             raise InvalidKernelError("The covariance holds NaN or infinity.")
         buffer[self.blocks.diagonal] = variances
+        factors = self._factor(buffer, variances)
+        if factors is None:
+            raise NotPositiveDefiniteError("The covariance matrix does not factor accurately.")
+        return factors
+
+    def _factor(self, buffer: Array, variances: Array) -> Array | None:
+        """Return the blocks' factors, unless too few digits are left in them."""
         factored = self.blocks.factor(buffer)
-        if not (factored and np.all(buffer[self.blocks.diagonal] ** 2 > PIVOT_FLOOR * variances)):
-            raise NotPositiveDefiniteError("The covariance matrix does not factor.")
-        return buffer
+        sound = factored and np.all(buffer[self.blocks.diagonal] ** 2 * DOUBLE_LOSS > variances)
+        return buffer if sound else None
 
     @cached_property
     def factors(self) -> Array:
@@ -145,22 +163,28 @@ class Dense(Solver):
         self.blocks.invert(buffer)
         return buffer
 
+    def _twice_the_adjoint(self, solved: Array, copies: float) -> Array:
+        twice = self._take_inverse()
+        self.blocks.add_outer(twice, -copies, solved)
+        return twice
+
     def score(self, R: Array, copies: float, gradient: Gradient) -> Score:
         if "factors" not in vars(self):
             self._kept = []
             self.factors = self._build(self.blocks.length * len(self.terms) < _KEPT_ENTRIES)
         white, log_determinant = self.whiten(R)
         solved = self._solve_sorted(white)
-        twice = self._take_inverse()
-        self.blocks.add_outer(twice, -copies, solved)
+        twice = self._twice_the_adjoint(solved, copies)
         for number, (places, panel) in enumerate(self.plan.triangle):
-            adjoint = np.empty(panel.size)
+            adjoint = np.empty_like(twice, shape=panel.size)
             copy_runs(places, panel.lengths, adjoint, twice, False)
             if self._kept:
                 self._kept[number].pull(adjoint, gradient)
             else:
                 Covariance(self.terms, self.sorted, self.sorted, panel).pull(adjoint, gradient)
-        by_noise = like_noise(self.plan.unsort(0.5 * twice[self.blocks.diagonal]), self.noise)
+        by_noise = like_noise(
+            self.plan.unsort(0.5 * narrow(twice[self.blocks.diagonal])), self.noise
+        )
         quadratic = np.einsum("ij,ij->j", white, white)
         return Score(quadratic, log_determinant, -self.plan.unsort(solved), by_noise)
 
@@ -196,18 +220,25 @@ class Dense(Solver):
         pairs = PairList(rows, starts, starts + self.blocks.sizes[blocks])
         cross = on_pairs(terms, target.points, self.sorted, pairs)
         weights = self.whiten(R)[0]
-        if spread == "none":
+        if spread == "none" and not self.points.is_wide:
             weights = self._solve_sorted(weights)
         else:
-            counts = np.bincount(blocks, minlength=len(self.blocks.sizes))
-            self.blocks.solve_ragged(self.factors, cross, counts)
-        prior = prior_spread(terms, target.points, spread)
+            self._whiten_rows(cross, np.bincount(blocks, minlength=len(self.blocks.sizes)))
+        prior = prior_spread(terms, target.points.like(self.points), spread)
+        # With no noise, nothing is left of the variance at the data in any precision.
+        widens = self.plan.widens and self.noise.min() > 0
         if self.block_of is None:
             cross = cross.reshape(m, n)
-            return cross @ weights, prior - explained(cross, spread)
-        scattered = sparse.csr_array((cross, pairs.indices()), shape=(m, n))
+            return narrow(cross) @ weights, unexplained(prior, explained(cross, spread), widens)
+        owners, columns = pairs.indices()
+        scattered, removed = sparse.csr_array((narrow(cross), (owners, columns)), (m, n)), prior
+        if spread != "none":
+            removed = sums_by(owners, cross * cross, m)
         if spread == "full":
-            prior = prior - (scattered @ scattered.T).toarray()
-        elif spread == "diagonal":
-            prior = prior - scattered.multiply(scattered).sum(axis=1)
-        return scattered @ weights, prior
+            variances, removed = removed, self.points.number((scattered @ scattered.T).toarray())
+            removed[np.arange(m), np.arange(m)] = variances
+        return scattered @ weights, unexplained(prior, removed, widens)
+
+    def _whiten_rows(self, vectors: Array, counts: Array) -> None:
+        """Overwrite each v with L⁻¹v. `vectors` holds `counts` of them for each block in turn."""
+        self.blocks.solve_ragged(self.factors, vectors, counts)

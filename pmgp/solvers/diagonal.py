@@ -6,8 +6,18 @@ import numpy as np
 
 from pmgp.errors import NotPositiveDefiniteError
 from pmgp.solvers.covariance import prior_spread
+from pmgp.solvers.integrals import Integrals
 from pmgp.solvers.points import Gradient, Points, Target
-from pmgp.solvers.seam import BLOCK_ENTRIES, Plan, Score, Solver, Spread, explained, like_noise
+from pmgp.solvers.seam import (
+    BLOCK_ENTRIES,
+    PIVOT_FLOOR,
+    Plan,
+    Score,
+    Solver,
+    Spread,
+    explained,
+    like_noise,
+)
 
 Array = np.ndarray
 
@@ -15,9 +25,13 @@ Array = np.ndarray
 class DiagonalPlan(Plan):
     # It is a state-space model with no state.
     name, terms, detail = "state_space", (), "independent noise"
+    is_linear = True
 
     def __init__(self, n: int) -> None:
         self.operations, self.memory, self.block_of = 10.0 * n, 8.0 * n, np.arange(n)
+
+    def least_jitter(self, noise: Array) -> float:
+        return PIVOT_FLOOR
 
     def solver(self, points: Points, noise: Array) -> Diagonal:
         return Diagonal(self, points, noise)
@@ -50,8 +64,14 @@ class Diagonal(Solver):
     def precision_diagonal(self) -> Array:
         return 1 / self.variances
 
+    def precision_blocks(self, groups: list[Array]) -> list[Array]:
+        return [np.diag(1 / self.variances[rows]) for rows in groups]
+
     def innovations(self, R: Array) -> tuple[Array, Array]:
         return R, self.variances
+
+    def integrate(self, R: Array, integrals: Integrals) -> tuple[Array, Array]:
+        return np.zeros((len(integrals), R.shape[1])), integrals.prior((), self.points)
 
     def sampling_variance(self, target: Target, true_noise: Array) -> Array:
         return np.zeros(len(target.points))

@@ -16,7 +16,7 @@ from pmgp.structure import Kind, Leaf, Term
 
 Array = np.ndarray
 
-# A cosine series is cut where the rest of it is below this.
+# A cosine series is cut where the rest of it is below this, or for tiny noise below its square.
 _ROUNDING = 1e-16
 # A lengthscale that needs more harmonics than this has no use for the series.
 MOST_HARMONICS = 20_000
@@ -31,14 +31,14 @@ def harmonic_weights(ls: float, harmonics: int) -> tuple[Array, Array]:
     return twice * bessel[1:-1], twice * by_a * (-2 * a / ls)
 
 
-def harmonics_needed(ls: float) -> int:
+def harmonics_needed(ls: float, tiny_noise: bool = False) -> int:
     """Return where to cut the series so that its tail is at rounding level."""
     if not 0 < abs(ls) < math.inf:
         raise InvalidKernelError(f"Periodic has ls={ls}. Pass a positive, finite lengthscale.")
     if 4.5 / abs(ls) > MOST_HARMONICS:
         return MOST_HARMONICS + 1
-    weights, _ = harmonic_weights(ls, int(4.5 / abs(ls)) + 16)
-    return max(int(np.sum(np.cumsum(weights[::-1]) > _ROUNDING)) - 1, 1)
+    weights, _ = harmonic_weights(ls, int((4.5 + 2 * tiny_noise) / abs(ls)) + 16 * (1 + tiny_noise))
+    return max(int(np.sum(np.cumsum(weights[::-1]) > _ROUNDING ** (1 + tiny_noise))) - 1, 1)
 
 
 def is_finite(term: Term) -> bool:

@@ -1,21 +1,16 @@
-"""The posterior of integrals of f along one column, on any solver.
-
-With c the covariance of the integrals with the data and C their own, the mean is cᵀK⁻¹r and the
-covariance is C − cᵀK⁻¹c.
-"""
+"""Integrals of f along one column: their prior covariance, and that with the data."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 
-from pmgp.solvers.conditioned import Conditioned
 from pmgp.solvers.covariance import matrix, on_pairs
-from pmgp.solvers.features import Loadings
+from pmgp.solvers.features import Loadings, width
 from pmgp.solvers.integrals_lines import (
     Line,
     double_integral,
@@ -26,13 +21,12 @@ from pmgp.solvers.integrals_lines import (
 from pmgp.solvers.integrals_quadrature import average, grain_of
 from pmgp.solvers.leaves import PairList
 from pmgp.solvers.points import Points
-from pmgp.solvers.seam import Solver
 from pmgp.structure import Kind, Leaf, Term
 
 Array = np.ndarray
 
-# A function with no known kinks starts with this many panels, so that narrow bumps are seen.
-_FIRST_PANELS = 64
+# A function starts with this many panels in each interval, and at most that many in all.
+_FIRST_PANELS, _ALL_FIRST_PANELS = 64, 2**14
 # An opaque kernel gives whole matrices, of which each panel needs one row.
 _OPAQUE_PANELS = 16
 
@@ -54,6 +48,7 @@ class Spans:
     X: Array
     upper: Array
     column: int
+    breaks: Array = field(default_factory=lambda: np.zeros(0))  # sorted; quadrature splits there
 
     @property
     def lower(self) -> Array:
@@ -64,10 +59,21 @@ class Spans:
         return self.upper - self.lower
 
     def take(self, rows: Array) -> Spans:
-        return Spans(self.X[rows], self.upper[rows], self.column)
+        return replace(self, X=self.X[rows], upper=self.upper[rows])
 
     def between(self, lower: Array, upper: Array) -> Spans:
-        return Spans(_with_column(self.X, self.column, lower), upper, self.column)
+        return replace(self, X=_with_column(self.X, self.column, lower), upper=upper)
+
+    def split(self, cuts: Array) -> tuple[Spans, Array]:
+        """Return the pieces between these sorted positions, and the interval that each is of."""
+        first = np.searchsorted(cuts, self.lower, side="right")
+        counts = np.maximum(np.searchsorted(cuts, self.upper) - first, 0) + 1
+        owners = np.repeat(np.arange(len(counts)), counts)
+        turn = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+        edges, places = np.r_[0.0, cuts, 0.0], first[owners] + turn
+        lower = np.where(turn > 0, edges[places], self.lower[owners])
+        upper = np.where(turn < counts[owners] - 1, edges[places + 1], self.upper[owners])
+        return self.take(owners).between(lower, upper), owners
 
     def nodes(self, rows: Array, shares: Array) -> Array:
         """Return the inputs at these shares (rows, nodes) of the way along each row's interval."""
@@ -83,19 +89,21 @@ class Spans:
         least: Array | None = None,
     ) -> tuple[Array, Array]:
         """Integrate `f(rows, inputs)`, and its magnitude. `least` is as in `average`."""
-        used = np.flatnonzero(self.length > 0)
+        pieces, owners = self.split(self.breaks)
+        used = np.flatnonzero(pieces.length > 0)
         if not len(used):
             return np.zeros((len(self.X), 1)), np.zeros(len(self.X))
+        owners, lengths = owners[used], pieces.length[used]
         mean, size = average(
-            lambda i, shares: f(used[i], self.nodes(used[i], shares)),
-            grain_of(self.lower, self.length)[used],
+            lambda i, shares: f(owners[i], pieces.nodes(used[i], shares)),
+            grain_of(pieces.lower[used], lengths),
             name,
-            panels,
-            0.0 if least is None else least[used],
+            min(panels, max(_ALL_FIRST_PANELS // len(used), 1)),
+            0.0 if least is None else least[owners],
         )
-        totals, sizes = np.zeros((len(self.X), mean.shape[1])), np.zeros(len(self.X))
-        totals[used], sizes[used] = mean, size
-        return totals * self.length[:, None], sizes * self.length
+        totals = np.zeros((len(self.X), mean.shape[1]))
+        np.add.at(totals, owners, mean * lengths[:, None])
+        return totals, np.bincount(owners, size * lengths, len(self.X))
 
     def integrate(self, f: Callable[[Array], Array], name: str) -> Array:
         """Return the integrals (intervals, p) of a function from inputs to (rows, p)."""
@@ -116,45 +124,54 @@ def _without(term: Term, leaves: list[Leaf]) -> Term:
     return replace(term, leaves=tuple(leaf for leaf in term.leaves if leaf not in leaves))
 
 
-def _on_line(
-    term: Term, line: Line, spans: Spans, new: Points, data: Points, i: Array, j: Array
-) -> tuple[Array, Array]:
-    """Integrate a term that is a kernel along the column times one in the other columns."""
-    column, x = spans.column, data.values[0][:, spans.column]
-    rest = _without(term, [leaf for leaf in term.leaves if leaf.columns == (column,)])
-    new, data = (
-        replace(each, values=[_with_column(each.values[0], column, 0.0), *each.values[1:]])
-        for each in (new, data)
-    )
-    cross, prior = matrix((rest,), new, data), _listed(rest, new, new, i, j)
-    rows, others = np.nonzero(cross)
-    cross[rows, others] *= single_integral(line, spans.lower[rows], spans.upper[rows], x[others])
-    ends = [(spans.lower[each], spans.upper[each]) for each in (i, j)]
-    return cross, prior * double_integral(line, *ends)
+class _OnLine:
+    """Integrates a term that is a kernel along the column times one in the other columns."""
+
+    def __init__(self, term: Term, line: Line, spans: Spans, new: Points) -> None:
+        self.line, self.spans = line, spans
+        self.rest = _without(term, [x for x in term.leaves if x.columns == (spans.column,)])
+        self.new = self._flattened(new)
+
+    def _flattened(self, points: Points) -> Points:
+        X = _with_column(points.values[0], self.spans.column, 0.0)
+        return replace(points, values=[X, *points.values[1:]])
+
+    def cross(self, data: Points) -> Array:
+        spans, cross = self.spans, matrix((self.rest,), self.new, self._flattened(data))
+        rows, others = np.nonzero(cross)
+        x = data.values[0][others, spans.column]
+        cross[rows, others] *= single_integral(self.line, spans.lower[rows], spans.upper[rows], x)
+        return cross
+
+    def prior(self, i: Array, j: Array) -> Array:
+        ends = [(self.spans.lower[each], self.spans.upper[each]) for each in (i, j)]
+        return _listed(self.rest, self.new, self.new, i, j) * double_integral(self.line, *ends)
 
 
-def _of_features(
-    term: Term, spans: Spans, source: Source, new: Points, data: Points, i: Array, j: Array
-) -> tuple[Array, Array]:
-    """Integrate a term that varies along the column only through its features."""
-    leaves = term.of_kind(Kind.FEATURES)
+class _OfFeatures:
+    """Integrates a term that varies along the column only through its features."""
 
-    def features(points: Points) -> Array:
-        return Loadings(leaves, points, data, {}).values
+    def __init__(self, term: Term, totals: Array, new: Points) -> None:
+        self.leaves, self.totals = term.of_kind(Kind.FEATURES), totals
+        # Any derivative falls on the features alone.
+        self.rest, self.new = _without(term, list(self.leaves)), replace(new, orders=None)
 
-    rest, at_data = _without(term, list(leaves)), features(data)
-    totals = spans.integrate(lambda X: features(source.points(X, True)), term.name)
-    totals = np.broadcast_to(totals, (len(totals), at_data.shape[1]))
-    # Any derivative falls on the features alone.
-    new = replace(new, orders=None)
-    prior = _listed(rest, new, new, i, j) * (totals @ totals.T)[i, j]
-    return matrix((rest,), new, data) * (totals @ at_data.T), prior
+    def cross(self, data: Points) -> Array:
+        at_data = Loadings(self.leaves, data, data, {}).values
+        return matrix((self.rest,), self.new, data) * (self.totals @ at_data.T)
+
+    def prior(self, i: Array, j: Array) -> Array:
+        products = np.einsum("ij,ij->i", self.totals[i], self.totals[j])
+        return _listed(self.rest, self.new, self.new, i, j) * products
 
 
 class _Numerical:
     """Integrates any term by quadrature, split where the two inputs meet."""
 
-    def __init__(self, term: Term, source: Source) -> None:
+    def __init__(self, term: Term, source: Source, spans: Spans, origin: float) -> None:
+        self.origin = origin
+        self.spans = spans.between(spans.lower - origin, spans.upper - origin)
+        self.spans = replace(self.spans, breaks=spans.breaks - origin)
         self.term, self.source, self.opaque = term, source, term.of_kind(Kind.OPAQUE)
         self.known = _without(term, list(self.opaque))
 
@@ -195,54 +212,87 @@ class _Numerical:
         found = [outer.between(*e).quadrature(integrand, self.term.name, 1, least) for e in pieces]
         return np.sum([total[:, 0] for total, _ in found], axis=0)
 
+    def cross(self, data: Points) -> Array:
+        column, X = self.spans.column, data.values[0]
+        X = _with_column(X, column, X[:, column] - self.origin)
+        rows, others = np.indices(shape := (len(self.spans.X), len(X))).reshape(2, -1)
+        return self.single(self.spans.take(rows), X[others], False)[0].reshape(shape)
 
-def _of_term(
-    term: Term, spans: Spans, source: Source, new: Points, data: Points, i: Array, j: Array
-) -> tuple[Array, Array]:
-    column, X = spans.column, data.values[0]
-    along = [leaf for leaf in term.leaves if column in leaf.columns]
-    if not term.of_kind(Kind.OPAQUE):
-        if line := line_of(along, data, column):
-            return _on_line(term, line, spans, new, data, i, j)
-        moved = {column} if new.orders is None else {column, new.column}
-        if all(leaf.kind is Kind.FEATURES for leaf in term.leaves if moved & set(leaf.columns)):
-            return _of_features(term, spans, source, new, data, i, j)
-        if all(map(is_stationary, along)):
+    def prior(self, i: Array, j: Array) -> Array:
+        return self.double(self.spans.take(i), self.spans.take(j))
+
+
+@dataclass(frozen=True)
+class Integrals:
+    """What to predict: the integrals of the sum of `terms`.
+
+    Their spread is a matrix that is right at the listed `pairs`, or without those the variances.
+    Each method takes the data, or any points that hold the parameters.
+    """
+
+    terms: tuple[Term, ...]
+    spans: Spans
+    source: Source
+    pairs: tuple[Array, ...] | None
+
+    def __len__(self) -> int:
+        return len(self.spans.X)
+
+    @property
+    def spread(self) -> Literal["diagonal", "full"]:
+        return "diagonal" if self.pairs is None else "full"
+
+    def among(self, terms: Iterable[Term]) -> tuple[Term, ...]:
+        return tuple(term for term in terms if term in self.terms)
+
+    def take(self, rows: Array) -> Integrals:
+        return self if len(rows) == len(self) else replace(self, spans=self.spans.take(rows))
+
+    def features(
+        self, leaves: tuple[Leaf, ...], name: str, data: Points, harmonics: Mapping[Leaf, int]
+    ) -> Array:
+        """Return the integrals of the features of a product of leaves."""
+        totals = self.spans.integrate(
+            lambda X: Loadings(leaves, self.source.points(X, True), data, harmonics).values, name
+        )
+        return np.broadcast_to(totals, (len(self), width(leaves, data, harmonics)))
+
+    @cached_property
+    def _methods(self) -> dict[Term, _OnLine | _OfFeatures | _Numerical]:
+        return {}
+
+    def _method(self, term: Term, data: Points) -> _OnLine | _OfFeatures | _Numerical:
+        if term not in self._methods:
+            self._methods[term] = self._choose(term, data)
+        return self._methods[term]
+
+    def _choose(self, term: Term, data: Points) -> _OnLine | _OfFeatures | _Numerical:
+        spans, column, origin = self.spans, self.spans.column, 0.0
+        along = [leaf for leaf in term.leaves if column in leaf.columns]
+        if not term.of_kind(Kind.OPAQUE):
+            new = self.source.points(spans.X, True)
+            if line := line_of(along, data, column):
+                return _OnLine(term, line, spans, new)
+            moved = {column} if new.orders is None else {column, new.column}
+            if all(leaf.kind is Kind.FEATURES for leaf in term.leaves if moved & set(leaf.columns)):
+                totals = self.features(term.of_kind(Kind.FEATURES), term.name, data, {})
+                return _OfFeatures(term, totals, new)
             # Nodes near zero keep their digits.
-            origin = spans.lower[0]
-            X = _with_column(X, column, X[:, column] - origin)
-            spans = spans.between(spans.lower - origin, spans.upper - origin)
-    numerical, shape = _Numerical(term, source), (len(spans.X), len(X))
-    rows, others = np.indices(shape).reshape(2, -1)
-    cross = numerical.single(spans.take(rows), X[others], False)[0].reshape(shape)
-    return cross, numerical.double(spans.take(i), spans.take(j))
+            origin = spans.lower[0] if all(map(is_stationary, along)) else 0.0
+        return _Numerical(term, self.source, spans, origin)
 
+    def cross(self, terms: tuple[Term, ...], data: Points) -> Array:
+        """Return these terms' covariance between the integrals and the data: (m, n)."""
+        total = np.zeros((len(self), len(data)))
+        for term in terms:
+            total += self._method(term, data).cross(data)
+        return total
 
-def prior_covariances(
-    terms: tuple[Term, ...], spans: Spans, source: Source, data: Points, i: Array, j: Array
-) -> tuple[Array, Array]:
-    """Return the integrals' covariance with the data (m, n), and between each pair (i, j)."""
-    cross, prior = np.zeros((len(spans.X), len(data))), np.zeros(len(i))
-    new = source.points(spans.X, True)
-    for term in terms:
-        own = _of_term(term, spans, source, new, data, i, j)
-        cross += own[0]
-        prior += own[1]
-    return cross, prior
-
-
-def condition(conditioned: Conditioned, cross: Array, full: bool) -> tuple[Array, Array]:
-    """Return cᵀK⁻¹r (k, m), and cᵀK⁻¹c (k, m, m) or its diagonal (k, m)."""
-    m = len(cross)
-    means, explained = np.empty((conditioned.k, m)), np.empty((conditioned.k, *[m] * (1 + full)))
-    for part in conditioned.parts:
-        columns = np.ascontiguousarray(np.hstack([cross.T[part.rows()], part.batch.residuals]))
-        white = part.run(partial(_whiten, columns))
-        own, replicates = white[:, :m], part.batch.replicates
-        means[replicates] = white[:, m:].T @ own
-        explained[replicates] = own.T @ own if full else np.einsum("ij,ij->j", own, own)
-    return means, explained
-
-
-def _whiten(columns: Array, solver: Solver) -> Array:
-    return solver.whiten(columns)[0]
+    def prior(self, terms: tuple[Term, ...], data: Points) -> Array:
+        i, j = (np.arange(len(self)),) * 2 if self.pairs is None else map(np.array, self.pairs)
+        listed = sum((self._method(term, data).prior(i, j) for term in terms), np.zeros(len(i)))
+        if self.pairs is None:
+            return listed
+        spread = np.zeros((len(self), len(self)))
+        spread[i, j] = spread[j, i] = listed
+        return spread

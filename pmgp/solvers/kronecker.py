@@ -14,11 +14,22 @@ from functools import reduce
 
 import numpy as np
 
+from pmgp.ops.wide import narrow
 from pmgp.solvers.covariance import Matrix, matrix, prior_spread
-from pmgp.solvers.eigen import eigen
+from pmgp.solvers.eigen import EIGEN_LOSS, MOST_WIDE_ROWS, check_noise_survives, eigen
 from pmgp.solvers.points import Gradient, Points, Target, distinct
-from pmgp.solvers.seam import Declined, Job, Plan, Score, Solver, Spread, explained
-from pmgp.solvers.shared import Repeats, check_noise_survives
+from pmgp.solvers.seam import (
+    Declined,
+    Job,
+    Plan,
+    Score,
+    Solver,
+    Spread,
+    can_widen,
+    explained,
+    unexplained,
+)
+from pmgp.solvers.shared import Repeats
 from pmgp.structure import Kind, Leaf, Term
 
 Array = np.ndarray
@@ -84,6 +95,10 @@ class KroneckerPlan(Plan):
         self.axis_terms = axis_terms(terms[0], axes)
         if not job.noise.min() > 0 or self.noise_axis(job.noise) is None:
             raise Declined("The noise must be positive, and vary along one axis at most.")
+        self.widens, self.ample_jitter = (
+            can_widen(terms) and max(self.shape) <= MOST_WIDE_ROWS,
+            n / EIGEN_LOSS,
+        )
         self.detail = "a grid of " + " × ".join(f"{size:,}" for size in self.shape)
         self.operations = sum(12.0 * size**3 + 12.0 * n * size for size in self.shape)
         self.memory = 8.0 * (8 * n + 6 * sum(size**2 for size in self.shape))
@@ -114,7 +129,7 @@ class KroneckerPlan(Plan):
         return super().block_size(n // self.shape[0] + sum(self.shape))
 
     def solver(self, points: Points, noise: Array) -> Kronecker:
-        return Kronecker(self, points, noise)
+        return Kronecker(self, points if self.widens else points.narrowed(), noise)
 
 
 class Kronecker(Solver):
@@ -123,16 +138,17 @@ class Kronecker(Solver):
         self.plan, noisy = plan, plan.noise_axis(noise)
         self.distinct = [points.take(axis.first) for axis in plan.axes]
         self.matrices = list(map(Matrix, plan.axis_terms, self.distinct))
-        self.values, self.Q = [], []
+        self.values, self.exact_Q = [], []
         for place, (axis, kernel) in enumerate(zip(plan.axes, self.matrices, strict=True)):
             variances = noise[axis.first % len(noise)] if place == noisy else np.ones(1)
             scale = 1 / np.sqrt(variances[:, None])
-            values, vectors = eigen(scale * scale.T * kernel.values)
+            values, vectors = eigen(scale * kernel.values * scale.T)
             self.values.append(values)
-            self.Q.append(scale * vectors)
-        signal = reduce(np.multiply.outer, self.values)
-        check_noise_survives(signal)
-        self.precision = 1 / (1 + signal)
+            self.exact_Q.append(scale * vectors)
+        check_noise_survives(signal := _outer(self.values))
+        # Only what meets the kernel again needs the digits of double-doubles.
+        self.exact_precision, signal = 1 / (1 + signal), narrow(signal)
+        self.Q, self.precision = list(map(narrow, self.exact_Q)), narrow(self.exact_precision)
         self.log_determinant = float(np.log1p(signal).sum() + np.log(noise).mean() * len(points))
 
     def _rotate(self, R: Array) -> Array:
@@ -156,13 +172,15 @@ class Kronecker(Solver):
         rotated = self._rotate(R)
         weights = rotated * self.precision[..., None]
         for axis, Q in enumerate(self.Q):
-            rest = [np.ones(1) if other == axis else v for other, v in enumerate(self.values)]
-            others = reduce(np.multiply.outer, rest)
+            others = _outer(
+                [np.ones(1) if i == axis else narrow(v) for i, v in enumerate(self.values)]
+            )
             spread = (weights * np.sqrt(others)[..., None]).swapaxes(axis, 0).reshape(len(Q), -1)
             trace = (others * self.precision).swapaxes(axis, 0).reshape(len(Q), -1).sum(axis=1)
             # Written as two symmetric products, each of which takes half the work of a full one.
-            fitted, charged = Q @ spread, Q * np.sqrt(copies * trace)
-            self.matrices[axis].pull(0.5 * (fitted @ fitted.T - charged @ charged.T), gradient)
+            fitted, charged = map(self.points.number, (Q @ spread, Q * np.sqrt(copies * trace)))
+            with gradient.in_precision_of(self.points) as own:
+                self.matrices[axis].pull(0.5 * (fitted @ fitted.T - charged @ charged.T), own)
         by_row = len(self.noise) > 1
         solved = self._rows(along(self.Q, weights)) if by_row or gradient.in_values else 0 * R
         if by_row:
@@ -176,25 +194,31 @@ class Kronecker(Solver):
 
     def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
         m, terms = len(target.points), target.among(self.terms)
-        prior = prior_spread(terms, target.points, spread)
+        prior = prior_spread(terms, target.points.like(self.points), spread)
         moved = any(target.points.column in leaf.columns for leaf in self.terms[0].leaves)
         if not terms or (target.points.order and not moved):
-            return np.zeros((m, R.shape[1])), prior
-        axes = zip(self.plan.axis_terms, self.distinct, self.Q, strict=True)
+            return np.zeros((m, R.shape[1])), narrow(prior)
+        axes = zip(self.plan.axis_terms, self.distinct, self.exact_Q, strict=True)
         crosses = [matrix(own, on_axis(target.points, own), rows) @ Q for own, rows, Q in axes]
         weights = self._rotate(R) * self.precision[..., None]
-        means = np.column_stack([_contract(crosses, grid) for grid in np.moveaxis(weights, -1, 0)])
+        rounded = list(map(narrow, crosses))
+        means = np.column_stack([_contract(rounded, grid) for grid in np.moveaxis(weights, -1, 0)])
+        removed = 0.0 * prior
         if spread == "diagonal":
-            return means, prior - _contract([cross**2 for cross in crosses], self.precision)
+            removed = _contract([cross * cross for cross in crosses], self.exact_precision)
         for index in np.ndindex(self.plan.shape[:-1]) if spread == "full" else ():
             outer = math.prod(cross[:, [i]] for cross, i in zip(crosses, index, strict=False))
-            prior -= explained(outer * crosses[-1] * np.sqrt(self.precision[index]), spread)
-        return means, prior
+            removed += explained(outer * crosses[-1] * np.sqrt(self.exact_precision[index]), spread)
+        return means, unexplained(prior, removed, self.plan.widens)
+
+
+def _outer(vectors: list[Array]) -> Array:
+    return reduce(lambda grid, vector: grid[..., None] * vector, vectors)
 
 
 def _contract(factors: list[Array], grid: Array) -> Array:
     """Return Σ grid[i, j, …] · factors[0][:, i] · factors[1][:, j] · …."""
-    total = np.tensordot(factors[0], grid, axes=1)
+    total = factors[0] @ grid.reshape(len(grid), -1)
     for factor in factors[1:]:
-        total = np.einsum("mi,mi...->m...", factor, total)
-    return total
+        total = (factor[:, None, :] @ total.reshape(*factor.shape, -1))[:, 0]
+    return total[:, 0]

@@ -10,7 +10,7 @@ import numpy as np
 
 from pmgp.errors import InvalidKernelError
 from pmgp.ops import pairs as loops
-from pmgp.ops.wide import dot
+from pmgp.ops.wide import dot, narrow, sums_by
 from pmgp.solvers.atoms import Oscillator, elapsed
 from pmgp.solvers.points import Gradient, Points
 from pmgp.solvers.profiles import profile
@@ -92,11 +92,11 @@ def _coordinates(points: Points, leaf: Leaf, right: Points) -> Array:
 
 
 def _radial(leaf: Leaf, left: Points, right: Points, pairs: PairList) -> Evaluated:
-    here, there = _coordinates(left, leaf, right), _coordinates(right, leaf, right)
+    here, there = (right.number(_coordinates(each, leaf, right)) for each in (left, right))
     periodic = leaf.kind is Kind.PERIODIC
     ls = parameter(right, leaf, 0)
     scale = np.tile(1 / ls, 2) if periodic else 1 / ls
-    q = np.empty(pairs.size)
+    q = np.empty_like(there, shape=pairs.size)
     loops.square_distances(pairs.ranges, here, there, scale, q)
     value, by_q, by_shape = profile(leaf, q, shape_of(right, leaf))
 
@@ -105,7 +105,7 @@ def _radial(leaf: Leaf, left: Points, right: Points, pairs: PairList) -> Evaluat
             gradient.add(leaf.parameters[1], dot(adjoint, by_shape()))
         weights = by_q() * adjoint
         if leaf.parameters[0] in gradient.wanted:
-            moments = np.zeros(len(scale))
+            moments = np.zeros_like(there, shape=len(scale))
             loops.square_moments(pairs.ranges, here, there, weights, moments)
             by_ls = (-2 * moments * scale**3).reshape(-1, len(ls)).sum(axis=0)
             gradient.add(leaf.parameters[0], by_ls, leaf.component)
@@ -125,8 +125,9 @@ def _radial(leaf: Leaf, left: Points, right: Points, pairs: PairList) -> Evaluat
 
 
 def _features(leaf: Leaf, left: Points, right: Points, pairs: PairList) -> Evaluated:
-    there, value = _coordinates(right, leaf, right), np.empty(pairs.size)
-    loops.dot_products(pairs.ranges, _coordinates(left, leaf, right), there, value)
+    here, there = (right.number(_coordinates(each, leaf, right)) for each in (left, right))
+    value = np.empty_like(there, shape=pairs.size)
+    loops.dot_products(pairs.ranges, here, there, value)
 
     def pull(adjoint: Array, gradient: Gradient) -> None:
         if leaf.slot in gradient.wanted:
@@ -148,27 +149,28 @@ def _pull_ends(
 ) -> None:
     if leaf.slot in gradient.wanted:
         ends = zip(pairs.indices(), amounts, strict=True)
-        first, second = (np.bincount(rows, amount, len(points)) for rows, amount in ends)
+        first, second = (sums_by(rows, amount, len(points)) for rows, amount in ends)
         gradient.add_rows(points, leaf, (first + second)[:, None])
 
 
 def oscillate(leaf: Leaf, points: Points, lags: Array) -> tuple[Oscillator, Array, Array]:
     """Return the leaf's atom, the scaled distances and the atom's basis at them."""
     atom = Oscillator(leaf)
-    s, basis = np.abs(lags) * atom.rate(points.values), np.empty((atom.count, len(lags)))
-    atom.fill(s, points.values, np.asarray, basis)
+    s = lags * np.sign(narrow(lags)) * atom.rate(points.values)
+    basis = np.empty_like(s, shape=(atom.count, len(lags)))
+    atom.fill(s, points.values, points.number, basis)
     return atom, s, basis
 
 
 def _oscillator(leaf: Leaf, left: Points, right: Points, pairs: PairList) -> Evaluated:
-    lags = np.subtract(*_ends(leaf, left, right, pairs))
+    lags = np.subtract(*map(right.number, _ends(leaf, left, right, pairs)))
     atom, s, basis = oscillate(leaf, right, lags)
 
     def pull(adjoint: Array, gradient: Gradient) -> None:
         adjoints = np.zeros_like(basis)
         adjoints[0] = adjoint
         atom.pull(s, basis, adjoints, right.values, gradient)
-        by_lag = adjoint * basis[2] * np.sign(lags) * atom.rate(right.values)
+        by_lag = adjoint * basis[2] * np.sign(narrow(lags)) * atom.rate(right.values)
         _pull_ends(leaf, right, pairs, (by_lag, -by_lag), gradient)
 
     return basis[0], pull
@@ -177,13 +179,13 @@ def _oscillator(leaf: Leaf, left: Points, right: Points, pairs: PairList) -> Eva
 def _brownian(leaf: Leaf, left: Points, right: Points, pairs: PairList) -> Evaluated:
     origin = right.values[leaf.parameters[0]]
     s, t = (elapsed(end, origin) for end in _ends(leaf, left, right, pairs))
-    early, late = np.minimum(s, t), np.maximum(s, t)
+    early, late, first = right.number(np.minimum(s, t)), right.number(np.maximum(s, t)), s <= t
 
     def pull(adjoint: Array, gradient: Gradient) -> None:
         by_early = adjoint * (1.0 if leaf.order == 1 else early * (late - early / 2))
         by_late = adjoint * (0.0 if leaf.order == 1 else early**2 / 2)
-        gradient.add(leaf.parameters[0], -np.sum(by_early + by_late))
-        amounts = np.where(s <= t, by_early, by_late), np.where(s <= t, by_late, by_early)
+        gradient.add(leaf.parameters[0], -(by_early + by_late).sum())
+        amounts = by_early * first + by_late * ~first, by_late * first + by_early * ~first
         _pull_ends(leaf, right, pairs, amounts, gradient)
 
     return early if leaf.order == 1 else early**2 * (late / 2 - early / 6), pull
@@ -205,7 +207,7 @@ def _coregion(leaf: Leaf, left: Points, right: Points, pairs: PairList) -> Evalu
     entries = outputs[0] * len(B) + outputs[1]
 
     def pull(adjoint: Array, gradient: Gradient) -> None:
-        by_entry = np.bincount(entries, adjoint, B.size).reshape(B.shape)
+        by_entry = sums_by(entries, adjoint, B.size).reshape(B.shape)
         gradient.add(leaf.parameters[0], (by_entry + by_entry.T) / 2)
 
     return ((B + B.T) / 2).ravel()[entries], pull

@@ -9,12 +9,14 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
+from functools import cached_property
 
 import numpy as np
 from scipy import linalg
 
 from pmgp.errors import InvalidKernelError
 from pmgp.solvers.features import Loadings, width
+from pmgp.solvers.integrals import Integrals
 from pmgp.solvers.points import Gradient, Points, Target
 from pmgp.solvers.seam import BLOCK_ENTRIES, Job, Plan, Score, Solver, Spread, explained
 from pmgp.structure import Term
@@ -24,6 +26,8 @@ Array = np.ndarray
 # Forming WᵀW squares the condition number. Below this relative squared pivot, QR takes over.
 _SAFE_PIVOT = 1e-5
 _ROWS_AT_ONCE = 64
+# Waves that turn more often in an interval are integrated in closed form, against every row.
+_MOST_TURNS = 50
 
 
 def _triangle(factor: Array, values: Array, transposed: bool = False) -> Array:
@@ -62,6 +66,11 @@ class LatentPlan(Plan):
     def __init__(self, own: tuple[Term, ...], inner: Plan, n: int, count: int) -> None:
         self.own, self.inner, self.count = own, inner, count
         self.terms = own + inner.terms
+        self.widens, self.is_linear, self.ample_jitter = (
+            inner.widens,
+            inner.is_linear,
+            inner.ample_jitter,
+        )
         self.operations = inner.operations * (2 + count / 4) + 6.0 * n * count**2 + 10.0 * count**3
         self.memory = inner.memory + 8.0 * count * (7 * n + 6 * count)
 
@@ -121,7 +130,15 @@ class LatentSolver(Solver):
 
     def precision_diagonal(self) -> Array:
         removed = explained(self._correction(), "diagonal")
-        return self.inner.precision_diagonal() - removed
+        return self._inner_diagonal - removed
+
+    @cached_property
+    def _inner_diagonal(self) -> Array:
+        return self.inner.precision_diagonal()
+
+    def precision_bound(self) -> Array:
+        bound = self.inner.precision_bound()
+        return self._inner_diagonal if bound is None else bound
 
     def precision_blocks(self, groups: list[Array]) -> list[Array]:
         correction, blocks = self._correction(), self.inner.precision_blocks(groups)
@@ -156,6 +173,13 @@ class LowRankPlan(LatentPlan):
         super().__init__(own, inner, len(job.points), count)
         rest = f"{inner.name} ({inner.detail})" if inner.terms else inner.detail
         self.detail = f"{count:,} feature(s) on top of {rest}"
+
+    @property
+    def rounded_terms(self) -> tuple[Term, ...]:
+        return self.inner.rounded_terms
+
+    def least_jitter(self, noise: Array) -> float:
+        return self.inner.least_jitter(noise)
 
     def solver(self, points: Points, noise: Array) -> LowRank:
         return LowRank(self, points, noise)
@@ -215,6 +239,30 @@ class LowRank(LatentSolver):
                 self.regression.divide(features - inner[:, k:]), spread
             )
         return inner[:, :k] + features @ mean, variances
+
+    def integrate(self, R: Array, integrals: Integrals) -> tuple[Array, Array]:
+        own, k = integrals.among(self.own), R.shape[1]
+        if max((self._turns(term, integrals) for term in own), default=0) > _MOST_TURNS:
+            return super().integrate(R, integrals)
+        mean, features = self.fit(self.inner.whiten(R)[0])[0], []
+        for term, loadings, sd in zip(self.own, self.loadings, self.sds, strict=True):
+            totals = np.zeros((len(integrals), loadings.series.shape[2]))
+            if term in own:
+                totals = integrals.features(term.leaves, term.name, self.points, self.harmonics)
+            features.append(sd * totals)
+        inner, spread = self.inner.integrate(np.hstack([R - self.Z @ mean, self.Z]), integrals)
+        left = self.regression.divide(np.hstack(features) - inner[:, k:])
+        return inner[:, :k] + np.hstack(features) @ mean, spread + explained(left, integrals.spread)
+
+    def _turns(self, term: Term, integrals: Integrals) -> float:
+        """Return how often the term's fastest wave turns in the longest interval."""
+        waves = (
+            x for x in term.leaves if x in self.harmonics and integrals.spans.column in x.columns
+        )
+        speed = sum(
+            self.harmonics[x] / abs(self.points.values[x.parameters[1]].item()) for x in waves
+        )
+        return speed * integrals.spans.length.max()
 
     def innovations(self, R: Array) -> tuple[Array, Array]:
         return self._innovations(R, self.Z)

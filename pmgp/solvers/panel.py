@@ -78,8 +78,8 @@ class PanelPlan(SharedPlan):
         same_noise = self.one_noise == (len(noise) == 1)
         return same_noise and self.alike.hold(points) and super().fits(points, noise)
 
-    def solver(self, points: Points, noise: Array) -> Panel:
-        return Panel(self, points, noise)
+    def solver(self, points: Points, noise: Array) -> Solver:
+        return (Shared if points.is_wide else Panel)(self, points, noise)
 
     def pieces(self, table: Array) -> Array:
         """Return each block's entries of a matrix on the shared inputs."""
@@ -186,6 +186,9 @@ class Panel(Solver):
 
     def precision_diagonal(self) -> Array:
         return self.general.precision_diagonal()
+
+    def precision_bound(self) -> Array | None:
+        return self.general.precision_bound()
 
     def precision_blocks(self, groups: list[Array]) -> list[Array]:
         return self.general.precision_blocks(groups)

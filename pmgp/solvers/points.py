@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from pmgp.ops.wide import is_wide, narrow, widen
 from pmgp.structure import Leaf, Role, Term
 
 Array = np.ndarray
@@ -30,6 +33,8 @@ class Points:
     column: int = 0
     # For each mapped slot, its Taylor coefficients from the first on: (order, n, p).
     slopes: Mapping[int, Array] = field(default_factory=dict)
+    # The precision that kernels are evaluated in, where these are the right-hand points.
+    number: Callable[[Any], Array] = np.asarray
     memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __len__(self) -> int:
@@ -38,6 +43,20 @@ class Points:
     @property
     def order(self) -> int:
         return 0 if self.orders is None else int(self.orders.max())
+
+    @property
+    def is_wide(self) -> bool:
+        return self.number is widen
+
+    def widened(self) -> Points:
+        return replace(self, number=widen)
+
+    def narrowed(self) -> Points:
+        return replace(self, number=np.asarray) if self.is_wide else self
+
+    def like(self, other: Points) -> Points:
+        """Return these points in the precision of the others."""
+        return self.widened() if other.is_wide else self
 
     def places(self, rows: Array) -> Array:
         return rows if self.index is None else self.index[rows]
@@ -126,17 +145,31 @@ class Gradient:
         self.wanted, self.weight, self.in_values = wanted, 1.0, in_values
         self.slots = {slot: np.zeros(points.values[slot].shape) for slot in wanted}
 
+    @contextmanager
+    def in_precision_of(self, points: Points) -> Iterator[Gradient]:
+        """Give a gradient whose sums keep the points' digits until all have been added."""
+        if not points.is_wide:
+            yield self
+            return
+        own = copy.copy(self)
+        own.slots = {slot: widen(np.zeros(total.shape)) for slot, total in self.slots.items()}
+        yield own
+        for slot, total in self.slots.items():
+            total += narrow(own.slots[slot])
+
+    def _weighted(self, slot: int, amount: Any) -> Any:
+        return self.weight * (amount if is_wide(self.slots[slot]) else narrow(amount))
+
     def add(self, slot: int, amount: Any, component: int = -1) -> None:
         """Add to a parameter. One that was broadcast takes the sum."""
         if slot not in self.wanted:
             return
         total = self.slots[slot]
-        if total.size == 1:
-            total += self.weight * (amount if isinstance(amount, float) else np.sum(amount))
-        elif component >= 0:
-            total.flat[component] += self.weight * np.sum(amount)
+        if total.size == 1 or component >= 0:
+            total = total.reshape(-1)[max(component, 0) * (total.size > 1) :][:1]
+            total += self._weighted(slot, amount.sum() if np.ndim(amount) else amount)
         else:
-            total += self.weight * np.reshape(amount, total.shape)
+            total += self._weighted(slot, amount).reshape(total.shape)
 
     def add_rows(self, points: Points, leaf: Leaf, amount: Array) -> None:
         """Add to the leaf's inputs, given n × p for the rows of `points`."""
@@ -144,10 +177,10 @@ class Gradient:
             return
         total, rows = self.slots[leaf.slot], slice(None) if points.index is None else points.index
         if leaf.slot:
-            total[rows] += self.weight * amount
+            total[rows] += self._weighted(leaf.slot, amount)
         else:
             for place, column in enumerate(leaf.columns):
-                total[rows, column] += self.weight * amount[:, place]
+                total[rows, column] += self._weighted(0, amount[:, place])
 
 
 def distinct(columns: Iterable[Array], size: int) -> tuple[Array, Array]:

@@ -11,8 +11,9 @@ import numpy as np
 from pmgp.solvers.dense import DensePlan
 from pmgp.solvers.features import MOST_HARMONICS, Loadings, is_finite, width
 from pmgp.solvers.kronecker import along, axis_terms, on_axis, separate
+from pmgp.solvers.memory import require_memory
 from pmgp.solvers.points import Points, distinct, keys_of
-from pmgp.solvers.seam import BLOCK_ENTRIES, Declined, Job, require_memory
+from pmgp.solvers.seam import BLOCK_ENTRIES, Declined, Job
 from pmgp.solvers.state_space import StateSpacePlan
 from pmgp.structure import Kind, Leaf, Term
 from pmgp.structure.form import leaves_of
@@ -64,7 +65,8 @@ class PriorSampler:
             weights = rng.standard_normal((features.shape[1], count))
             return features @ (math.sqrt(points.scale(term)) * weights)
         with suppress(Declined):
-            key = term.index, *series
+            # A plan may outlive its model, as PyTensor takes Ops of the same form for one.
+            key = term.index, *series, width(term.of_kind(Kind.FEATURES), points, {})
             plan = self._recursions.get(key) or StateSpacePlan((term,), job)
             self._recursions[key] = plan
             if plan.size < max(n / 10, 20):

@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pmgp.errors import InvalidKernelError, TooLargeError
+from pmgp.errors import (
+    InvalidKernelError,
+    JitterWarning,
+    NotPositiveDefiniteError,
+    TooLargeError,
+    warn,
+)
 from pmgp.solvers.choice import Choice, choose
-from pmgp.solvers.features import harmonics_needed
+from pmgp.solvers.covariance import diagonal, pull_mean_variance
+from pmgp.solvers.escalation import in_enough_digits, jitter_ladder, rounded_variance
+from pmgp.solvers.features import harmonics_needed, is_finite
+from pmgp.solvers.memory import require_memory
 from pmgp.solvers.observations import Batch, Observations
 from pmgp.solvers.points import Gradient, Points
 from pmgp.solvers.prior import PriorSampler
-from pmgp.solvers.seam import Declined, Job, Solver, require_memory
+from pmgp.solvers.seam import Declined, Job, Plan, Solver
 from pmgp.solvers.validity import check_semidefinite, check_shapes, has_negative_scale
 from pmgp.structure import Form, Kind, Leaf
 from pmgp.structure.form import leaves_of
@@ -25,6 +34,10 @@ Array = np.ndarray
 
 # Plans are kept for as many data sets as hold this many rows together.
 _KEPT_ROWS = 2_000_000
+# A term with this many times the noise's variance needs more care with its rounding.
+_VAGUE = 1e6
+# A sampler passes through values that miss the data by this factor in variance, but never stays.
+_HOPELESS = 1e6
 
 
 class Scored(NamedTuple):
@@ -60,21 +73,33 @@ class Problem:
         self.prior = PriorSampler(varying, repeats)
         self._periodic = [leaf for leaf in leaves_of(form.terms, Kind.PERIODIC) if leaf.width == 1]
         self._groups = [leaf.columns[0] for leaf in leaves_of(form.terms, Kind.GROUP)]
+        self._finite, self.adds_jitter = tuple(filter(is_finite, form.terms)), True
         self._plans: dict[Hashable, tuple[Array, Choice]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Problem, (self.form, self.requested, self.varying, self.repeats, self.merge_repeats)
 
-    def harmonics(self, points: Points, stretch: float = 1.0) -> dict[Leaf, int]:
+    def harmonics(
+        self, points: Points, noise: Array | None = None, stretch: float = 1.0
+    ) -> dict[Leaf, int]:
         """Return where to cut each Periodic's series, rounded up so that plans can be reused."""
         cuts = {}
         for leaf in self._periodic:
-            needed = harmonics_needed(stretch * points.values[leaf.parameters[0]].item())
+            scale = max(points.scale(term) for term in self.form.terms if leaf in term.leaves)
+            tiny = noise is not None and scale > _VAGUE * noise.min()
+            needed = harmonics_needed(stretch * points.values[leaf.parameters[0]].item(), tiny)
             cuts[leaf] = needed + -needed % 2 ** max(needed.bit_length() - 4, 0)
         return cuts
 
     def choice(self, points: Points, noise: Array) -> Choice:
-        X, harmonics = points.values[0], self.harmonics(points)
+        choice = self._choice(points, noise, vague=False)
+        if self._finite and choice.plan.name == "dense" and self.requested == "auto":
+            vague = diagonal(self._finite, points).max() > _VAGUE * noise.min()
+            return self._choice(points, noise, vague=True) if vague else choice
+        return choice
+
+    def _choice(self, points: Points, noise: Array, vague: bool) -> Choice:
+        X, harmonics = points.values[0], self.harmonics(points, noise)
         # Random inputs change every time, and a plan for them rests on their groups alone.
         inputs = X[:, self._groups] if 0 in self.varying else X
         key = (
@@ -84,12 +109,13 @@ class Problem:
             tuple([value.shape for value in points.values]),
             noise.min() > 0,
             has_negative_scale(self.form.terms, points),
+            vague,
         )
         known = self._plans.get(key)
         if known and np.array_equal(known[0], inputs) and known[1].plan.fits(points, noise):
             return known[1]
         check_shapes(self.form.terms, points)
-        job = Job(points, noise, self.varying, self.repeats, harmonics)
+        job = Job(points, noise, self.varying, self.repeats, harmonics, vague)
         try:
             choice = choose(self.form.terms, job, self.requested)
         except Declined as reason:
@@ -123,7 +149,7 @@ class Problem:
         shortest, stretch = min(lengths, default=math.inf), 1.0
         while stretch * shortest < 10:
             stretch = max(1.5 * stretch, 1e-4 / shortest)
-            longer = replace(job, harmonics=self.harmonics(job.points, stretch))
+            longer = replace(job, harmonics=self.harmonics(job.points, job.noise, stretch))
             try:
                 require_memory(choose(self.form.terms, longer, self.requested).plan.memory, "", "")
             except (TooLargeError, Declined):
@@ -134,11 +160,23 @@ class Problem:
             )
         return ""
 
-    @contextmanager
-    def solving(self, batch: Batch) -> Iterator[Solver]:
-        plan = self.choice(batch.points, batch.noise).plan
-        with plan.threads():
-            yield plan.solver(batch.points, batch.noise)
+    def _solved[T](self, batch: Batch, work: Callable[[Solver, Plan, float], T]) -> T:
+        """Return `work` of the solver, its plan and the relative jitter that it had to be given."""
+        points, plan = batch.points, self.choice(batch.points, batch.noise).plan
+        ladder, relative, noise = jitter_ladder(plan, batch.noise), 0.0, batch.noise
+
+        def attempt(points: Points) -> T:
+            return work(plan.solver(points, noise), plan, relative)
+
+        while True:
+            try:
+                with plan.threads():
+                    return in_enough_digits(plan, points, attempt)
+            except NotPositiveDefiniteError:
+                if not self.adds_jitter:
+                    raise
+            relative = next(ladder)
+            noise = batch.noise + relative * rounded_variance(plan, points)
 
     def batches(self, observations: Observations) -> list[Batch]:
         if has_negative_scale(self.form.terms, observations.points):
@@ -146,11 +184,10 @@ class Problem:
         return observations.batches(self.form.terms, self.merge_repeats)
 
     def log_evidence(self, observations: Observations) -> Array:
-        """Return each replicate's log evidence. No jitter is ever added here."""
+        """Return each replicate's log evidence."""
         result = np.empty(len(observations.y))
         for batch in self.batches(observations):
-            with self.solving(batch) as solver:
-                terms = solver.evidence(batch.residuals)
+            terms = self._solved(batch, partial(_evidence, batch))
             result[batch.replicates] = observations.log_evidence(*terms, len(batch.points))
         return _finite(result)
 
@@ -165,8 +202,7 @@ class Problem:
         gradient, (k, n) = Gradient(observations.points, wanted, in_residuals), observations.y.shape
         batches = self.batches(observations)
         if k == 1 and batches[0].rows is None:
-            with self.solving(batches[0]) as solver:
-                return self._score_batch(observations, batches[0], solver, gradient, weights.item())
+            return self._score_batch(observations, batches[0], gradient, weights.item())
         total = Scored(
             np.empty(k),
             np.zeros((k, n)),
@@ -175,15 +211,13 @@ class Problem:
             gradient.slots,
         )
         for batch in batches:
-            with self.solving(batch) as solver:
-                self._add_batch(observations, batch, solver, gradient, weights, total)
+            self._add_batch(observations, batch, gradient, weights, total)
         return total
 
     def _add_batch(
         self,
         observations: Observations,
         batch: Batch,
-        solver: Solver,
         gradient: Gradient,
         weights: Array,
         total: Scored,
@@ -196,31 +230,69 @@ class Problem:
         for columns in (alike == value for value in np.unique(alike)):
             part = batch._replace(residuals=np.require(batch.residuals[:, columns], None, "C"))
             weight = weights[replicates[columns][0]]
-            scored = self._score_batch(observations, part, solver, gradient, weight)
+            scored = self._score_batch(observations, part, gradient, weight)
             total.log_evidence[replicates[columns]] = scored.log_evidence
             total.by_residuals[np.ix_(replicates[columns], rows)] = scored.by_residuals
             total.by_noise[rows if len(total.by_noise) > 1 else 0] += scored.by_noise.squeeze()
             total.by_scale_prior[:] += scored.by_scale_prior
 
-    @staticmethod
     def _score_batch(
-        observations: Observations, batch: Batch, solver: Solver, gradient: Gradient, weight: float
+        self, observations: Observations, batch: Batch, gradient: Gradient, weight: float
     ) -> Scored:
-        R, (n, k), stretch = batch.residuals, batch.residuals.shape, 1.0
-        by_prior = observations.scale_prior
-        if by_prior.size:
-            # The gradient is the normal one, with the residuals in units of the fitted scale.
-            quadratic = solver.evidence(R)[0]
-            stretch = observations.scale(quadratic, n)[0].item() ** -0.5
-            R, by_prior = R * stretch, weight * observations.by_scale_prior(quadratic.item(), n)
-        gradient.weight = weight
-        score = solver.score(R, k, gradient)
-        values = observations.log_evidence(score.quadratic / stretch**2, score.log_determinant, n)
-        by_values = (
-            score.by_values if weight * stretch == 1 else score.by_values * (weight * stretch)
-        )
-        return Scored(
-            _finite(values), by_values.T, weight * score.by_noise, by_prior, gradient.slots
+        scored = self._solved(batch, partial(_score, observations, batch, gradient, weight))
+        for slot, total in gradient.slots.items():
+            total += scored.by_slot[slot]
+        return scored._replace(by_slot=gradient.slots)
+
+
+def _evidence(batch: Batch, solver: Solver, plan: Plan, jitter: float) -> tuple[Array, float]:
+    quadratic, log_determinant = solver.evidence(batch.residuals)
+    _report(batch, solver, quadratic, jitter)
+    return quadratic, log_determinant
+
+
+def _score(
+    observations: Observations,
+    batch: Batch,
+    like: Gradient,
+    weight: float,
+    solver: Solver,
+    plan: Plan,
+    jitter: float,
+) -> Scored:
+    # An attempt that fails half-way must leave nothing behind.
+    gradient = Gradient(observations.points, like.wanted, like.in_values)
+    R, (n, k), stretch = batch.residuals, batch.residuals.shape, 1.0
+    by_prior = observations.scale_prior
+    if by_prior.size:
+        # The gradient is the normal one, with the residuals in units of the fitted scale.
+        quadratic = solver.evidence(R)[0]
+        stretch = observations.scale(quadratic, n)[0].item() ** -0.5
+        R, by_prior = R * stretch, weight * observations.by_scale_prior(quadratic.item(), n)
+    gradient.weight = weight
+    score = solver.score(R, k, gradient)
+    if jitter:
+        terms = plan.rounded_terms or plan.terms
+        pull_mean_variance(terms, batch.points, jitter * score.by_noise.sum(), gradient)
+    _report(batch, solver, score.quadratic, jitter)
+    values = observations.log_evidence(score.quadratic / stretch**2, score.log_determinant, n)
+    by_values = score.by_values if weight * stretch == 1 else score.by_values * (weight * stretch)
+    return Scored(_finite(values), by_values.T, weight * score.by_noise, by_prior, gradient.slots)
+
+
+def _report(batch: Batch, solver: Solver, quadratic: Array, jitter: float) -> None:
+    """Warn of jitter, unless the density is negligible there with it and without."""
+    R = batch.residuals
+    if (
+        jitter
+        and quadratic.sum() < _HOPELESS * R.size
+        and not solver.noise.min() > _HOPELESS * np.mean(R**2) > 0
+    ):
+        warn(
+            "At some parameter values the noise is too small for the covariance to factor "
+            f"accurately, so the log density there has jitter of {jitter:.0e} of the kernel's "
+            "variance. If the posterior of sigma reaches that low, bound it, or pass jitter=.",
+            JitterWarning,
         )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from fractions import Fraction
 from functools import cache
 
 import numpy as np
@@ -11,6 +12,7 @@ from scipy import special
 
 from pmgp.cov.matern import matern_correlation, matern_with_slopes
 from pmgp.ops.pairs import bell_curve, decaying_polynomials
+from pmgp.ops.wide import is_wide, narrow
 from pmgp.solvers.atoms import matern_weights
 from pmgp.structure import Kind, Leaf
 
@@ -28,7 +30,7 @@ def profile(leaf: Leaf, q: Array, shape: float) -> Profile:
         return value, lambda: by_q, lambda: by_nu
     if leaf.kind is Kind.COSINE:
         r = np.sqrt(q, out=q)
-        return np.cos(2 * np.pi * r), lambda: -2 * np.pi**2 * np.sinc(2 * r), None
+        return np.cos(2 * np.pi * r), lambda: _over(-np.pi * np.sin(2 * np.pi * r), r), None
     if leaf.kind is Kind.RAT_QUAD:
         ratio = q / (2 * shape) if shape > 0 else q * np.nan
         logarithm = np.log1p(ratio)
@@ -38,28 +40,50 @@ def profile(leaf: Leaf, q: Array, shape: float) -> Profile:
             lambda: -0.5 * value / (1 + ratio),
             lambda: value * (ratio / (1 + ratio) - logarithm),
         )
-    value = np.require(q, requirements="C")
-    bell_curve(value.reshape(-1))
+    if is_wide(q):
+        value = np.exp(-0.5 * q)
+    else:
+        bell_curve((value := np.require(q, requirements="C")).reshape(-1))
     return value, lambda: -0.5 * value, None
 
 
+def _over(values: Array, distances: Array) -> Array:
+    """Divide by a distance. At zero any slope will do, since no parameter moves that distance."""
+    return values / (distances + (narrow(distances) == 0))
+
+
 @cache
-def _matern_polynomials(order: int) -> tuple[tuple[float, ...], ...]:
+def _matern_polynomials(order: int) -> tuple[tuple[Fraction, ...], ...]:
     """Return the polynomials in s that multiply exp(−s) in k and in dk/dq, highest power first."""
-    own = [weight / math.factorial(j) for j, weight in enumerate(matern_weights(order))] + [0]
-    slope = [((j + 1) * own[j + 1] - own[j]) * (order - 0.5) for j in range(1, order)]
-    return tuple(map(float, own[-2::-1])), tuple(map(float, slope[::-1]))
+    own = [weight / math.factorial(j) for j, weight in enumerate(matern_weights(order))]
+    own.append(Fraction(0))
+    slope = [((j + 1) * own[j + 1] - own[j]) * Fraction(2 * order - 1, 2) for j in range(1, order)]
+    return tuple(own[-2::-1]), tuple(slope[::-1])
+
+
+@cache
+def _in_doubles(order: int) -> list[tuple[float, ...]]:
+    return [tuple(map(float, each)) for each in _matern_polynomials(order)]
+
+
+def _exactly(coefficients: tuple[Fraction, ...], s: Array) -> Array:
+    """Evaluate a polynomial without rounding its coefficients, which would put a kink in k."""
+    divisor, total = math.lcm(*(each.denominator for each in coefficients)), 0.0 * s
+    for each in coefficients:
+        total = total * s + float(each * divisor)
+    return total / divisor
 
 
 def _half_integer_matern(order: int, q: Array) -> Profile:
-    if order > 1:
+    if order > 1 and not is_wide(q):
         slope = np.empty_like(q)
-        decaying_polynomials(q, 2.0 * order - 1, *_matern_polynomials(order), slope)
+        decaying_polynomials(q, 2.0 * order - 1, *_in_doubles(order), slope)
         return q, lambda: slope, None
-    s = np.sqrt(q, out=q)
-    decay = np.exp(-s)
-    # The slope is infinite at distance zero, where no parameter moves the distance.
-    return decay, lambda: np.divide(-0.5 * decay, s, out=np.zeros_like(s), where=s > 0), None
+    s = np.sqrt(q * (2 * order - 1))
+    decay, (own, by_q) = np.exp(-s), _matern_polynomials(order)
+    if order == 1:
+        return decay, lambda: _over(-0.5 * decay * (narrow(s) > 0), s), None
+    return _exactly(own, s) * decay, lambda: _exactly(by_q, s) * decay, None
 
 
 def profile_derivative(leaf: Leaf, shape: float, q: Array, j: int) -> Array:

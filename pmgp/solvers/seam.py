@@ -6,24 +6,31 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
-import psutil
 
-from pmgp.errors import TooLargeError
+from pmgp.errors import NotPositiveDefiniteError
 from pmgp.ops.threads import one_blas_thread
+from pmgp.ops.wide import is_wide, narrow
 from pmgp.solvers.covariance import matrix
 from pmgp.solvers.points import Gradient, Points, Target
-from pmgp.structure import Leaf, Term
+from pmgp.structure import Kind, Leaf, Term
+from pmgp.structure.form import leaves_of
+
+if TYPE_CHECKING:
+    from pmgp.solvers.integrals import Integrals
 
 Array = np.ndarray
 type Spread = Literal["none", "diagonal", "full"]
 
 # Entries in the largest temporary array of any work that goes in blocks.
 BLOCK_ENTRIES = 2**21
-# A squared pivot below this share of its row's variance is rounding error.
+# With no noise, a squared pivot below this share of its row's variance is rounding error.
 PIVOT_FLOOR = 1e-13
+# How many times a variance may exceed what the data leave of it, for six digits to hold: in
+# doubles, and in double-doubles.
+DOUBLE_LOSS, WIDE_LOSS = 1e8, 1e20
 _LONG_CALLS = 1e11
 
 
@@ -40,6 +47,7 @@ class Job:
     varying: frozenset[int]  # slots that change between evaluations, or that are differentiated
     repeats: int  # about how many evaluations will follow
     harmonics: Mapping[Leaf, int]  # where each Periodic's cosine series may be cut
+    vague: bool = False  # whether the terms of finite rank would drown the noise in a dense matrix
 
 
 class Score(NamedTuple):
@@ -58,11 +66,24 @@ class Plan(ABC):
     memory: float  # bytes
     detail: str = ""
     block_of: Array | None = None  # for each row, if K is block diagonal
-    floor = PIVOT_FLOOR
+    widens = False  # whether double-double points give its solver more digits
+    is_linear = False  # whether it stays linear in n on any subset of the rows
+    ample_jitter = 0.0  # a share of the variance that always suffices, if that is above the usual
 
     @abstractmethod
     def solver(self, points: Points, noise: Array) -> Solver:
         """Return the solver for these values."""
+
+    @property
+    def rounded_terms(self) -> tuple[Term, ...]:
+        """The terms whose rounding the noise must stand out from."""
+        return self.terms
+
+    def least_jitter(self, noise: Array) -> float:
+        """Return the least share of their variance that could let the covariance factor."""
+        if not self.widens:
+            return 0.1 / DOUBLE_LOSS
+        return 1 / WIDE_LOSS if noise.min() > 0 else PIVOT_FLOOR
 
     def fits(self, points: Points, noise: Array) -> bool:
         """Whether what the plan found in the values still holds."""
@@ -115,6 +136,10 @@ class Solver(ABC):
     def precision_diagonal(self) -> Array:
         """Return the diagonal of K⁻¹."""
 
+    def precision_bound(self) -> Array | None:
+        """Return the diagonal that K⁻¹ was subtracted from, if it was."""
+        return None
+
     def precision_blocks(self, groups: list[Array]) -> list[Array]:
         """Return the block of K⁻¹ for each set of rows."""
         blocks = []
@@ -147,9 +172,24 @@ class Solver(ABC):
         """Return each row's error (n, k) and variance (n,) given the rows above it."""
         raise Declined(f"{type(self).__name__} has no one-step form.")
 
+    def integrate(self, R: Array, integrals: Integrals) -> tuple[Array, Array]:
+        """Return the means cᵀK⁻¹R and the spread C − cᵀK⁻¹c, for covariances c with the data."""
+        terms, data, m = integrals.among(self.terms), self.points.narrowed(), len(integrals)
+        step = m if integrals.pairs else max(BLOCK_ENTRIES // (4 * len(R)), 1)
+        means, spreads = [], []
+        for start in range(0, m, step):
+            some = integrals.take(np.arange(start, min(start + step, m)))
+            white = self.whiten(np.hstack([some.cross(terms, data).T, R]).copy())[0]
+            own = white[:, : len(some)].T
+            means.append(own @ white[:, len(some) :])
+            spreads.append(some.prior(terms, data) - explained(own, some.spread))
+        return np.concatenate(means), np.concatenate(spreads)
+
     def sampling_variance(self, target: Target, true_noise: Array) -> Array:
         """Return the variance of the posterior mean when only the noise is drawn again."""
-        weights = self.solve(matrix(target.among(self.terms), target.points, self.points).T)
+        weights = self.solve(
+            matrix(target.among(self.terms), target.points, self.points.narrowed()).T
+        )
         return np.broadcast_to(true_noise, len(weights)) @ weights**2
 
 
@@ -157,23 +197,26 @@ def explained(rows: Array, spread: Spread) -> Array:
     """Return rows rowsᵀ, or its diagonal."""
     if spread == "none":
         return np.zeros(())
-    return rows @ rows.T if spread == "full" else np.einsum("ij,ij->i", rows, rows)
+    if spread == "full":
+        return rows @ rows.T
+    return (rows * rows).sum(axis=1) if is_wide(rows) else np.einsum("ij,ij->i", rows, rows)
+
+
+def can_widen(terms: tuple[Term, ...]) -> bool:
+    """Whether these terms can be evaluated to 32 digits."""
+    return not leaves_of(terms, Kind.OPAQUE, Kind.BESSEL)
+
+
+def unexplained(prior: Array, removed: Array, widens: bool) -> Array:
+    """Return prior − removed as doubles. If that leaves too few digits and it `widens`, raise."""
+    left = prior - removed
+    if widens and left.ndim and not is_wide(left):
+        before, after = (np.diag(each) if left.ndim == 2 else each for each in (prior, left))
+        if np.any(10 * DOUBLE_LOSS * after < before):
+            raise NotPositiveDefiniteError("A posterior variance is below the prior's rounding.")
+    return narrow(left)
 
 
 def like_noise(by_row: Array, noise: Array) -> Array:
     """Return a gradient in each row's noise in the shape of `noise`."""
     return by_row if len(noise) == len(by_row) else by_row.sum(keepdims=True)
-
-
-def format_bytes(size: float) -> str:
-    if size >= 1e9:
-        return f"{size / 1e9:,.1f} GB"
-    return f"{size / 1e6:.0f} MB" if size >= 1e6 else "under 1 MB"
-
-
-def require_memory(size: float, job: str, way_out: str) -> None:
-    """Refuse a job of `size` bytes that the machine has no room for."""
-    if size > 2**28 and size > (free := psutil.virtual_memory().available):
-        raise TooLargeError(
-            f"{job} needs {format_bytes(size)}, but {format_bytes(free)} is free. {way_out}"
-        )

@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from pmgp.errors import NotPositiveDefiniteError
+from pmgp.ops.wide import narrow
 from pmgp.solvers.covariance import Matrix, matrix, prior_spread
-from pmgp.solvers.eigen import eigen
+from pmgp.solvers.eigen import EIGEN_LOSS, MOST_WIDE_ROWS, check_noise_survives, eigen
 from pmgp.solvers.low_rank import LatentPlan, LatentSolver, LeastSquares
 from pmgp.solvers.points import Gradient, Points, Target, distinct, keys_of
-from pmgp.solvers.seam import PIVOT_FLOOR, Declined, Job, Plan, Solver, Spread, explained
+from pmgp.solvers.seam import Declined, Job, Plan, Solver, Spread, can_widen, explained, unexplained
 from pmgp.structure import Kind, Leaf, Term
 from pmgp.structure.form import leaves_of
 
@@ -53,15 +53,12 @@ class Repeats:
         return all(np.array_equal(key[partners], key) for key in self._keys(points))
 
 
-def check_noise_survives(signal_to_noise: Array) -> None:
-    if signal_to_noise.max() * PIVOT_FLOOR > 100:
-        raise NotPositiveDefiniteError("The noise is below the kernel's rounding error.")
-
-
 class SharedPlan(LatentPlan):
     def __init__(self, own: tuple[Term, ...], repeats: Repeats, inner: Plan) -> None:
         super().__init__(own, inner, len(repeats.codes), len(repeats.first))
-        self.repeats = repeats
+        self.repeats, self.own_widen = repeats, can_widen(own) and self.count <= MOST_WIDE_ROWS
+        self.widens, self.is_linear = inner.widens or self.own_widen, False
+        self.ample_jitter = max(inner.ample_jitter, len(repeats.codes) / EIGEN_LOSS)
         self.name = "grouped" if leaves_of(inner.terms, Kind.GROUP) else "low_rank"
         names = " + ".join(dict.fromkeys(term.name for term in own))
         self.detail = f"{names} at {self.count:,} distinct input(s), on top of {inner.detail}"
@@ -76,13 +73,16 @@ class SharedPlan(LatentPlan):
 class Shared(LatentSolver):
     def __init__(self, plan: SharedPlan, points: Points, noise: Array) -> None:
         super().__init__(plan, points, noise)
-        self.codes, self.distinct = plan.repeats.codes, points.take(plan.repeats.first)
+        self.codes, self.widens = plan.repeats.codes, plan.own_widen
+        self.distinct = (points if self.widens else points.narrowed()).take(plan.repeats.first)
         self.identity = np.eye(plan.count)
         self.white, inner_determinant = self.inner.whiten(self.load(self.identity))
         self.reduction = LeastSquares(self.white, ridge=0.0)
         T, self.P = self.reduction.T, Matrix(self.own, self.distinct)
-        self.signal, self.Q = eigen(T @ self.P.values @ T.T)
-        check_noise_survives(self.signal)
+        self.exact_signal, self.exact_Q = eigen(T @ self.P.values @ T.T)
+        check_noise_survives(self.exact_signal)
+        # Only what meets the kernel again needs the digits of double-doubles.
+        self.signal, self.Q = narrow(self.exact_signal), narrow(self.exact_Q)
         self.total = (1 + self.signal)[:, None]
         self.V = self.reduction.solution(self.Q) * np.sqrt(self.signal / (1 + self.signal))
         self.log_determinant = inner_determinant + float(np.log1p(self.signal).sum())
@@ -101,9 +101,10 @@ class Shared(LatentSolver):
 
     def pull(self, white: Array, mean: Array, copies: float, by: Array, gradient: Gradient) -> None:
         back = self.reduction.T.T @ self.Q
-        solved = back @ (self._rotated(white) / self.total)
-        adjoint = 0.5 * (solved @ solved.T - copies * back @ (back.T / self.total))
-        self.P.pull(adjoint, gradient)
+        solved = self.distinct.number(back @ (self._rotated(white) / self.total))
+        charged = self.distinct.number(back * np.sqrt(copies / self.total.T))
+        with gradient.in_precision_of(self.distinct) as own:
+            self.P.pull(0.5 * (solved @ solved.T - charged @ charged.T), own)
 
     def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
         own, k, white = target.among(self.own), R.shape[1], self.inner.whiten(R)[0]
@@ -112,15 +113,17 @@ class Shared(LatentSolver):
         if spread != "none":
             columns = np.hstack([columns, self.load(self.identity)])
         inner, variances = self.inner.predict(columns, target, spread)
-        means = inner[:, :k] + cross @ (self.Q @ (self._rotated(white) / self.total))
+        means = inner[:, :k] + narrow(cross @ self.exact_Q) @ (self._rotated(white) / self.total)
         if spread == "none":
             return means, variances
         # The inner solver's part of the target leans on the reduced observations' noise.
-        lean = self.reduction.divide(inner[:, k:])
-        seen = (cross + lean) @ self.Q / np.sqrt(self.total.T)
-        prior = prior_spread(own, target.points, spread) + explained(lean, spread)
-        return means, variances + prior - explained(seen, spread)
+        lean = self.distinct.number(self.reduction.divide(inner[:, k:]))
+        seen = (cross + lean) @ self.exact_Q / np.sqrt(1 + self.exact_signal)
+        prior = prior_spread(own, target.points.like(self.distinct), spread) + explained(
+            lean, spread
+        )
+        return means, unexplained(variances + prior, explained(seen, spread), self.widens)
 
     def innovations(self, R: Array) -> tuple[Array, Array]:
-        values, vectors = eigen(self.P.values)
+        values, vectors = map(narrow, eigen(self.P.values))
         return self._innovations(R, self.load(vectors * np.sqrt(values)))

@@ -13,7 +13,10 @@ import numpy as np
 
 from pmgp.errors import NotPositiveDefiniteError
 from pmgp.ops.wide import narrow, widen
+from pmgp.solvers import state_blocks
 from pmgp.solvers.atoms import Number
+from pmgp.solvers.integrals import Integrals
+from pmgp.solvers.memory import require_memory
 from pmgp.solvers.points import Gradient, Points, Target, distinct
 from pmgp.solvers.seam import BLOCK_ENTRIES, Declined, Job, Plan, Score, Solver, Spread
 from pmgp.solvers.state_model import TIMED, StateModel, StateVectors, state_size
@@ -29,6 +32,7 @@ PIVOT_LOSS, _VARIANCE_LOSS, _DRAW_LOSS = 1e7, 1e8, 1e11
 # What `PIVOT_FLOOR` and `_VARIANCE_LOSS` are to doubles, these are to double-doubles.
 _WIDE_FLOOR, _WIDE_LOSS = 1e-26, 1e24
 
+_FEWEST_INTERVALS = 16
 _SWAPS = {
     Kind.EXP_QUAD: "ExpQuad has no exact state-space form. Matern52 has one, and so has "
     "pmgp.cov.Matern with nu=3.5 or 4.5, which is nearer to it.",
@@ -53,7 +57,7 @@ def check_applies(terms: tuple[Term, ...]) -> None:
 
 
 class StateSpacePlan(Plan):
-    floor = _WIDE_FLOOR
+    is_linear = True
 
     def __init__(self, terms: tuple[Term, ...], job: Job) -> None:
         check_applies(terms)
@@ -71,6 +75,9 @@ class StateSpacePlan(Plan):
         )
         self._model: StateModel | None = None
         self._timelines: dict[tuple[bool, float], Timeline] = {}
+
+    def least_jitter(self, noise: Array) -> float:
+        return _WIDE_FLOOR
 
     def model(self, points: Points) -> StateModel:
         # Not built until the plan is chosen: a declined one may have a huge state.
@@ -93,7 +100,7 @@ class StateSpacePlan(Plan):
         return timeline
 
     def solver(self, points: Points, noise: Array) -> StateSpace:
-        return StateSpace(self, points, noise)
+        return StateSpace(self, points.narrowed(), noise)
 
     def block_size(self, n: int) -> int:
         # Each block filters all the data again, so a block is never much smaller than they are.
@@ -190,6 +197,53 @@ class StateSpace(Solver):
         sweep = self._filter(np.empty((len(self.points), 0)))
         precisions = narrow(sweep.filtered.precisions)
         return sweep.timeline.unsort(precisions * (1 + precisions * narrow(sweep.smooth()[0])))
+
+    def precision_blocks(self, groups: list[Array]) -> list[Array]:
+        n, size = len(self.points), self.model.size
+        if size**2 > sum(map(len, groups)):
+            return super().precision_blocks(groups)
+        require_memory(80.0 * n * size**2, "Leaving out groups", "Leave out single rows.")
+        return state_blocks.precision_blocks(self._filter(np.empty((n, 0))), groups)
+
+    def integrate(self, R: Array, integrals: Integrals) -> tuple[Array, Array]:
+        """Integrate by sums over nodes among the rows, where that beats a solve for each interval.
+
+        The sums have the integrals' covariance with the data, so only their prior variance differs.
+        """
+        terms, spans, m = integrals.among(self.terms), integrals.spans, len(integrals)
+        leaves = leaves_of(self.terms, *TIMED, Kind.FEATURES)
+        plain = all(not leaf.slot and leaf.columns == (spans.column,) for leaf in leaves)
+        if integrals.pairs or not plain or not terms or m < _FEWEST_INTERVALS:
+            return super().integrate(R, integrals)
+        values = self.points.values
+        rate = max(sum(atom.fastest(values) for atom in block.atoms) for block in self.model.blocks)
+        overlap = max(spans.length.sum() / (spans.upper.max() - spans.lower.min() + 1e-300), 1.0)
+        times = np.unique(values[0][:, spans.column])
+        nodes = state_blocks.gauss_nodes(
+            spans, times, rate, min(m / 2, 50) * (len(R) + m) / overlap
+        )
+        if nodes is None:
+            return super().integrate(R, integrals)
+        X, weights, owners = nodes
+        target = Target(integrals.source.points(X, True), frozenset(term.index for term in terms))
+        padded = np.concatenate([R, np.zeros((len(X), R.shape[1]))])
+
+        def attempt(number: Number) -> tuple[Array, Array] | None:
+            sweep, places = self._joint_sweep(target, self.noise, number)
+            data = sweep.system.observed > 0
+            sweep.filter(padded)
+            if not self._is_sound(sweep, data):
+                return None
+            if number is not widen and _filter_loss(sweep, data) > _VARIANCE_LOSS:
+                return None
+            means = -narrow(sweep.smooth(keep_tails=True)[1][places]) * weights[:, None]
+            posterior = sweep.variances_of_sums(places, weights, owners, m)
+            sweep.forget_the_data()
+            removed = narrow(sweep.variances_of_sums(places, weights, owners, m) - posterior)
+            return np.column_stack([np.bincount(owners, each, m) for each in means.T]), removed
+
+        means, removed = self._precisely(attempt)
+        return means, integrals.prior(terms, self.points) - removed
 
     def innovations(self, R: Array) -> tuple[Array, Array]:
         sweep = self._filter(R)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -187,6 +188,31 @@ class Sweep:
         kalman.covary_rows(self._pattern(False), self._state(size), self._scratch(size), rest)
         lower = narrow(lower)
         return lower + np.tril(lower, -1).T
+
+    def transitions(self) -> Array:
+        """Return A for each row: (n, d, d)."""
+        model, system = self.model, self.system
+        A = self.zeros(self.count, model.size, model.size)
+        for row, column, factors in zip(model.rows, model.columns, model.factors, strict=True):
+            A[:, row, column] = math.prod(system.basis[f] for f in factors if f >= 0)[system.gap_of]  # type: ignore[index]
+        return A
+
+    def variances_of_sums(self, places: Array, weights: Array, owners: Array, count: int) -> Array:
+        """After `smooth` with tails: the variance of each owner's weighted sum of unseen rows."""
+        owner_of, weight_of = np.full(self.count, -1), np.zeros(self.count)
+        owner_of[places], weight_of[places] = owners, weights
+        first, last = np.full(count, self.count), np.full(count, -1)
+        np.minimum.at(first, owners, places)
+        np.maximum.at(last, owners, places)
+        out = self.zeros(count)
+        rest = self.system, self.filtered, self.tails, owner_of, weight_of, first, last, out
+        kalman.sum_rows(self._pattern(False), self._state(1), self._scratch(1), rest)
+        return out
+
+    def forget_the_data(self) -> None:
+        """Leave what `filter` and `smooth` would if no row were observed."""
+        self.filtered.gains[:], self.filtered.precisions[:] = self.system.cross, 0.0
+        self.tails[:] = self.system.read
 
     def colour(self, errors: Array) -> Array:
         """After `filter`: the values whose one-step errors are these."""

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from pymc.logprob.abstract import MeasurableOp
 from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.basic import Constant, Variable, equal_computations
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors, toposort, walk
 from pytensor.tensor.random.type import RandomType
@@ -47,6 +46,32 @@ def unknowns(outputs: Iterable[Variable], known: Any = ()) -> list[Variable]:
     return [each for each in sources(outputs, known) if not isinstance(each, SharedVariable)]
 
 
+def same_graphs(first: Variable, second: Variable) -> bool:
+    """Whether they compute the same from variables of the same names, as a restored copy does."""
+    ours, theirs = (
+        {each.name: each for each in sources([g]) if each.name} for g in (first, second)
+    )
+    if {k: v.type for k, v in ours.items()} != {k: v.type for k, v in theirs.items()}:
+        return False
+    stand_ins = {name: each.type() for name, each in ours.items()}
+    graphs = (
+        clone_replace([graph], {each: stand_ins[name] for name, each in own.items()})
+        for graph, own in ((first, ours), (second, theirs))
+    )
+    return bool(equal_computations(*graphs))
+
+
+def unmasked(values: Array) -> Array:
+    """Return a copy with NaN for a mask, which is how pm.set_data holds what is missing."""
+    return np.array(np.ma.filled(values, np.nan) if np.ma.is_masked(values) else values)
+
+
+def shared_values(outputs: Iterable[Variable], known: Any = ()) -> dict[Variable, Array]:
+    """Return a copy of what each shared variable that `outputs` need holds now."""
+    needed = (each for each in sources(outputs, known) if isinstance(each, SharedVariable))
+    return {each: unmasked(each.get_value(borrow=True)) for each in needed}
+
+
 class Evaluator:
     """Evaluates `outputs` for one draw at a time. What no draw changes is computed once.
 
@@ -62,6 +87,9 @@ class Evaluator:
         self._arguments = list(outputs), dict(fixed or {}), dict(drawn or {})
         outputs, fixed, drawn = self._arguments
         used = set(ancestors(outputs, blockers=[*fixed, *drawn]))
+        for each in used.difference(fixed, drawn):
+            if isinstance(each, SharedVariable) and np.ma.isMA(each.get_value(borrow=True)):
+                fixed[each] = unmasked(each.get_value(borrow=True))
         inputs = {variable: variable.type() for variable in drawn if variable in used}
         constants = {
             variable: variable.type.make_constant(np.asarray(value, variable.dtype))
@@ -82,7 +110,6 @@ class Evaluator:
         self.varying = [place for place, output in enumerate(outputs) if output in moving]
         self._steady = [None if each in moving else np.asarray(constant[each]) for each in outputs]
         self._draws = [np.asarray(drawn[variable], variable.dtype) for variable in inputs]
-        self._lock = threading.Lock()
         if self.varying:
             held = {each: each.type.make_constant(value) for each, value in values.items()}
             graphs = clone_replace([outputs[place] for place in self.varying], held)
@@ -94,8 +121,7 @@ class Evaluator:
     def __call__(self, draw: int = 0) -> list[Array]:
         results: list[Any] = list(self._steady)
         if self.varying:
-            with self._lock:
-                values = self._function(*(each[draw, ...] for each in self._draws))
+            values = self._function(*(each[draw, ...] for each in self._draws))
             for place, value in zip(self.varying, values, strict=True):
                 results[place] = np.asarray(value)
         return results

@@ -1,4 +1,4 @@
-"""Every use of PyMC's private names."""
+"""Every use of PyMC's and PyTensor's private names."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from pymc.distributions.distribution import _support_point
 from pymc.distributions.shape_utils import _change_dist_size
 from pymc.gp import cov as stock
 from pymc.logprob.abstract import _logprob
+from pytensor.graph.replace import _vectorize_node
 
-from pmgp.cov._arguments import safe_sqrt
+from pmgp.cov._arguments import as_tensor, safe_sqrt
 
 _WRAPPED = {
     stock.Exponentiated: "kernel",
@@ -42,7 +43,7 @@ def with_exact_distances(kernel: Any) -> Any:
     elif kind in _WRAPPED:
         setattr(exact, _WRAPPED[kind], with_exact_distances(getattr(kernel, _WRAPPED[kind])))
     distance = getattr(kind, "square_dist", None)
-    if distance is stock.Stationary.square_dist:
+    if distance is stock.Stationary.square_dist and hasattr(kernel, "ls"):
         exact.square_dist = partial(_square_distance, kernel.ls)
     elif distance is stock.Gibbs.square_dist:
         exact.square_dist = partial(_square_distance, 1.0)
@@ -52,8 +53,8 @@ def with_exact_distances(kernel: Any) -> Any:
 
 
 def _square_distance(ls: Any, X: Any, Xs: Any = None) -> Any:
-    differences = X[:, None, :] - (X if Xs is None else Xs)[None, :, :]
-    return pt.sum(pt.square(differences / pt.cast(ls, "float64")), axis=2)
+    differences = as_tensor("X", X)[:, None, :] - as_tensor("Xs", X if Xs is None else Xs)[None]
+    return pt.sum(pt.square(differences / as_tensor("ls", ls)), axis=2)
 
 
 def register_distribution(
@@ -68,3 +69,7 @@ def register_distribution(
     _logprob.register(op_type)(logp)
     _support_point.register(op_type)(support_point)
     _change_dist_size.register(op_type)(resize)
+
+
+def register_vectorising(op_type: type, rule: Callable[..., Any]) -> None:
+    _vectorize_node.register(op_type)(rule)

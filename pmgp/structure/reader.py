@@ -19,7 +19,11 @@ from pytensor.tensor import TensorVariable
 from pmgp import cov
 from pmgp.cov._arguments import as_tensor
 from pmgp.cov._graphs import fixed_value
+from pmgp.cov.approximations import Approximation
 from pmgp.cov.by_group import ByGroup, SizedByGroup
+from pmgp.data.columns import Encoding
+from pmgp.data.labels import covers, label_index, places_of, same_labels, some_of
+from pmgp.data.tables import is_counted
 from pmgp.structure.form import NOISE, Form, Kind, Leaf, Role, Term
 from pmgp.structure.private import factors_of, with_exact_distances
 from pmgp.structure.structure import Grouping, Structure, White, summands_of
@@ -32,6 +36,12 @@ _RADIAL = {
     stock.RatQuad: (Kind.RAT_QUAD, ("alpha",)),
     stock.Periodic: (Kind.PERIODIC, ("period",)),
     cov.Matern: (Kind.BESSEL, ("nu",)),
+}
+_ON_ACTIVE_COLUMNS = {
+    *_MATERN_ORDERS,
+    *_RADIAL,
+    *(cov.DampedOscillator, cov.Brownian, cov.IntegratedBrownian),
+    *(stock.Coregion, stock.Linear, stock.Polynomial, stock.WarpedInput, stock.ScaledCov),
 }
 _LARGEST_ORDER = 5
 _LARGEST_POWER = 8
@@ -54,8 +64,13 @@ class _Product:
 type _Sum = list[_Product]
 
 
-def read(cov_func: Any, noise: Any, width: int) -> Structure:
-    """Read the kernel of f and the kernel of the noise, for inputs of `width` columns."""
+def read(
+    cov_func: Any, noise: Any, width: int, encoding: Encoding | None = None, exact: bool = False
+) -> Structure:
+    """Read the kernel of f and the kernel of the noise, for inputs of `width` columns.
+
+    `encoding` has the groups' labels. If `exact`, an approximation is read as what it stands for.
+    """
     for name, kernel in (("cov_func", cov_func), ("sigma", noise)):
         expected = getattr(kernel, "input_dim", width)
         if expected != width:
@@ -64,12 +79,15 @@ def read(cov_func: Any, noise: Any, width: int) -> Structure:
                 "each observation, set input_dim to the number of columns, and choose among them "
                 "with active_dims."
             )
-    reader, view = _Reader(), View(tuple(range(width)))
+    reader, view = _Reader(encoding, exact), View(tuple(range(width)))
     summands = summands_of(cov_func)
     terms: list[Term] = []
     whites: list[White] = []
+    approximate = set()
     for place, summand in (*enumerate(summands), (NOISE, noise)):
         for product in reader.visit(summand, view):
+            if any(isinstance(reader.finite.get(leaf), Approximation) for leaf in product.leaves):
+                approximate.add(place)
             scale = reduce(pt.mul, product.scales) if product.scales else as_tensor("scale", 1.0)
             if product.white:
                 whites.append(White(place, scale, product.leaves))
@@ -85,6 +103,9 @@ def read(cov_func: Any, noise: Any, width: int) -> Structure:
         reader.diagonals,
         reader.finite,
         width,
+        cov_func,
+        noise,
+        frozenset(approximate),
     )
 
 
@@ -122,8 +143,21 @@ def _centre(offset: Any, X: Any) -> Any:
     return as_tensor("X", X) - as_tensor("c", offset)
 
 
+def _keeps_to_its_features(kind: type) -> bool:
+    methods = ("full", "diag", "__call__")
+    return all(getattr(kind, name) is getattr(cov.FiniteFeatures, name) for name in methods)
+
+
+def _function_of(kernel: Any) -> tuple[str, bool]:
+    """Return the name of what gives a kernel's features, and whether a user wrote that."""
+    if isinstance(kernel, cov.Features) and kernel.phi is not None:
+        return kernel.phi_name, True
+    return type(kernel).__name__, not type(kernel).__module__.startswith("pmgp.")
+
+
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, encoding: Encoding | None, exact: bool) -> None:
+        self.encoding, self.exact = encoding, exact
         self.recipes: list[Any] = [None]
         self.groupings: list[Grouping] = []
         self.diagonals: dict[Leaf, Any] = {}
@@ -169,12 +203,13 @@ class _Reader:
             return self.visit(kernel.expand(), view)
         if kind in (ByGroup, SizedByGroup):
             return self._by_group(kernel, view)
-        if isinstance(kernel, cov.FiniteFeatures) and kind.full is cov.FiniteFeatures.full:
-            columns = view.select(kernel.active_dims).sources
-            return self._features(kernel, Rows(view, kernel.features), columns)
-        if not isinstance(kernel, stock.Covariance):
-            return None
-        return self._on_active_columns(kernel, view)
+        if self.exact and isinstance(kernel, Approximation):
+            return self.visit(kernel.cov_func, view)
+        if isinstance(kernel, cov.FiniteFeatures) and _keeps_to_its_features(kind):
+            name, own = _function_of(kernel)
+            recipe = Rows(view, kernel.features, name, own)
+            return self._features(kernel, recipe, view.select(kernel.active_dims).sources)
+        return self._on_active_columns(kernel, view) if kind in _ON_ACTIVE_COLUMNS else None
 
     def _on_active_columns(self, kernel: Any, whole: View) -> _Sum | None:
         kind, view = type(kernel), whole.select(kernel.active_dims)
@@ -187,7 +222,7 @@ class _Reader:
             order = 1 if kind is cov.Brownian else 2
             return self._leaf(Kind.BROWNIAN, kernel, view, [kernel.origin], order, whole)
         if kind is stock.Coregion and view.plain:
-            self.groupings.append(Grouping(kernel, view.columns[0], {}, (kernel.B,)))
+            self.groupings.append(Grouping(kernel, view.columns[0], {}, {"B": kernel.B}))
             return self._leaf(Kind.COREGION, kernel, view, [kernel.B], whole=whole)
         if kind in (stock.Linear, stock.Polynomial):
             return self._polynomial(kernel, view)
@@ -195,7 +230,7 @@ class _Reader:
             return self.visit(kernel.cov_func, view.then(partial(_call, kernel.w, kernel.args)))
         if kind is stock.ScaledCov:
             scaling = partial(_flat_call, kernel.scaling_func, kernel.args)
-            factor = self._features(kernel, Rows(view, scaling, "scaling_func"), view.sources)
+            factor = self._features(kernel, Rows(view, scaling, "scaling_func", True), view.sources)
             return _multiply([factor, self.visit(kernel.cov_func, view)])
         return None
 
@@ -272,11 +307,11 @@ class _Reader:
         [column] = view.select([kernel.group_dim]).columns
         given = {"amplitude": kernel.amplitude, "ls": kernel.ls}
         values = {
-            name: ByLabel(vector, pt.constant(np.full(1, np.nan)), column)
+            name: self._by_label(name, vector, kernel.labels_of(name), column)
             for name, vector in given.items()
             if vector is not None
         }
-        indexed = tuple(each.values for each in values.values())
+        indexed = {name: each.values for name, each in values.items()}
         self.groupings.append(Grouping(kernel, column, values, indexed))
         factors = [[_Product((Leaf(Kind.GROUP, "ByGroup", (column,), width=1),))]]
         if "amplitude" in values:
@@ -286,6 +321,22 @@ class _Reader:
         stretches = (*view.stretches, values["ls"]) if "ls" in values else view.stretches
         inner = replace(view, groups=view.groups | {column}, stretches=stretches)
         return _multiply([*factors, self.visit(kernel.cov_func, inner)])
+
+    def _by_label(self, name: str, vector: Any, own: Any, place: int) -> ByLabel:
+        """Return values by group in the column's order, where they have labels of their `own`."""
+        spare = pt.constant(np.full(1, np.nan))
+        if self.encoding is None or (column := self.encoding.columns[place]).labels is None:
+            return ByLabel(vector, spare, place, None)
+        if own is not None and not same_labels(own := label_index(own), column.labels):
+            if covers(own, column.labels):
+                vector = vector[places_of(column.labels, own)]
+            elif not (is_counted(column.labels) and len(own) == len(column.labels)):
+                raise ValueError(
+                    f"{name} has values for {some_of(own)}, but X has the groups "
+                    f"{some_of(column.labels)}. Give it a value for each."
+                )
+        by_value = column.kind == "numbers" and not is_counted(column.labels)
+        return ByLabel(vector, spare, place, tuple(column.labels.tolist()) if by_value else None)
 
     def _opaque(self, kernel: Any, view: View) -> _Sum:
         columns, name = view.sources, type(kernel).__name__

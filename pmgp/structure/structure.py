@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
 from pymc.gp.cov import Add, Linear
-from pytensor.graph.basic import equal_computations
 from pytensor.tensor import TensorVariable
 
 from pmgp.cov._arguments import as_tensor
-from pmgp.structure.form import Form, Kind, Leaf, Role, leaves_of
+from pmgp.structure.form import NOISE, Form, Kind, Leaf, Role, leaves_of
+from pmgp.structure.graphs import same_graphs
 from pmgp.structure.private import factors_of
 from pmgp.structure.views import ByLabel, Pairs, Rows, View
 
@@ -34,7 +34,7 @@ class Grouping:
     kernel: Any
     column: int
     values: Mapping[str, ByLabel]  # the hyperparameters that differ by group
-    indexed: tuple[TensorVariable, ...]  # arrays that the column is a position in
+    indexed: Mapping[str, TensorVariable]  # the arrays that have an entry for each group
 
 
 @dataclass(frozen=True)
@@ -49,26 +49,52 @@ class Structure:
     diagonals: Mapping[Leaf, Any]  # for each leaf whose diagonal is not 1
     finite: Mapping[Leaf, Any]  # the kernel behind each leaf that has weights
     width: int
+    cov_func: Any
+    noise: Any  # a covariance function, or a matrix
+    approximate: frozenset[int]  # the summands that hold a named approximation
 
-    def slots(self, X: Any, anchor: Any = None, diag: bool = False) -> list[TensorVariable]:
-        """Return each slot's graph at the inputs X; `anchor` is the data, if X is not."""
-        graphs = [as_tensor("X", X)]
-        for recipe in self.recipes[1:]:
+    def slots(
+        self, X: Any, anchor: Any = None, diag: bool = False, blank: Collection[int] = ()
+    ) -> list[TensorVariable]:
+        """Return each slot's graph at the inputs X; `anchor` is the data, if X is not.
+
+        Opaque kernels in `blank` have no value at these inputs, and are zero.
+        """
+        graphs, anchor = [as_tensor("X", X)], X if anchor is None else anchor
+        for slot, recipe in enumerate(self.recipes[1:], 1):
             if isinstance(recipe, Rows):
-                recipe = recipe(X, X if anchor is None else anchor)
+                recipe = recipe(X, anchor)
             elif isinstance(recipe, Pairs):
-                if anchor is not None and getattr(recipe.kernel, "ndim", 0) == 2:
-                    raise ValueError(
-                        "cov_func holds a matrix for the rows of X, which says nothing about new "
-                        "inputs. Write that term as a covariance function to predict."
-                    )
-                recipe = recipe(X, None, X if anchor is None else anchor, diag)
+                recipe = self._pairs(slot, blank)(X, None, anchor, diag)
             graphs.append(recipe)
         return graphs
 
-    def crosses(self, X: Any, Xnew: Any) -> dict[int, TensorVariable]:
+    def crosses(self, X: Any, Xnew: Any, blank: Collection[int] = ()) -> dict[int, TensorVariable]:
         """Return each opaque kernel between the new inputs (rows) and the data (columns)."""
-        return {slot: self.recipes[slot](X, Xnew, X).T for slot in self.opaque_slots}
+        return {slot: self._pairs(slot, blank)(X, Xnew, X).T for slot in self.opaque_slots}
+
+    def _pairs(self, slot: int, blank: Collection[int]) -> Pairs:
+        recipe = self.recipes[slot]
+        return replace(recipe, kernel=as_tensor("cov_func", 0.0)) if slot in blank else recipe
+
+    def name_of(self, slot: int) -> str:
+        """Return what a user calls the function or the kernel that fills a slot."""
+        recipe, terms = self.recipes[slot], self._terms_with(slot)
+        if isinstance(recipe, Rows):
+            return recipe.name
+        return "sigma" if all(term.summand == NOISE for term, _ in terms) else "cov_func"
+
+    def reads(self, slot: int, column: int) -> bool:
+        """Whether a slot's function, or its kernel, may depend on a column's value."""
+        recipe = self.recipes[slot]
+        own = isinstance(recipe, Rows) and isinstance(recipe.function, ByLabel | None)
+        if own and not recipe.view.warps:
+            return False
+        return any(column in leaf.columns for _, leaf in self._terms_with(slot))
+
+    def _terms_with(self, slot: int) -> list[tuple[Any, Leaf]]:
+        terms: tuple[Any, ...] = (*self.form.terms, *self.whites)
+        return [(term, leaf) for term in terms for leaf in term.leaves if leaf.slot == slot]
 
     def _diagonal(self, scale: Any, leaves: tuple[Leaf, ...], X: Any, anchor: Any) -> Any:
         for leaf in leaves:
@@ -91,11 +117,14 @@ class Structure:
         ]
         return pt.atleast_1d(sum(parts[1:], parts[0]) if parts else pt.constant(np.zeros(1)))
 
-    def mean_variance(self, X: Any) -> TensorVariable:
-        """Return the prior variance without the white terms, averaged over the rows."""
-        terms = self.form.terms
-        parts = (self._diagonal(self.recipes[t.scale], t.leaves, X, X).mean() for t in terms)
+    def variance(self, X: Any, anchor: Any, summands: Collection[int] | None = None) -> Any:
+        """Return the prior variance without the white terms, for each row or as one for all."""
+        terms = [term for term in self.form.terms if summands is None or term.summand in summands]
+        parts = (self._diagonal(self.recipes[t.scale], t.leaves, X, anchor) for t in terms)
         return sum(parts, pt.constant(np.float64(0)))
+
+    def mean_variance(self, X: Any) -> TensorVariable:
+        return self.variance(X, X).mean()
 
     def goes_by_row(self, summands: Collection[int]) -> bool:
         """Whether one of these summands is white noise given for each row of the data."""
@@ -118,29 +147,31 @@ class Structure:
     def opaque_slots(self) -> list[int]:
         return [slot for slot, role in enumerate(self.form.roles) if role is Role.PAIRS]
 
-    def find(self, kernels: list[Any]) -> list[int] | None:
-        """Return the places in the sum of everything that `kernels` add up, or None."""
-        wanted = [summand for kernel in kernels for summand in summands_of(kernel)]
+    def find(self, wanted: list[Any]) -> list[int] | None:
+        """Return the places of these summands in the sum, or None if one is not in it."""
         places: list[int] = []
         for summand in wanted:
             free = [place for place in range(len(self.summands)) if place not in places]
             found = [place for place in free if self.summands[place] is summand]
             if not found and not any(summand is each for each in self.summands):
-                found = [place for place in free if self._same(self.summands[place], summand)]
+                found = [place for place in free if self.same(self.summands[place], summand)]
             if not found:
                 return None
             places.append(found[0])
         return places
 
-    def _same(self, first: Any, second: Any) -> bool:
+    def same(self, first: Any, second: Any) -> bool:
         """Whether two kernels compute the same, as a restored or rebuilt copy does."""
         if type(first) is not type(second) or getattr(second, "input_dim", 0) > self.width:
             return False
         X = pt.tensor(dtype="float64", shape=(None, self.width))
         view = View(tuple(range(self.width)))
         kernels = [each if callable(each) else pt.as_tensor(each) for each in (first, second)]
-        graphs = [[Pairs(view, kernel)(X, None, X)] for kernel in kernels]
-        return bool(equal_computations(*graphs))
+        try:
+            return same_graphs(*(Pairs(view, kernel)(X, None, X) for kernel in kernels))
+        except (TypeError, ValueError, IndexError, AttributeError):
+            # One that is written for NumPy has no graph to compare.
+            return False
 
 
 def summands_of(kernel: Any) -> list[Any]:

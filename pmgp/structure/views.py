@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,19 +12,31 @@ import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
 from pmgp.cov._arguments import as_tensor
-from pmgp.cov.by_group import value_of_group
+from pmgp.cov.by_group import positions, value_of_group
+
+
+def on_floats(function: Callable[..., Any], *inputs: Any) -> Any:
+    """Call a user's function on doubles, as powers of integers overflow, unless it indexes."""
+    whole = [each is not None and str(each.dtype).startswith("int") for each in inputs]
+    if any(whole):
+        with suppress(IndexError, TypeError):
+            pairs = zip(inputs, whole, strict=True)
+            return function(*(each.astype("float64") if cast else each for each, cast in pairs))
+    return function(*inputs)
 
 
 @dataclass(frozen=True)
 class ByLabel:
-    """One value for each group. A group past the end takes `spare`, which starts as NaN."""
+    """One value for each group. Any other group takes `spare`, which starts as NaN."""
 
     values: TensorVariable
     spare: TensorVariable
     column: int
+    keys: tuple[float, ...] | None  # what the column holds for each group, if not its position
 
     def __call__(self, X: Any) -> TensorVariable:
-        groups = pt.minimum(as_tensor("X", X)[:, self.column], self.values.shape[0])
+        groups = positions(as_tensor("X", X)[:, self.column], self.keys)
+        groups = pt.minimum(groups, self.values.shape[0])
         return value_of_group(pt.concatenate([self.values, self.spare]), groups)[:, None]
 
 
@@ -87,8 +100,16 @@ class Rows:
     view: View
     function: Callable[[Any], Any] | None = None
     name: str = "warp_func"
+    written_by_user: bool = False  # whether `function` may be
+
+    @property
+    def is_users(self) -> bool:
+        return self.written_by_user or bool(self.view.warps)
 
     def __call__(self, X: Any, anchor: Any) -> TensorVariable:
+        return on_floats(self._rows, X, anchor)
+
+    def _rows(self, X: Any, anchor: Any) -> TensorVariable:
         seen = self.view(X, anchor)
         rows = as_tensor(self.name, seen if self.function is None else self.function(seen))
         if rows.ndim > 2:
@@ -106,12 +127,23 @@ class Pairs:
 
     view: View
     kernel: Any
+    is_users = True
 
     def __call__(self, X: Any, Xs: Any, anchor: Any, diag: bool = False) -> TensorVariable:
         shape = (X.shape[0],) if diag else (X.shape[0], (X if Xs is None else Xs).shape[0])
         if callable(self.kernel):
-            other = None if Xs is None else self.view(Xs, anchor)
-            values = self.kernel(self.view(X, anchor), other, diag=diag)
+            values = on_floats(self._diagonal if diag else self._full, X, Xs, anchor)
         else:
             values = pt.diag(self.kernel) if diag and self.kernel.ndim == 2 else self.kernel
         return pt.broadcast_to(as_tensor("cov_func", values), shape)
+
+    def _full(self, X: Any, Xs: Any, anchor: Any) -> Any:
+        seen = (self.view(each, anchor) for each in (X, Xs) if each is not None)
+        return self.kernel(*seen)
+
+    def _diagonal(self, X: Any, _: Any, anchor: Any) -> Any:
+        try:
+            return self.kernel(self.view(X, anchor), diag=True)
+        except (NotImplementedError, TypeError):
+            # PyMC asks for a diagonal only in predict(diag=True), so a kernel need not have one.
+            return pt.diag(self(X, None, anchor))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve, solve_triangular
 
 from pmgp.solvers.atoms import matern_weights
-from pmgp.solvers.seam import PIVOT_FLOOR
+from pmgp.solvers.seam import DOUBLE_LOSS
 from pmgp.structure import Form, Kind, Leaf
 from pmgp.structure.form import leaves_of
 
@@ -82,11 +82,11 @@ _deviance_and_pivots.defvjp(_factor, _pull)
 
 
 def deviance(form: Form, R: Array, noise: Array, slots: Sequence[Array]) -> tuple[Array, Array]:
-    """Return rᵀK⁻¹r + log det K for each column r, and whether every pivot is above rounding."""
+    """Return rᵀK⁻¹r + log det K for each column r, and whether every pivot keeps enough digits."""
     matrices = {leaf: _matrix(leaf, slots) for leaf in leaves_of(form.terms)}
     K = jnp.diag(noise)
     for term in form.terms:
         scale = 1.0 if term.scale < 0 else slots[term.scale]
         K += scale * math.prod(matrices[leaf] for leaf in term.leaves)  # type: ignore[misc]
     values, pivots = _deviance_and_pivots(K, R)
-    return values, jnp.all(pivots > PIVOT_FLOOR * jnp.diag(K))
+    return values, jnp.all(pivots * DOUBLE_LOSS > jnp.diag(K))

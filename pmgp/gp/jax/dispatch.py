@@ -13,8 +13,9 @@ from jax.custom_batching import sequential_vmap
 from pytensor.graph.basic import Apply
 from pytensor.link.jax.dispatch import jax_funcify
 
+from pmgp.gp.batched import Batched
 from pmgp.gp.conditional import ConditionalDraws, _split
-from pmgp.gp.evidence import Evidence
+from pmgp.gp.evidence import Curvature, Evidence
 from pmgp.gp.jax import device
 from pmgp.gp.marginal import PriorDraws, Sampler
 from pmgp.ops.host import HostOp
@@ -99,6 +100,27 @@ def _jax_evidence(op: Evidence, node: Apply, **_: Any) -> Callable[..., Any]:
         return run(*inputs)
 
     return evidence
+
+
+@jax_funcify.register(Curvature)
+def _jax_curvature(op: Curvature, node: Apply, **_: Any) -> Callable[..., Any]:
+    def curvature(*arrays: Any) -> list[jax.Array]:
+        return _call_back(op, op.infer_shape(node, [jnp.shape(each) for each in arrays]), *arrays)
+
+    return curvature
+
+
+@jax_funcify.register(Batched)
+def _jax_batched(op: Batched, node: Apply, **options: Any) -> Callable[..., Any]:
+    core = op.core.make_node(*op.core_inputs(node.inputs))
+    shapes = [[each.ndim for each in side] for side in (core.inputs, core.outputs)]
+    cores = [
+        [f"({','.join(f'{s}{i}_{j}' for j in range(n))})" for i, n in enumerate(side)]
+        for s, side in zip("io", shapes, strict=True)
+    ]
+    run = jax_funcify(op.core, node=core, **options)
+    whole = (lambda *arrays: tuple(run(*arrays))) if len(core.outputs) > 1 else run
+    return jnp.vectorize(whole, signature="->".join(map(",".join, cores)))
 
 
 @jax_funcify.register(PriorDraws)
