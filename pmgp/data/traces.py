@@ -73,7 +73,7 @@ class Trace:
 
     def beside(self, group: str) -> xr.Dataset | None:
         """Return another group at these draws, if it has them all."""
-        if group not in self.tree.children or self.group != "posterior":
+        if not self.held(group) or self.group != "posterior":
             return None
         other = by_chain_and_draw(self.tree.children[group].to_dataset())
         places = {dim: self.draws[dim].to_numpy() for dim in SAMPLE_DIMS}

@@ -51,6 +51,8 @@ def cholesky(K: WideArray) -> bool:
 def _solve_rows(U: Array, vectors: Array) -> None:
     for vector in vectors:
         for i in range(vector.size):
+            if vector[i].hi == 0.0:
+                continue
             vector[i] = vector[i] / U[i, i]
             known, row, rest = vector[i], U[i, i + 1 :], vector[i + 1 :]
             for j in range(rest.size):

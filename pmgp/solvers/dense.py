@@ -163,7 +163,7 @@ class Dense(Solver):
         self.blocks.invert(buffer)
         return buffer
 
-    def _twice_the_adjoint(self, solved: Array, copies: float) -> Array:
+    def _twice_the_adjoint(self, white: Array, solved: Array, copies: float) -> Array:
         twice = self._take_inverse()
         self.blocks.add_outer(twice, -copies, solved)
         return twice
@@ -174,7 +174,7 @@ class Dense(Solver):
             self.factors = self._build(self.blocks.length * len(self.terms) < _KEPT_ENTRIES)
         white, log_determinant = self.whiten(R)
         solved = self._solve_sorted(white)
-        twice = self._twice_the_adjoint(solved, copies)
+        twice = self._twice_the_adjoint(white, solved, copies)
         for number, (places, panel) in enumerate(self.plan.triangle):
             adjoint = np.empty_like(twice, shape=panel.size)
             copy_runs(places, panel.lengths, adjoint, twice, False)

@@ -1,7 +1,7 @@
 """The dense solver in double-double arithmetic, for noise so small that doubles lose it in K.
 
-Only K, its factor and the contraction of the gradient need 32 digits. Rounding the finished factor
-moves f by 1e-16 of its sd, and not its variance by as much, so LAPACK does the rest.
+Only what meets the kernel needs 32 digits: the factor, the gradient in K and the covariances with
+new points. Rounding the finished factor moves f by just 1e-16 of its sd, so LAPACK does the rest.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import numpy as np
-from scipy import linalg
 
 from pmgp.ops import wide_algebra
 from pmgp.ops.wide import WideArray, narrow, widen
@@ -34,12 +33,14 @@ class WideDense(Dense):
         pivots = narrow(buffer[self.blocks.diagonal]) ** 2
         return narrow(buffer).copy() if np.all(pivots > floor * narrow(variances)) else None
 
-    def _twice_the_adjoint(self, solved: Array, copies: float) -> WideArray:
+    def _twice_the_adjoint(self, white: Array, solved: Array, copies: float) -> WideArray:
         twice = widen(np.zeros(self.blocks.length))
-        blocks = self._matrices(self.factors), self._matrices(twice), self.blocks.starts
+        blocks = self._matrices(self._wide), self._matrices(twice), self.blocks.starts
         for U, out, start in zip(*blocks, strict=True):
-            wide_algebra.add_gram(linalg.lapack.dtrtri(np.triu(U))[0].T, -copies, out)
-            wide_algebra.add_gram(solved[start : start + len(U)].T, 1.0, out)
+            inverse = widen(np.eye(len(U)))
+            wide_algebra.solve_rows(U, inverse)
+            wide_algebra.add_gram(narrow(inverse).T, -copies, out)
+            wide_algebra.add_gram(narrow(inverse @ white[start : start + len(U)]).T, 1.0, out)
         return twice
 
     def score(self, R: Array, copies: float, gradient: Gradient) -> Score:

@@ -215,6 +215,9 @@ class LowRank(LatentSolver):
         return mean, mean
 
     def pull(self, white: Array, mean: Array, copies: float, by: Array, gradient: Gradient) -> None:
+        # ZᵀK⁻¹R is the mean. Rounding in R − Z · mean leaves a gap, which a vague prior magnifies.
+        k = mean.shape[1]
+        by[:, :k] += by[:, k:] @ (self.V.T @ (mean + self.Z.T @ by[:, :k])) / math.sqrt(copies)
         by_features, start = by @ np.hstack([-mean, math.sqrt(copies) * self.V]).T, 0
         for term, loadings, sd in zip(self.own, self.loadings, self.sds, strict=True):
             share = by_features[:, start : start + loadings.series.shape[2]]
