@@ -9,7 +9,7 @@ from pytensor.gradient import disconnected_type
 from pytensor.graph.basic import Apply
 from pytensor.tensor import TensorVariable
 
-from pmgp.cov._arguments import nan_unless
+from pmgp.cov.arguments import nan_unless
 
 _ROUNDING = 4 * np.finfo(float).eps
 _INVALID = 1e-8

@@ -8,7 +8,7 @@ import numpy as np
 from pytensor.link.jax.dispatch import jax_funcify
 
 from pmgp.cov._factor import HeldConstant
-from pmgp.cov._feature_map import NumpyFeatures
+from pmgp.cov.feature_map import NumpyFeatures
 from pmgp.cov.matern import MaternOp, matern_with_slopes
 
 

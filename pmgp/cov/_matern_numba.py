@@ -14,7 +14,7 @@ import math
 import numpy as np
 from numba import njit
 
-from pmgp.ops.cache import cached
+from pmgp.jit.cache import cached
 
 _NEGLIGIBLE = 1e-18
 _UNDERFLOW = -5000.0  # far enough below log(5e-324) that no table cell straddles both

@@ -9,19 +9,12 @@ import pytensor.tensor as pt
 from pymc.gp.cov import Covariance
 from pytensor.tensor import TensorVariable
 
-from pmgp.cov._arguments import (
-    active_columns,
-    as_inputs,
-    count,
-    fixed_inputs,
-    nan_unless,
-    parameter,
-    safe_sqrt,
-)
 from pmgp.cov._factor import whitener
-from pmgp.cov._graphs import Point, at_point, fixed_value, interpret
-from pmgp.cov._stationary import centred, spectral_density
+from pmgp.cov.arguments import active_columns, as_inputs, count, fixed_inputs, nan_unless, parameter
 from pmgp.cov.features import FiniteFeatures
+from pmgp.cov.stationary import centred, spectral_density
+from pmgp.graphs.interpreter import Point, at_point, fixed_value, interpret
+from pmgp.graphs.tensors import safe_sqrt
 
 _BLOCK_ROWS = 1024
 

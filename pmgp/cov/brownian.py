@@ -7,8 +7,8 @@ import pytensor.tensor as pt
 from pymc.gp.cov import Covariance
 from pytensor.tensor import TensorVariable
 
-from pmgp.cov._arguments import ActiveDims, active_columns, check_columns, nan_unless, parameter
-from pmgp.cov._graphs import fixed_value
+from pmgp.cov.arguments import ActiveDims, active_columns, check_columns, nan_unless, parameter
+from pmgp.graphs.interpreter import fixed_value
 
 
 class _StartsAtOrigin(Covariance):

@@ -12,9 +12,10 @@ import pytensor.tensor as pt
 from pymc.gp import cov as stock
 from pytensor.tensor import TensorVariable
 
-from pmgp.cov._arguments import as_tensor, nan_unless, parameter
+from pmgp.cov.arguments import nan_unless, parameter
 from pmgp.data.labels import covers, label_index, places_of, row_labels, some_of
 from pmgp.data.tables import is_counted, kind_of
+from pmgp.graphs.tensors import as_tensor
 
 
 class ByGroup(stock.BaseCovariance):

@@ -11,9 +11,8 @@ import pytensor.tensor as pt
 from pymc.gp.cov import Constant, Cosine, Covariance, ExpQuad, Periodic, Stationary
 from pytensor.tensor import TensorVariable
 
-from pmgp.cov._arguments import (
+from pmgp.cov.arguments import (
     ActiveDims,
-    as_tensor,
     check_columns,
     count,
     differences,
@@ -21,8 +20,9 @@ from pmgp.cov._arguments import (
     ones_for_rows,
     parameter,
 )
-from pmgp.cov._graphs import fixed_value, known_shape
 from pmgp.cov.matern import Matern, scaled_square_distance
+from pmgp.graphs.interpreter import fixed_value, known_shape
+from pmgp.graphs.tensors import as_tensor
 
 _MAX_HARMONICS = 200
 

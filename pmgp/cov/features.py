@@ -8,18 +8,11 @@ import pytensor.tensor as pt
 from pymc.gp.cov import Covariance
 from pytensor.tensor import TensorVariable
 
-from pmgp.cov._arguments import (
-    ActiveDims,
-    active_columns,
-    as_tensor,
-    check_columns,
-    count,
-    parameter,
-    safe_sqrt,
-)
 from pmgp.cov._factor import whitener
-from pmgp.cov._feature_map import FeatureMap
-from pmgp.cov._graphs import fixed_value, known_shape
+from pmgp.cov.arguments import ActiveDims, active_columns, check_columns, count, parameter
+from pmgp.cov.feature_map import FeatureMap
+from pmgp.graphs.interpreter import fixed_value, known_shape
+from pmgp.graphs.tensors import as_tensor, safe_sqrt
 
 
 class FiniteFeatures(Covariance):

@@ -10,8 +10,9 @@ from pymc.gp.cov import Covariance
 from pytensor.graph.replace import vectorize_graph
 from pytensor.tensor import TensorVariable
 
-from pmgp.cov._arguments import ActiveDims, active_columns, as_tensor, check_columns
-from pmgp.cov._graphs import interpret, known_shape
+from pmgp.cov.arguments import ActiveDims, active_columns, check_columns
+from pmgp.graphs.interpreter import interpret, known_shape
+from pmgp.graphs.tensors import as_tensor
 
 _HOW_TO_WRITE = (
     "Write it with operators and pytensor.tensor: pt.exp for math.exp, pt.switch for if, "

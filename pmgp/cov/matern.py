@@ -16,16 +16,16 @@ from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_defa
 from pytensor.tensor import TensorVariable
 
 from pmgp.cov import _matern_numba
-from pmgp.cov._arguments import (
+from pmgp.cov._matern_numba import correlation_and_slopes
+from pmgp.cov.arguments import (
     ActiveDims,
-    as_tensor,
     check_columns,
     differences,
     nan_unless,
     ones_for_rows,
     parameter,
 )
-from pmgp.cov._matern_numba import correlation_and_slopes
+from pmgp.graphs.tensors import as_tensor
 
 
 def matern_with_slopes(nu: ArrayLike, square_distance: ArrayLike) -> tuple[np.ndarray, ...]:

@@ -8,15 +8,15 @@ import pytensor.tensor as pt
 from pymc.gp.cov import Covariance
 from pytensor.tensor import TensorVariable
 
-from pmgp.cov._arguments import (
+from pmgp.cov.arguments import (
     ActiveDims,
-    as_tensor,
     check_columns,
     differences,
     nan_unless,
     ones_for_rows,
     parameter,
 )
+from pmgp.graphs.tensors import as_tensor
 
 # Below this squared phase, this many terms of the series reach rounding level.
 _NEAR_CRITICAL, _SERIES_TERMS = 0.01, 6

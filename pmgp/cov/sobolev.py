@@ -8,7 +8,7 @@ from pymc.gp.cov import Covariance
 from pytensor.tensor import TensorVariable
 from scipy import special
 
-from pmgp.cov._arguments import (
+from pmgp.cov.arguments import (
     ActiveDims,
     active_columns,
     check_columns,
@@ -18,8 +18,8 @@ from pmgp.cov._arguments import (
     ones_for_rows,
     parameter,
 )
-from pmgp.cov._graphs import fixed_value
 from pmgp.cov.features import FiniteFeatures, fourier_basis, fourier_names
+from pmgp.graphs.interpreter import fixed_value
 
 _POWERS = 30  # terms fall at least as fast as 4^(−k) for angles up to π
 _NEAR_POLE = 0.01

@@ -8,8 +8,8 @@ import pytensor
 import pytensor.tensor as pt
 from pymc.gp.cov import BaseCovariance
 
-from pmgp.cov._arguments import fixed_inputs
-from pmgp.cov._graphs import Point, at_point, evaluate, interpret
+from pmgp.cov.arguments import fixed_inputs
+from pmgp.graphs.interpreter import Point, at_point, evaluate, interpret
 
 _MAX_ROWS = 5000
 _DIAG_TOLERANCE = 1e-5  # the constant under PyMC's square root moves Matern12's diagonal by 1e-6

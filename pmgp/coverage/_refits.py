@@ -16,11 +16,11 @@ from pymc.pytensorf import join_nonshared_inputs
 from pytensor.graph.traversal import ancestors
 from scipy import optimize
 
-from pmgp.coverage._setting import Analysis
+from pmgp.coverage._analysis import Analysis
 from pmgp.gp.binding import symbolic_inputs
 from pmgp.gp.conjugate import add_likelihood
-from pmgp.posterior.regression import Regression
-from pmgp.structure.graphs import Evaluator, unknowns
+from pmgp.graphs.evaluator import Evaluator, unknowns
+from pmgp.regression.regression import Regression
 
 Array = np.ndarray
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from pmgp.posterior import results, widening
-from pmgp.posterior.sampling import Sampling
+from pmgp.posterior import results, simultaneous_band
+from pmgp.posterior.fresh_noise import Sampling
 
 Array = np.ndarray
 
@@ -21,10 +21,10 @@ _PINNED = 1e-6
 
 def check_band(prob: Any, simultaneous: bool, shape: str, draws: Any) -> None:
     results.check_prob(prob)
-    widening.check_shape(shape, simultaneous)
+    simultaneous_band.check_shape(shape, simultaneous)
     results.check_count("draws", draws)
     if simultaneous:
-        widening.check_draws(draws, prob)
+        simultaneous_band.check_draws(draws, prob)
 
 
 def _normals(covariance: Array, count: int, rng: np.random.Generator) -> Iterator[Array]:

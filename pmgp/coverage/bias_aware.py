@@ -9,11 +9,11 @@ import xarray as xr
 from scipy import special
 from scipy.optimize import elementwise
 
-from pmgp.coverage._setting import true_noise
+from pmgp.coverage._analysis import true_noise
 from pmgp.data.labels import by_rows
 from pmgp.posterior import Posterior, results
-from pmgp.posterior.sampling import Sampling
-from pmgp.theory._arguments import number
+from pmgp.posterior.fresh_noise import Sampling
+from pmgp.theory.arguments import number
 
 Array = np.ndarray
 

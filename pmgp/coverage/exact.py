@@ -10,13 +10,13 @@ import xarray as xr
 from scipy import special
 
 from pmgp.coverage import _simultaneous, bias_aware
-from pmgp.coverage._setting import Analysis, Truth, random_names, rounding, true_noise, truth_at
+from pmgp.coverage._analysis import Analysis, Truth, random_names, rounding, true_noise, truth_at
 from pmgp.data.labels import common_rows, row_labels
 from pmgp.data.traces import is_trace
 from pmgp.gp import ConjugateGP
 from pmgp.gp.conjugate import whole_posterior
 from pmgp.posterior import results
-from pmgp.posterior.sampling import Sampling
+from pmgp.posterior.fresh_noise import Sampling
 
 Array = np.ndarray
 

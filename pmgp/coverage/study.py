@@ -16,17 +16,17 @@ from pymc.progress_bar import create_simple_progress
 from scipy import stats
 
 from pmgp.coverage import _refits, _simultaneous
+from pmgp.coverage._analysis import Analysis, Truth, random_names, truth_at
 from pmgp.coverage._replicates import Design, Outcome, Study, run_pickled
-from pmgp.coverage._setting import Analysis, Truth, random_names, truth_at
 from pmgp.data.times import as_coordinates
 from pmgp.data.traces import is_trace
 from pmgp.errors import warn
 from pmgp.gp import ConjugateGP
 from pmgp.gp.conjugate import whole_posterior
-from pmgp.ops.threads import one_blas_thread
+from pmgp.jit.threads import one_blas_thread
 from pmgp.posterior import results
-from pmgp.posterior.regression import Regression
-from pmgp.posterior.sampling import Sampling
+from pmgp.posterior.fresh_noise import Sampling
+from pmgp.regression.regression import Regression
 from pmgp.solvers.memory import require_memory
 from pmgp.solvers.seam import BLOCK_ENTRIES
 

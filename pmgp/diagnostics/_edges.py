@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize, special, stats
 
-from pmgp.diagnostics._access import Parts
 from pmgp.posterior import mixture
+from pmgp.posterior.access import Parts
 from pmgp.posterior.arviz import array_stats
 
 Array = np.ndarray

@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from pmgp.data.times import as_coordinates
-from pmgp.diagnostics._access import Mixtures
+from pmgp.posterior.access import Mixtures
 
 Array = np.ndarray
 

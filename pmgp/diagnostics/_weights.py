@@ -7,11 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from pmgp.diagnostics import _access
 from pmgp.errors import warn
-from pmgp.posterior import Posterior
+from pmgp.posterior import Posterior, access
 from pmgp.posterior.arviz import array_stats
-from pmgp.posterior.running import Running
+from pmgp.posterior.execution import Running
 
 Array = np.ndarray
 
@@ -36,7 +35,7 @@ class Weights(NamedTuple):
 
 def _relative_efficiency(post: Posterior) -> float:
     """Return the hyperparameters' mean effective sample size for each draw, as ArviZ's loo does."""
-    (chains, length), draws = _access.draw_shape(post), _access.hyperparameters(post).values()
+    (chains, length), draws = access.draw_shape(post), access.hyperparameters(post).values()
     if chains == 1 or length < 4 or not draws:
         return 1.0
     sizes = [array_stats().ess(each, chain_axis=0, draw_axis=1, method="mean") for each in draws]

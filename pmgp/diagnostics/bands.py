@@ -9,13 +9,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import xarray as xr
 
-from pmgp.diagnostics import _access, _edges
-from pmgp.diagnostics._access import Mixtures, Parts
-from pmgp.diagnostics._report import Report, percent, place, span
+from pmgp.diagnostics import _edges
 from pmgp.diagnostics._sampled import read_sampled
-from pmgp.posterior import Posterior
+from pmgp.diagnostics.report import Report, percent, place, span
+from pmgp.posterior import Posterior, access
+from pmgp.posterior.access import Mixtures, Parts
+from pmgp.posterior.execution import Running
 from pmgp.posterior.results import check_prob
-from pmgp.posterior.running import Running
 
 Array = np.ndarray
 
@@ -141,11 +141,11 @@ def compare_bands(
     >>> pmgp.compare_bands(post, draws + 0.2, Xnew).verdict
     'differ'
     """
-    _access.check_posterior(post)
+    access.check_posterior(post)
     check_prob(prob)
     curve = Mixtures(post, Xnew, replicate, noise, sigma_new, Running(progressbar, executor))
     draws = read_sampled(sampled, var_name, curve)
-    table = _measure(draws, curve, _access.draw_shape(post)[0], prob)
+    table = _measure(draws, curve, access.draw_shape(post)[0], prob)
     known, wrong = _settle_known_points(table, post)
     # Groups and other columns with few values sort first, so that neighbours are close.
     order = np.lexsort(sorted(curve.X.T, key=lambda column: -len(np.unique(column))))
@@ -170,7 +170,7 @@ def _measure(draws: Array, curve: Mixtures, chains: int, prob: float) -> xr.Data
             parts = Parts(means[:, some], scales[:, some], df)
             blocks.append(_columns(draws[..., rows][..., some].astype(float), parts, chains, prob))
     sizes = {"chains": draws.shape[0], "draws": draws.shape[1]}
-    return _access.by_point(blocks, curve).assign_attrs(sizes, prob=float(prob))
+    return access.by_point(blocks, curve).assign_attrs(sizes, prob=float(prob))
 
 
 def _columns(draws: Array, parts: Parts, chains: int, prob: float) -> dict[str, Array]:
@@ -213,7 +213,7 @@ def _widths(table: xr.Dataset) -> Array:
 
 def known_points(table: xr.Dataset, post: Posterior) -> tuple[Array, Array]:
     """Return where the analytic band has no width but for rounding, and the size of that."""
-    spread = 0.0 if _access.is_derivative(post) else np.nanstd(post.data)
+    spread = 0.0 if access.is_derivative(post) else np.nanstd(post.data)
     size = np.abs(table["analytic_mean"].to_numpy())
     rounding = _ROUNDING * max(_widths(table).max(), spread) + 1e-14 * size
     return _widths(table) <= rounding, rounding

@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pmgp.diagnostics import _access
-from pmgp.diagnostics._access import Mixtures, Parts
-from pmgp.diagnostics._report import Report, percent, place, span
 from pmgp.diagnostics.bands import known_points
-from pmgp.posterior import Posterior, mixture
+from pmgp.diagnostics.report import Report, percent, place, span
+from pmgp.posterior import Posterior, access, mixture
+from pmgp.posterior.access import Mixtures, Parts
+from pmgp.posterior.execution import Running
 from pmgp.posterior.results import check_prob
-from pmgp.posterior.running import Running
 
 Array = np.ndarray
 
@@ -89,9 +88,9 @@ def compare_fixed(
     >>> bool(cost.table["mass"] < 0.95)
     True
     """
-    _access.check_posterior(post)
+    access.check_posterior(post)
     check_prob(prob)
-    if _access.draw_shape(post) == (1, 1):
+    if access.draw_shape(post) == (1, 1):
         raise ValueError(
             "post has one value of the hyperparameters, so there is nothing to compare it with. "
             "Pass gp.posterior(idata)."
@@ -99,10 +98,10 @@ def compare_fixed(
     if not isinstance(fixed, Mapping | None) or isinstance(fixed, xr.Dataset | xr.DataTree):
         raise TypeError("fixed must be a dict of values, such as pm.find_MAP returns.")
     curve = Mixtures(post, Xnew, replicate, noise, sigma_new, Running(progressbar, executor))
-    band = _access.at_point(post, fixed).band(Xnew, prob, noise=noise, sigma_new=sigma_new)
+    band = access.at_point(post, fixed).band(Xnew, prob, noise=noise, sigma_new=sigma_new)
     band = band.isel(replicate=curve.replicate, missing_dims="ignore")
     lower, upper = band["lower"].to_numpy(), band["upper"].to_numpy()
-    table = _access.by_point(
+    table = access.by_point(
         [_columns(parts, lower[rows], upper[rows], prob) for rows, parts in curve], curve
     ).assign({f"fixed_{name}": band[name].variable for name in ("mean", "lower", "upper")})
     free = ~known_points(table, post)[0]

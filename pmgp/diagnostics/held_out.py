@@ -9,10 +9,9 @@ import numpy as np
 import xarray as xr
 from scipy import special
 
-from pmgp.diagnostics import _access
-from pmgp.diagnostics._access import Parts
 from pmgp.diagnostics._weights import Weights, smoothed_weights
-from pmgp.posterior import Posterior, mixture
+from pmgp.posterior import Posterior, access, mixture
+from pmgp.posterior.access import Parts
 
 if TYPE_CHECKING:
     import arviz_stats
@@ -97,7 +96,7 @@ def loo(
     >>> round(pmgp.loo(post).elpd, 4)
     -4.2863
     """
-    _access.check_posterior(post)
+    access.check_posterior(post)
     held = post.leave_one_out(groups, progressbar=progressbar, executor=executor)
     density = observed_terms(held[["log_density"]])["log_density"]
     del held
@@ -137,16 +136,16 @@ def one_step_scores(
     >>> round(pmgp.one_step_scores(post).elpd, 4) == round(post.log_evidence(), 4)
     True
     """
-    _access.check_posterior(post)
+    access.check_posterior(post)
     held = post.one_step_ahead(dim, progressbar=progressbar, executor=executor)
     density = observed_terms(held[["log_density"]])["log_density"]
     del held
     # Each term's turn among the observed rows; replicates of a row share one.
     rows, of_term = np.unique(density["row"], return_inverse=True)
-    order = np.argsort(_access.input_column(post, dim)[rows], kind="stable")
+    order = np.argsort(access.input_column(post, dim)[rows], kind="stable")
     turns = np.argsort(order)[of_term]
     if min_observations is None:
-        min_observations = 0 if _access.draw_shape(post) == (1, 1) else len(rows) // 2
+        min_observations = 0 if access.draw_shape(post) == (1, 1) else len(rows) // 2
     if not isinstance(min_observations, int | np.integer) or not 0 <= min_observations < len(rows):
         raise ValueError(
             f"min_observations is {min_observations!r}, and {len(rows)} rows are observed. Pass a "
@@ -193,7 +192,7 @@ def loo_residuals(
     >>> pmgp.loo_residuals(post)["residual"].values.round(2).tolist()
     [1.39, -1.17, 0.52]
     """
-    _access.check_posterior(post)
+    access.check_posterior(post)
     held = post.leave_one_out(progressbar=progressbar, executor=executor)
     held = observed_terms(held.assign(y=post.data))
     weights = smoothed_weights(post, _flat(held["log_density"]), progressbar)

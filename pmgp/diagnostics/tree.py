@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pmgp.diagnostics import _access
-from pmgp.diagnostics._report import input_names
 from pmgp.diagnostics.held_out import observed_terms, predictive_parts
-from pmgp.posterior import Posterior
+from pmgp.diagnostics.report import input_names
+from pmgp.posterior import Posterior, access
 from pmgp.posterior.summaries import generator
 
 
@@ -53,9 +52,9 @@ def to_arviz(
     >>> az.loo_pit(tree)["y"].shape
     (3,)
     """
-    _access.check_posterior(post)
+    access.check_posterior(post)
     _check_draws(post, idata)
-    y, name = post.data, _access.likelihood_name(post)
+    y, name = post.data, access.likelihood_name(post)
     complete = not y.isnull().any()
     name = var_name or (name if complete else f"{name}_observed")
     for group in ("log_likelihood", "posterior_predictive"):
@@ -99,7 +98,7 @@ def to_arviz(
 
 
 def _check_draws(post: Posterior, idata: Any) -> None:
-    if _access.draw_shape(post) == (1, 1):
+    if access.draw_shape(post) == (1, 1):
         raise ValueError(
             "post has fixed hyperparameters, and ArviZ's groups need draws. Use pmgp.loo, "
             "pmgp.loo_residuals and pmgp.plot_loo, which are exact then."
@@ -108,13 +107,13 @@ def _check_draws(post: Posterior, idata: Any) -> None:
         raise TypeError("idata has no posterior group. Pass the DataTree that pm.sample returns.")
     draws = idata.children["posterior"].to_dataset()
     shape = draws.sizes.get("chain"), draws.sizes.get("draw")
-    if shape != _access.draw_shape(post) or not all(
+    if shape != access.draw_shape(post) or not all(
         name in draws
         and draws[name].size == values.size
         and np.allclose(
             np.ravel(draws[name].transpose("chain", "draw", ...)), values.ravel(), atol=0
         )
-        for name, values in _access.hyperparameters(post).items()
+        for name, values in access.hyperparameters(post).items()
     ):
         raise ValueError(
             "idata holds other draws than post. Pass the trace that post was made from."

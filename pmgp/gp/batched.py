@@ -11,8 +11,8 @@ from pytensor.gradient import DisconnectedType
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.replace import vectorize_graph
 
-from pmgp.ops.host import HostOp
-from pmgp.structure.private import register_vectorising
+from pmgp.graphs.host_op import HostOp
+from pmgp.graphs.internals import register_vectorising
 
 Array = np.ndarray
 

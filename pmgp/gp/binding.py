@@ -13,7 +13,7 @@ import xarray as xr
 from pymc.gp.cov import BaseCovariance, WhiteNoise
 from pytensor.graph.basic import Variable
 
-from pmgp.cov._arguments import as_tensor, parameter
+from pmgp.cov.arguments import parameter
 from pmgp.data.columns import Encoding
 from pmgp.data.copies import Copies
 from pmgp.data.labels import axis_labels, common_rows, covers, row_labels
@@ -21,12 +21,13 @@ from pmgp.data.observed import check_observed, warn_of_missing
 from pmgp.data.tables import Table, is_counted, numbers, read_table
 from pmgp.data.times import parse_time_unit
 from pmgp.gp.groups import GroupBinder, check_positions
-from pmgp.posterior.functions import UserFunctions, mean_summands
+from pmgp.graphs.evaluator import unknowns
+from pmgp.graphs.tensors import as_tensor
+from pmgp.graphs.typical import TrialValues, typical
 from pmgp.posterior.noise import noise_sd
-from pmgp.posterior.regression import Regression, tensor_table
-from pmgp.structure import read
-from pmgp.structure.graphs import unknowns
-from pmgp.structure.typical import TrialValues, typical
+from pmgp.regression.functions import UserFunctions, mean_summands
+from pmgp.regression.regression import Regression, tensor_table
+from pmgp.structure.reader import read
 
 Array = np.ndarray
 

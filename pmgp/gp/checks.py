@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 from pytensor.graph.basic import Variable
 
+from pmgp.algebra.covariance import diagonal
+from pmgp.algebra.form import Role
+from pmgp.algebra.validity import check_semidefinite, check_shapes, check_values
 from pmgp.errors import InvalidKernelError, NotPositiveDefiniteError
 from pmgp.gp.evidence import Setting
-from pmgp.posterior.regression import FIRST_SLOT
-from pmgp.solvers import Observations
+from pmgp.graphs.evaluator import Evaluator, unknowns
+from pmgp.graphs.typical import central_values, prior_values
+from pmgp.regression.regression import FIRST_SLOT
 from pmgp.solvers.choice import Choice
-from pmgp.solvers.covariance import diagonal
 from pmgp.solvers.escalation import jitter_ladder
 from pmgp.solvers.memory import require_memory
-from pmgp.solvers.validity import check_semidefinite, check_shapes, check_values
-from pmgp.structure import Role
-from pmgp.structure.graphs import Evaluator, unknowns
-from pmgp.structure.typical import central_values, prior_values
+from pmgp.solvers.observations import Observations
 
 Array = np.ndarray
 

@@ -11,18 +11,20 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
+from pmgp.algebra.form import NOISE, Form, Kind, Leaf, Role, Term
+from pmgp.algebra.points import Points, Target
+from pmgp.conditioning.conditioned import Conditioned
 from pmgp.errors import JitterWarning, warn
 from pmgp.gp.checks import Trials, least_jitter
 from pmgp.gp.evidence import Evidence, Setting
 from pmgp.gp.marginal import Sampler, stretched
 from pmgp.gp.variable import Law, Tensors, length_of
-from pmgp.posterior.functions import mean_at
+from pmgp.graphs.evaluator import unknowns
+from pmgp.graphs.typical import initial_values
 from pmgp.posterior.quantity import Quantity, white_at
-from pmgp.posterior.regression import FIRST_SLOT, Regression
-from pmgp.solvers import Conditioned, Observations, Points, Target
-from pmgp.structure import NOISE, Form, Kind, Leaf, Role, Term
-from pmgp.structure.graphs import unknowns
-from pmgp.structure.typical import initial_values
+from pmgp.regression.functions import mean_at
+from pmgp.regression.regression import FIRST_SLOT, Regression
+from pmgp.solvers.observations import Observations
 
 Array = np.ndarray
 

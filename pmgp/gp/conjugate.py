@@ -13,6 +13,7 @@ from pymc.gp.mean import Zero
 from pytensor.graph.basic import Variable
 from pytensor.tensor import TensorVariable
 
+from pmgp.algebra.form import NOISE
 from pmgp.data.tables import read_table
 from pmgp.errors import JitterWarning, warn
 from pmgp.gp import binding
@@ -22,17 +23,16 @@ from pmgp.gp.conditional import ConditionalLaw
 from pmgp.gp.evidence import Setting
 from pmgp.gp.marginal import MarginalLaw
 from pmgp.gp.variable import GaussianProcess
+from pmgp.graphs.evaluator import unknowns
+from pmgp.graphs.typical import initial_values, typical
 from pmgp.posterior import Posterior, levels, summands
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.noise import NewNoise, check_length, check_request, sd_graph
 from pmgp.posterior.quantity import Quantity, check_predicts
-from pmgp.posterior.regression import Regression
-from pmgp.posterior.source import as_point, read_source
 from pmgp.posterior.summaries import Query
+from pmgp.regression.regression import Regression
+from pmgp.regression.source import as_point, read_source
 from pmgp.solvers.choice import SOLVERS
-from pmgp.structure import NOISE
-from pmgp.structure.graphs import unknowns
-from pmgp.structure.typical import initial_values, typical
 
 _NO_MEAN, _NO_KERNEL = Zero(), Constant(0.0)
 _GIVEN_KEYS = ("gp", "X", "y", "sigma")

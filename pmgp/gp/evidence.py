@@ -16,12 +16,13 @@ from pytensor.graph.rewriting.basic import node_rewriter
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.rewriting.basic import register_specialize
 
+from pmgp.algebra.form import Form, Role
 from pmgp.errors import InvalidKernelError
-from pmgp.ops.host import HostOp
-from pmgp.posterior.regression import FIRST_SLOT
-from pmgp.solvers import Observations, Problem
-from pmgp.structure import Form, Role
-from pmgp.structure.graphs import sources
+from pmgp.graphs.evaluator import sources
+from pmgp.graphs.host_op import HostOp
+from pmgp.regression.regression import FIRST_SLOT
+from pmgp.solvers.observations import Observations
+from pmgp.solvers.planner import Problem
 
 Array = np.ndarray
 

@@ -16,11 +16,10 @@ from pmgp.cov import ByGroup
 from pmgp.data.columns import Encoding
 from pmgp.data.labels import axis_labels, covers, label_index, same_labels, seen_labels, some_of
 from pmgp.data.tables import LARGEST_EXACT, Table, is_counted, kind_of
-from pmgp.posterior.functions import graph_makers, trial_rows, value_at
-from pmgp.structure import Structure
-from pmgp.structure.graphs import sources
-from pmgp.structure.structure import Grouping
-from pmgp.structure.typical import TrialValues, typical
+from pmgp.graphs.evaluator import sources
+from pmgp.graphs.typical import TrialValues, typical
+from pmgp.regression.functions import graph_makers, trial_rows, value_at
+from pmgp.structure.structure import Grouping, Structure
 
 Array = np.ndarray
 

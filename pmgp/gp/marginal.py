@@ -13,13 +13,14 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply
 from pytensor.tensor import TensorVariable
 
+from pmgp.algebra.points import Points
+from pmgp.algebra.validity import check_shapes, check_values
 from pmgp.data.observed import ObservedValues, check_inputs
 from pmgp.gp.evidence import Evidence, Setting
 from pmgp.gp.variable import Law, Tensors, length_of
-from pmgp.ops.host import HostOp
-from pmgp.solvers import Points, Problem
-from pmgp.solvers.validity import check_shapes, check_values
-from pmgp.structure.graphs import Evaluator, sources, unknowns, unmasked
+from pmgp.graphs.evaluator import Evaluator, sources, unknowns, unmasked
+from pmgp.graphs.host_op import HostOp
+from pmgp.solvers.planner import Problem
 
 Array = np.ndarray
 

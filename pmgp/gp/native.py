@@ -20,11 +20,11 @@ from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 
 from pmgp.gp.evidence import Evidence, Setting
-from pmgp.ops import chain
-from pmgp.ops.host import HostOp, compile_call
-from pmgp.posterior.regression import FIRST_SLOT
-from pmgp.solvers.chain_layout import chain_layout, time_column
-from pmgp.structure.graphs import Evaluator, unknowns
+from pmgp.graphs.evaluator import Evaluator, unknowns
+from pmgp.graphs.host_op import HostOp, compile_call
+from pmgp.regression.regression import FIRST_SLOT
+from pmgp.solvers.state_space import chain
+from pmgp.solvers.state_space.chain_layout import chain_layout, time_column
 
 Array = np.ndarray
 

@@ -17,7 +17,7 @@ from pytensor.graph.replace import vectorize_graph
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.utils import normalize_size_param
 
-from pmgp.structure.private import register_distribution, register_vectorising
+from pmgp.graphs.internals import register_distribution, register_vectorising
 
 type Tensors = Sequence[TensorVariable]
 

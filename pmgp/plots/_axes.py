@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from pmgp.data.times import ZONE
-from pmgp.diagnostics._report import input_names
+from pmgp.diagnostics.report import input_names
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmgp.diagnostics._report import input_names, percent
+from pmgp.diagnostics.report import input_names, percent
 from pmgp.plots import _axes
 from pmgp.posterior.results import check_count, check_named
 

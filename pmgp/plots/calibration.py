@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pmgp.diagnostics._report import input_names
+from pmgp.diagnostics.report import input_names
 from pmgp.plots import _axes
 from pmgp.posterior.arviz import array_stats
 

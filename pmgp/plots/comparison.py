@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from pmgp.diagnostics import BandComparison, FixedComparison
-from pmgp.diagnostics._report import percent
+from pmgp.diagnostics.report import percent
 from pmgp.plots import _axes
 
 if TYPE_CHECKING:

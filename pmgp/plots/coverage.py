@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from pmgp.diagnostics._report import percent
+from pmgp.diagnostics.report import percent
 from pmgp.plots import _axes
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmgp.diagnostics._report import input_names
+from pmgp.diagnostics.report import input_names
 from pmgp.plots import _axes
 
 

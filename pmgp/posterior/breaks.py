@@ -15,8 +15,8 @@ from pytensor.graph.traversal import toposort
 from scipy import ndimage
 from scipy.optimize import elementwise
 
-from pmgp.cov._feature_map import NumpyFeatures
-from pmgp.solvers.integrals import Spans
+from pmgp.algebra.integrals import Spans
+from pmgp.cov.feature_map import NumpyFeatures
 
 Array = np.ndarray
 

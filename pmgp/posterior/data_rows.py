@@ -10,12 +10,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pmgp.conditioning import held_out
+from pmgp.conditioning.conditioned import Conditioned
 from pmgp.data.labels import by_rows, label_array, label_index, places_of, seen_labels
 from pmgp.data.tables import as_array
 from pmgp.posterior import levels, results
+from pmgp.posterior.execution import Running
 from pmgp.posterior.fit import Fit
-from pmgp.posterior.running import Running
-from pmgp.solvers import Conditioned, held_out
 from pmgp.solvers.memory import require_memory
 
 Array = np.ndarray

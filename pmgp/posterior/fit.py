@@ -14,17 +14,19 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from pmgp.algebra.validity import check_semidefinite, check_shapes, check_values
+from pmgp.conditioning.conditioned import Conditioned
 from pmgp.data.observed import check_inputs
 from pmgp.errors import JitterWarning, warn
-from pmgp.ops.threads import one_blas_thread
-from pmgp.posterior.regression import FIRST_SLOT, Regression
-from pmgp.posterior.running import Running, in_order
-from pmgp.posterior.source import Draws
-from pmgp.solvers import Conditioned, Observations, Problem
+from pmgp.graphs.evaluator import Evaluator
+from pmgp.jit.threads import one_blas_thread
+from pmgp.posterior.execution import Running, in_order
+from pmgp.regression.regression import FIRST_SLOT, Regression
+from pmgp.regression.source import Draws
 from pmgp.solvers.choice import Choice
+from pmgp.solvers.observations import Observations
+from pmgp.solvers.planner import Problem
 from pmgp.solvers.seam import BLOCK_ENTRIES
-from pmgp.solvers.validity import check_semidefinite, check_shapes, check_values
-from pmgp.structure.graphs import Evaluator
 
 Array = np.ndarray
 # A draw's number, then anything else that the job needs.

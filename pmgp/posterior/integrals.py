@@ -9,21 +9,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pmgp.algebra.integrals import Integrals, Spans
+from pmgp.algebra.validity import CLEARLY_NEGATIVE
+from pmgp.conditioning.conditioned import Conditioned
 from pmgp.data.labels import common_rows, row_labels
 from pmgp.data.tables import read_table
 from pmgp.errors import InvalidKernelError, warn
 from pmgp.posterior import levels
 from pmgp.posterior.breaks import SCAN_POINTS
+from pmgp.posterior.execution import Running
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.integrals_source import AtDraw, Graphs
 from pmgp.posterior.new_points import AtInputs, Moments, NewPoints, approximate_parts
 from pmgp.posterior.quantity import Quantity
-from pmgp.posterior.running import Running
 from pmgp.posterior.summaries import Query, generator
-from pmgp.solvers import Conditioned
-from pmgp.solvers.integrals import Integrals, Spans
 from pmgp.solvers.memory import require_memory
-from pmgp.solvers.validity import CLEARLY_NEGATIVE
 
 Array = np.ndarray
 

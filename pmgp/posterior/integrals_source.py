@@ -12,18 +12,18 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.replace import clone_replace
 
-from pmgp.cov._graphs import interpret
+from pmgp.algebra.form import Role, leaves_of
+from pmgp.algebra.integrals import Spans
+from pmgp.algebra.points import Points
+from pmgp.algebra.validity import check_shapes
+from pmgp.graphs.evaluator import Evaluator
+from pmgp.graphs.interpreter import interpret
 from pmgp.posterior import breaks
 from pmgp.posterior.fit import Fit
-from pmgp.posterior.functions import is_stock, mean_at
 from pmgp.posterior.new_points import AtInputs
 from pmgp.posterior.quantity import Quantity
-from pmgp.solvers import Points
-from pmgp.solvers.integrals import Spans
-from pmgp.solvers.validity import check_shapes
-from pmgp.structure import Role, Structure
-from pmgp.structure.form import leaves_of
-from pmgp.structure.graphs import Evaluator
+from pmgp.regression.functions import is_stock, mean_at
+from pmgp.structure.structure import Structure
 
 Array = np.ndarray
 

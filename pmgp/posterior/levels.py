@@ -8,18 +8,17 @@ from typing import Any
 import numpy as np
 from pytensor.graph.basic import Variable
 
+from pmgp.algebra.form import Kind, leaves_of
 from pmgp.cov import ByGroup
 from pmgp.data.columns import Inputs
 from pmgp.data.labels import label_array, label_index, places_of, some_of
 from pmgp.data.tables import numbers
+from pmgp.graphs.evaluator import Evaluator, unknowns
 from pmgp.posterior.fit import Fit
-from pmgp.posterior.functions import mean_at
 from pmgp.posterior.noise import per_draw
 from pmgp.posterior.quantity import Quantity, check_predicts
-from pmgp.posterior.regression import tensor_table
-from pmgp.structure import Kind
-from pmgp.structure.form import leaves_of
-from pmgp.structure.graphs import Evaluator, unknowns
+from pmgp.regression.functions import mean_at
+from pmgp.regression.regression import tensor_table
 from pmgp.structure.structure import Grouping
 
 Array = np.ndarray

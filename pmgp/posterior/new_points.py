@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pmgp.algebra.covariance import prior_spread
+from pmgp.algebra.form import NOISE
+from pmgp.algebra.points import Points, Target
+from pmgp.conditioning.conditioned import Conditioned
+from pmgp.graphs.evaluator import Evaluator
 from pmgp.posterior.fit import Fit
-from pmgp.posterior.functions import mean_at
 from pmgp.posterior.mixture import standard_variance
 from pmgp.posterior.noise import NewNoise
 from pmgp.posterior.quantity import Quantity, slopes_at, white_at
-from pmgp.solvers import Conditioned, Points, Target
-from pmgp.solvers.covariance import prior_spread
-from pmgp.structure import NOISE, Structure
-from pmgp.structure.graphs import Evaluator
+from pmgp.regression.functions import mean_at
+from pmgp.structure.structure import Structure
 
 Array = np.ndarray
 

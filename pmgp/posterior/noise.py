@@ -11,16 +11,15 @@ import xarray as xr
 from pymc.gp.cov import BaseCovariance
 from pytensor.graph.basic import Variable
 
-from pmgp.cov._arguments import as_tensor
+from pmgp.algebra.form import NOISE, leaves_of
 from pmgp.data.labels import common_rows, row_labels
 from pmgp.data.tables import numbers
 from pmgp.data.traces import SAMPLE_DIMS
-from pmgp.posterior.regression import Regression
-from pmgp.structure import NOISE
-from pmgp.structure.form import leaves_of
+from pmgp.graphs.tensors import as_tensor
+from pmgp.regression.regression import Regression
 
 if TYPE_CHECKING:
-    from pmgp.posterior.source import Draws
+    from pmgp.regression.source import Draws
 
 Array = np.ndarray
 

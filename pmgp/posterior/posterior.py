@@ -10,14 +10,22 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pmgp.algebra.form import NOISE
 from pmgp.data.columns import Inputs
-from pmgp.posterior import data_rows, integrals, levels, results, summands, weights, widening
+from pmgp.posterior import (
+    data_rows,
+    integrals,
+    levels,
+    results,
+    simultaneous_band,
+    summands,
+    weights,
+)
+from pmgp.posterior.execution import Running
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.noise import NewNoise, check_request
 from pmgp.posterior.quantity import Quantity
-from pmgp.posterior.running import Running
 from pmgp.posterior.summaries import Query
-from pmgp.structure import NOISE
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -194,7 +202,7 @@ class Posterior:
         (-0.48, 0.96)
         """
         results.check_prob(prob)
-        widening.check_shape(shape, simultaneous)
+        simultaneous_band.check_shape(shape, simultaneous)
         fit, draws = self._fit, results.check_count("draws", draws)
         query, inputs = self._query(Xnew, Running(progressbar, executor), noise, sigma_new)
         mean, lower, upper = query.band(prob)
@@ -207,7 +215,9 @@ class Posterior:
         extra = {}
         if simultaneous:
             band = mean, lower, upper
-            lower, upper, *found = widening.widen(query, band, prob, shape, draws, random_seed)
+            lower, upper, *found = simultaneous_band.widen(
+                query, band, prob, shape, draws, random_seed
+            )
             labelled = (results.label(fit, each, dims=()) for each in found)
             extra = dict(zip(("critical_value", "critical_value_mcse"), labelled, strict=True))
         return results.dataset(

@@ -12,12 +12,12 @@ import pytensor.tensor as pt
 from pytensor.gradient import NullTypeGradError, pushforward
 from pytensor.graph.basic import Variable
 
-from pmgp.cov._graphs import with_safe_powers
-from pmgp.posterior.functions import mean_at
-from pmgp.posterior.regression import Regression
-from pmgp.structure import NOISE, Role, Structure
-from pmgp.structure.form import Term, leaves_of
-from pmgp.structure.typical import typical
+from pmgp.algebra.form import NOISE, Role, Term, leaves_of
+from pmgp.graphs.interpreter import with_safe_powers
+from pmgp.graphs.typical import typical
+from pmgp.regression.functions import mean_at
+from pmgp.regression.regression import Regression
+from pmgp.structure.structure import Structure
 
 Array = np.ndarray
 

@@ -11,17 +11,16 @@ import pytensor.tensor as pt
 from pymc.gp.cov import BaseCovariance
 from pymc.gp.gp import Base
 
+from pmgp.algebra.derivatives import smoothness
+from pmgp.algebra.form import Kind, leaves_of
+from pmgp.algebra.points import Points
+from pmgp.graphs.evaluator import Evaluator, same_graphs
 from pmgp.posterior import levels
 from pmgp.posterior.fit import Fit
-from pmgp.posterior.functions import mean_at, mean_summands
 from pmgp.posterior.new_points import AtInputs, approximate_parts
 from pmgp.posterior.quantity import Quantity
-from pmgp.posterior.regression import FIRST_SLOT, Regression
-from pmgp.solvers import Points
-from pmgp.solvers.derivatives import smoothness
-from pmgp.structure import Kind
-from pmgp.structure.form import leaves_of
-from pmgp.structure.graphs import Evaluator, same_graphs
+from pmgp.regression.functions import mean_at, mean_summands
+from pmgp.regression.regression import FIRST_SLOT, Regression
 from pmgp.structure.structure import summands_of
 
 Array = np.ndarray

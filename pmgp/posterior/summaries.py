@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from pmgp.posterior import mixture
+from pmgp.posterior.execution import Running
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.new_points import Moments, NewPoints
 from pmgp.posterior.noise import NewNoise
 from pmgp.posterior.quantity import Quantity
-from pmgp.posterior.running import Running
 from pmgp.solvers.memory import require_memory
 from pmgp.solvers.seam import BLOCK_ENTRIES
 

@@ -11,15 +11,14 @@ import pytensor.tensor as pt
 import xarray as xr
 from pymc.gp.cov import Linear
 
+from pmgp.algebra.form import Kind, leaves_of
+from pmgp.graphs.evaluator import Evaluator
 from pmgp.posterior import levels, results
+from pmgp.posterior.execution import Running
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.quantity import Quantity
-from pmgp.posterior.running import Running
 from pmgp.posterior.summands import component
 from pmgp.posterior.summaries import Query
-from pmgp.structure import Kind
-from pmgp.structure.form import leaves_of
-from pmgp.structure.graphs import Evaluator
 
 Array = np.ndarray
 

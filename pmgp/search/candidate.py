@@ -12,12 +12,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize
 
+from pmgp.algebra.form import Form, Role, Term
 from pmgp.errors import InvalidKernelError
-from pmgp.ops.threads import one_blas_thread
+from pmgp.jit.threads import one_blas_thread
 from pmgp.search.factors import Bounds, Factor, Slot
 from pmgp.search.series import Series
-from pmgp.solvers import Observations, Problem
-from pmgp.structure import Form, Role, Term
+from pmgp.solvers.observations import Observations
+from pmgp.solvers.planner import Problem
 
 Array = np.ndarray
 type Product = tuple[Factor, ...]

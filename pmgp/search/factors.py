@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
+from pmgp.algebra.form import Kind, Leaf, Role
 from pmgp.cov import Fourier
 from pmgp.search.series import Series
-from pmgp.structure import Kind, Leaf, Role
 
 Array = np.ndarray
 type Bounds = list[tuple[float | None, float | None]]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from pymc.progress_bar import create_simple_progress
 
-from pmgp.ops.threads import one_blas_thread
+from pmgp.jit.threads import one_blas_thread
 from pmgp.posterior.results import check_count
 from pmgp.search.candidate import Candidate, Fitted, fit
 from pmgp.search.factors import base_kernels

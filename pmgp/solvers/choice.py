@@ -8,19 +8,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pmgp.solvers.dense import DensePlan
-from pmgp.solvers.diagonal import DiagonalPlan
-from pmgp.solvers.features import MOST_HARMONICS, is_finite, width
-from pmgp.solvers.kronecker import KroneckerPlan
-from pmgp.solvers.low_rank import LowRankPlan
+from pmgp.algebra.features import MOST_HARMONICS, is_finite, width
+from pmgp.algebra.form import Kind, Leaf, Term, leaves_of
+from pmgp.algebra.points import distinct, keys_of
+from pmgp.solvers.dense.solver import DensePlan
+from pmgp.solvers.grouped.panel import PanelPlan
+from pmgp.solvers.grouped.shared import Repeats, SharedPlan
+from pmgp.solvers.kronecker.solver import KroneckerPlan
+from pmgp.solvers.low_rank.solver import LowRankPlan
 from pmgp.solvers.memory import format_bytes
-from pmgp.solvers.panel import PanelPlan
-from pmgp.solvers.points import distinct, keys_of
 from pmgp.solvers.seam import Declined, Job, Plan
-from pmgp.solvers.shared import Repeats, SharedPlan
-from pmgp.solvers.state_space import StateSpacePlan
-from pmgp.structure import Kind, Leaf, Term
-from pmgp.structure.form import leaves_of
+from pmgp.solvers.state_space.diagonal import DiagonalPlan
+from pmgp.solvers.state_space.solver import StateSpacePlan
 
 type Terms = tuple[Term, ...]
 

@@ -6,8 +6,8 @@ import numpy as np
 from scipy import linalg
 
 from pmgp.errors import InvalidKernelError, NotPositiveDefiniteError
-from pmgp.ops import wide_algebra
-from pmgp.ops.wide import is_wide, narrow
+from pmgp.jit import extended_algebra
+from pmgp.jit.extended import is_wide, narrow
 from pmgp.solvers.seam import WIDE_LOSS
 
 Array = np.ndarray
@@ -47,7 +47,7 @@ def eigen(K: Array) -> tuple[Array, Array]:
     if not np.isfinite(narrow(K)).all():
         raise InvalidKernelError("The covariance holds NaN or infinity.")
     if is_wide(K):
-        values, vectors = wide_algebra.eigh(K)  # type: ignore[arg-type]
+        values, vectors = extended_algebra.eigh(K)  # type: ignore[arg-type]
         _check_sign(narrow(values))
         return values * (narrow(values) > 0), vectors
     # A stationary kernel on evenly spaced inputs is mirrored.

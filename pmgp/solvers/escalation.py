@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from pmgp.algebra.covariance import diagonal
+from pmgp.algebra.points import Points
 from pmgp.errors import InvalidKernelError, NotPositiveDefiniteError
-from pmgp.solvers.covariance import diagonal
-from pmgp.solvers.points import Points
 from pmgp.solvers.seam import Plan
 
 Array = np.ndarray

@@ -9,12 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from pmgp.algebra.covariance import diagonal, on_pairs
+from pmgp.algebra.form import Form, Term, leaves_of
+from pmgp.algebra.pairs import PairList
+from pmgp.algebra.points import Points, distinct
 from pmgp.errors import InvalidKernelError
-from pmgp.solvers.covariance import diagonal, on_pairs
-from pmgp.solvers.leaves import PairList
-from pmgp.solvers.points import Points, distinct
-from pmgp.structure import Form, Term
-from pmgp.structure.form import leaves_of
 
 Array = np.ndarray
 

@@ -10,16 +10,15 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
+from pmgp.algebra.covariance import matrix
+from pmgp.algebra.form import Kind, Leaf, Term, leaves_of
+from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.errors import NotPositiveDefiniteError
-from pmgp.ops.threads import one_blas_thread
-from pmgp.ops.wide import is_wide, narrow
-from pmgp.solvers.covariance import matrix
-from pmgp.solvers.points import Gradient, Points, Target
-from pmgp.structure import Kind, Leaf, Term
-from pmgp.structure.form import leaves_of
+from pmgp.jit.extended import is_wide, narrow
+from pmgp.jit.threads import one_blas_thread
 
 if TYPE_CHECKING:
-    from pmgp.solvers.integrals import Integrals
+    from pmgp.algebra.integrals import Integrals
 
 Array = np.ndarray
 type Spread = Literal["none", "diagonal", "full"]

@@ -17,15 +17,15 @@ from pymc.gp import cov as stock
 from pytensor.tensor import TensorVariable
 
 from pmgp import cov
-from pmgp.cov._arguments import as_tensor
-from pmgp.cov._graphs import fixed_value
+from pmgp.algebra.form import NOISE, Form, Kind, Leaf, Role, Term
 from pmgp.cov.approximations import Approximation
 from pmgp.cov.by_group import ByGroup, SizedByGroup
 from pmgp.data.columns import Encoding
 from pmgp.data.labels import covers, label_index, places_of, same_labels, some_of
 from pmgp.data.tables import is_counted
-from pmgp.structure.form import NOISE, Form, Kind, Leaf, Role, Term
-from pmgp.structure.private import factors_of, with_exact_distances
+from pmgp.graphs.internals import factors_of, with_exact_distances
+from pmgp.graphs.interpreter import fixed_value
+from pmgp.graphs.tensors import as_tensor
 from pmgp.structure.structure import Grouping, Structure, White, summands_of
 from pmgp.structure.views import ByLabel, Pairs, Rows, View
 

@@ -11,10 +11,10 @@ import pytensor.tensor as pt
 from pymc.gp.cov import Add, Linear
 from pytensor.tensor import TensorVariable
 
-from pmgp.cov._arguments import as_tensor
-from pmgp.structure.form import NOISE, Form, Kind, Leaf, Role, leaves_of
-from pmgp.structure.graphs import same_graphs
-from pmgp.structure.private import factors_of
+from pmgp.algebra.form import NOISE, Form, Kind, Leaf, Role, leaves_of
+from pmgp.graphs.evaluator import same_graphs
+from pmgp.graphs.internals import factors_of
+from pmgp.graphs.tensors import as_tensor
 from pmgp.structure.views import ByLabel, Pairs, Rows, View
 
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
-from pmgp.cov._arguments import as_tensor
 from pmgp.cov.by_group import positions, value_of_group
+from pmgp.graphs.tensors import as_tensor
 
 
 def on_floats(function: Callable[..., Any], *inputs: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pmgp.theory._arguments import number, smoothness
+from pmgp.theory.arguments import number, smoothness
 from pmgp.theory.spectrum import Function, Spectrum
 
 

@@ -7,8 +7,8 @@ from numpy.typing import ArrayLike
 from scipy import stats
 
 from pmgp.cov import Mercer
-from pmgp.cov._arguments import count, fixed_inputs
-from pmgp.theory._arguments import check_rows, normal_quantile, number
+from pmgp.cov.arguments import count, fixed_inputs
+from pmgp.theory.arguments import check_rows, normal_quantile, number
 from pmgp.theory.smoothing import shrinkage, smoothing_operator
 from pmgp.theory.spectrum import Function, Spectrum
 

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 from scipy import stats
 
-from pmgp.theory._arguments import normal_quantile, number, smoothness
+from pmgp.theory.arguments import normal_quantile, number, smoothness
 
 
 def bandwidth(alpha: float, lam: float) -> float:

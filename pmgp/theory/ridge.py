@@ -8,10 +8,10 @@ from numpy.typing import ArrayLike
 from pymc.gp.cov import Covariance
 from scipy import linalg
 
-from pmgp.cov._arguments import fixed_inputs
-from pmgp.cov._graphs import Point, evaluate
-from pmgp.cov._stationary import centred
-from pmgp.theory._arguments import check_rows, number, vector
+from pmgp.cov.arguments import fixed_inputs
+from pmgp.cov.stationary import centred
+from pmgp.graphs.interpreter import Point, evaluate
+from pmgp.theory.arguments import check_rows, number, vector
 
 
 def kernel_matrix(

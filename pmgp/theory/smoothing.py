@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pmgp.cov import Mercer
-from pmgp.cov._arguments import fixed_inputs
-from pmgp.theory._arguments import number, vector
+from pmgp.cov.arguments import fixed_inputs
+from pmgp.theory.arguments import number, vector
 from pmgp.theory.spectrum import Function, Spectrum
 
 _TAIL_SHARE = 0.01

@@ -11,10 +11,10 @@ from pytensor.tensor import TensorVariable
 from scipy import linalg, special
 
 from pmgp.cov import Mercer, TruncatedPeriodicSobolev
-from pmgp.cov._arguments import as_inputs, count, fixed_inputs
-from pmgp.cov._graphs import Point, at_point, interpret
-from pmgp.cov._stationary import centred
-from pmgp.theory._arguments import call, check_rows, smoothness, vector
+from pmgp.cov.arguments import as_inputs, count, fixed_inputs
+from pmgp.cov.stationary import centred
+from pmgp.graphs.interpreter import Point, at_point, interpret
+from pmgp.theory.arguments import call, check_rows, smoothness, vector
 from pmgp.theory.ridge import kernel_matrix
 
 type Function = Callable[[np.ndarray], ArrayLike] | ArrayLike

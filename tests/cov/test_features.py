@@ -11,7 +11,7 @@ from scipy.interpolate import BSpline
 
 import pmgp
 from pmgp.cov import Features
-from pmgp.cov._graphs import evaluate as evaluate_at
+from pmgp.graphs.interpreter import evaluate as evaluate_at
 from tests.cov.cases import AWKWARD, AWKWARD_POINT, XS, X, awkward_model, evaluate
 from tests.oracle import logp_and_gradient
 

@@ -14,7 +14,7 @@ import pmgp
 from pmgp import theory
 from pmgp.coverage import _simultaneous
 from pmgp.coverage.bias_aware import half_width
-from pmgp.posterior.sampling import Sampling
+from pmgp.posterior.fresh_noise import Sampling
 from tests.oracle import Kernels, Oracle
 from tests.solvers.routes import ROUTES
 

@@ -11,7 +11,8 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import pmgp
-from pmgp.diagnostics import _access, _edges, bands
+from pmgp.diagnostics import _edges, bands
+from pmgp.posterior import access
 from tests.diagnostics.cases import SIGMA, XNEW, X, Y, curves, fixed, law, mixed, oracle, sds
 
 POST, DRAWS = fixed(), curves()
@@ -106,7 +107,7 @@ def test_the_error_of_the_hyperparameter_draws_counts():
 def test_the_error_of_an_analytic_edge_matches_its_spread_over_repeats():
     rng, found = np.random.default_rng(0), []
     for _ in range(200):
-        parts = _access.Parts(*rng.lognormal(0, 0.5, (2, 200, 1)), np.full((200, 1), np.inf))
+        parts = access.Parts(*rng.lognormal(0, 0.5, (2, 200, 1)), np.full((200, 1), np.inf))
         edge = pmgp.posterior.mixture.quantile(0.9, *parts)
         found.append([edge, _edges._mixture_error(edge, parts, 2)[1]])
     edges, errors = np.squeeze(found).T
@@ -220,7 +221,7 @@ def test_each_replicate_is_compared_with_its_own_curve():
 def test_blocks_of_points_give_the_same_table(monkeypatch):
     post = mixed(np.linspace(1.4, 1.6, 8))
     whole = pmgp.compare_bands(post, DRAWS, XNEW).table
-    monkeypatch.setattr(_access, "_HELD_ENTRIES", 8 * 4)
+    monkeypatch.setattr("pmgp.posterior.summaries._HELD_ENTRIES", 8 * 4)
     monkeypatch.setattr(bands, "_ENTRIES_AT_ONCE", 4000 * 3)
     xr.testing.assert_allclose(pmgp.compare_bands(post, DRAWS, XNEW).table, whole)
 

@@ -88,7 +88,7 @@ def test_data_set_after_compiling_give_the_right_answer(run, n, in_order):
 
 
 def test_long_series_go_in_pieces_on_both_routes(compiled, run, monkeypatch):
-    monkeypatch.setattr("pmgp.solvers.sweep._TAPE_BYTES", 2**20)
+    monkeypatch.setattr("pmgp.solvers.state_space.sweep._TAPE_BYTES", 2**20)
     X = np.sort(RNG.uniform(0, 4000, (100_000, 1)), axis=0)
     y = np.sin(X[:, 0]) + 0.3 * RNG.standard_normal(len(X))
     point = POINT * (np.arange(8) != 6)

@@ -95,7 +95,9 @@ def first(kind, ls):
 
 
 MODELS = {
-    "dense": Model(LINE, lambda v, ls: v * C.ExpQuad(1, ls), lambda a, b, v, ls: v * bell(a, b, ls)),
+    "dense": Model(
+        LINE, lambda v, ls: v * C.ExpQuad(1, ls), lambda a, b, v, ls: v * bell(a, b, ls)
+    ),
     "dense Matérn": Model(
         GRID,
         lambda v, ls: v * C.Matern52(2, 300 * ls),
@@ -105,7 +107,9 @@ MODELS = {
         LINE,
         lambda v, ls: v * C.RatQuad(1, 2.0, ls) * C.Cosine(1, 9 * ls) + v * C.Periodic(1, 3.0, ls),
         lambda a, b, v, ls: (
-            v * (1 + (a[0] - b[0]) ** 2 / ls**2 / 4) ** -2 * mp.cos(2 * mp.pi * (a[0] - b[0]) / 9 / ls)
+            v
+            * (1 + (a[0] - b[0]) ** 2 / ls**2 / 4) ** -2
+            * mp.cos(2 * mp.pi * (a[0] - b[0]) / 9 / ls)
             + v * periodic(a, b, ls)
         ),
         "dense",

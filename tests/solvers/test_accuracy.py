@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import pmgp
-from pmgp.ops.wide import widen
+from pmgp.jit.extended import widen
 from tests.oracle import Kernels, Oracle, logp_and_gradient, slopes
 
 RNG = np.random.default_rng(6)
@@ -84,7 +84,7 @@ def test_a_million_points_agree_with_extended_precision(ls, sigma, monkeypatch):
         return [post.log_evidence(), *post.predict(new).to_dataarray().values.ravel()]
 
     found = results()
-    monkeypatch.setattr("pmgp.solvers.state_space.PIVOT_LOSS", 0.0)
+    monkeypatch.setattr("pmgp.solvers.state_space.solver.PIVOT_LOSS", 0.0)
     assert_allclose(found, results(), rtol=1e-6)
 
 

@@ -9,9 +9,9 @@ from scipy import interpolate, linalg, optimize
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import pmgp
+from pmgp.algebra.features import harmonics_needed
 from pmgp.errors import TooLargeError
-from pmgp.ops.lapack import Blocks
-from pmgp.solvers.features import harmonics_needed
+from pmgp.jit.lapack import Blocks
 from tests.cov import cases
 from tests.oracle import Kernels, Oracle, Pair, logp_and_gradient, slopes
 from tests.solvers.routes import ROUTES

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import pmgp
-from pmgp.solvers.shared import Shared
+from pmgp.solvers.grouped.shared import Shared
 from tests.oracle import Kernels, Oracle, logp_and_gradient, slopes
 from tests.solvers.routes import ROUTES, THETA
 

@@ -10,10 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve, solve_triangular
 
-from pmgp.solvers.atoms import matern_weights
+from pmgp.algebra.atoms import matern_weights
+from pmgp.algebra.form import Form, Kind, Leaf, leaves_of
 from pmgp.solvers.seam import DOUBLE_LOSS
-from pmgp.structure import Form, Kind, Leaf
-from pmgp.structure.form import leaves_of
 
 Array = jax.Array
 

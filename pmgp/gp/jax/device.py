@@ -12,14 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from pytensor.graph.basic import Apply
 
+from pmgp.algebra.form import Form, leaves_of
+from pmgp.algebra.points import Points
 from pmgp.gp.evidence import Setting
 from pmgp.gp.jax import dense, scan
-from pmgp.posterior.regression import FIRST_SLOT
-from pmgp.solvers import Points
-from pmgp.solvers.chain_layout import chain_layout, time_column
-from pmgp.structure import Form
-from pmgp.structure.form import leaves_of
-from pmgp.structure.graphs import Evaluator, unknowns
+from pmgp.graphs.evaluator import Evaluator, unknowns
+from pmgp.regression.regression import FIRST_SLOT
+from pmgp.solvers.state_space.chain_layout import chain_layout, time_column
 
 # From the residuals (n, k), the noise (n,) and the slots: rᵀK⁻¹r + log det K for each column r,
 # and whether that is accurate.

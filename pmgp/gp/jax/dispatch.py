@@ -18,8 +18,8 @@ from pmgp.gp.conditional import ConditionalDraws, _split
 from pmgp.gp.evidence import Curvature, Evidence
 from pmgp.gp.jax import device
 from pmgp.gp.marginal import PriorDraws, Sampler
-from pmgp.ops.host import HostOp
-from pmgp.solvers import Observations
+from pmgp.graphs.host_op import HostOp
+from pmgp.solvers.observations import Observations
 
 
 def _require_doubles() -> None:

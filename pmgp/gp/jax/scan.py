@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pmgp.ops import chain
-from pmgp.ops.transitions import oscillator_entries
+from pmgp.algebra.transitions import oscillator_entries
+from pmgp.solvers.state_space import chain
 
 Array = jax.Array
 

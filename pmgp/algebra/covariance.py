@@ -1,0 +1,111 @@
+"""Sums of products of leaves on pairs of inputs, and the way back to their parameters."""
+
+from __future__ import annotations
+
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from pmgp.algebra.derivatives import derivative_covariance
+from pmgp.algebra.form import Leaf, Term, leaves_of
+from pmgp.algebra.pairs import Evaluated, PairList, evaluate
+from pmgp.algebra.points import Gradient, Points
+from pmgp.jit.extended import dot
+
+Array = np.ndarray
+
+
+class Covariance:
+    """The kernel on one panel of pairs. Each leaf is evaluated once, however many terms use it."""
+
+    def __init__(
+        self, terms: tuple[Term, ...], left: Points, right: Points, pairs: PairList
+    ) -> None:
+        self.terms, self.points, self.size = terms, right, pairs.size
+        self.leaves: dict[Leaf, Evaluated] = {
+            leaf: evaluate(leaf, left, right, pairs) for leaf in leaves_of(terms)
+        }
+
+    def _product(self, leaves: tuple[Leaf, ...], start: Any) -> Array:
+        return reduce(np.multiply, (self.leaves[leaf][0] for leaf in leaves), start)
+
+    def _scale(self, term: Term) -> Array:
+        return self.points.number(self.points.scale(term))
+
+    def values(self) -> Array:
+        if len(self.terms) == 1 and self.terms[0].leaves:
+            return self._product(self.terms[0].leaves, self._scale(self.terms[0]))
+        total = self.points.number(np.zeros(self.size))
+        for term in self.terms:
+            total += self._product(term.leaves, self._scale(term))
+        return total
+
+    def pull(self, adjoint: Array, gradient: Gradient) -> None:
+        by_leaf: dict[Leaf, Array] = {}
+        for term in self.terms:
+            scale, leaves = self.points.scale(term), term.leaves
+            if not leaves:
+                gradient.add(term.scale, adjoint.sum())
+            for place, leaf in enumerate(leaves):
+                others = self._product(leaves[:place] + leaves[place + 1 :], adjoint)
+                if place == 0 and term.scale in gradient.wanted:
+                    gradient.add(term.scale, dot(others, self.leaves[leaf][0]))
+                if not gradient.wanted.isdisjoint((leaf.slot, *leaf.parameters)):
+                    share = scale * others
+                    by_leaf[leaf] = by_leaf[leaf] + share if leaf in by_leaf else share
+        for leaf, share in by_leaf.items():
+            self.leaves[leaf][1](share, gradient)
+
+
+def on_pairs(terms: tuple[Term, ...], left: Points, right: Points, pairs: PairList) -> Array:
+    """Return the covariance of each pair."""
+    flat = right.number(np.zeros(pairs.size))
+    for place, panel in pairs.panels if terms and pairs.size else ():
+        if left.orders is None and right.orders is None:
+            flat[place] = Covariance(terms, left, right, panel).values()
+        else:
+            flat[place] = derivative_covariance(terms, left, right.narrowed(), panel)
+    return flat
+
+
+def matrix(terms: tuple[Term, ...], left: Points, right: Points) -> Array:
+    flat = on_pairs(terms, left, right, PairList.all(len(left), len(right)))
+    return flat.reshape(len(left), len(right))
+
+
+def diagonal(terms: tuple[Term, ...], points: Points) -> Array:
+    rows = np.arange(len(points))
+    return on_pairs(terms, points, points, PairList(rows, rows, rows + 1))
+
+
+def prior_spread(terms: tuple[Term, ...], points: Points, spread: str) -> Array:
+    if spread == "none":
+        return np.zeros(())
+    return matrix(terms, points, points) if spread == "full" else diagonal(terms, points)
+
+
+class Matrix:
+    """The kernel on all pairs of a few points, with its leaves kept for the gradient."""
+
+    def __init__(self, terms: tuple[Term, ...], points: Points) -> None:
+        n = len(points)
+        panels = PairList.all(n, n).panels
+        self.panels = [(place, Covariance(terms, points, points, each)) for place, each in panels]
+        flat = np.concatenate([each.values() for _, each in self.panels])
+        self.values = points.number(flat).reshape(n, n)
+
+    def pull(self, adjoint: Array, gradient: Gradient) -> None:
+        for place, covariance in self.panels:
+            covariance.pull(adjoint.reshape(-1)[place], gradient)
+
+
+def pull_mean_variance(
+    terms: tuple[Term, ...], points: Points, adjoint: float, gradient: Gradient
+) -> None:
+    """Add the gradient of `adjoint` times the mean of the diagonal."""
+    rows = np.arange(len(points))
+    for _, panel in PairList(rows, rows, rows + 1).panels:
+        Covariance(terms, points, points, panel).pull(
+            np.full(panel.size, adjoint / len(rows)), gradient
+        )

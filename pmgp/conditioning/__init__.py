@@ -1,0 +1,1 @@
+"""What is built once on the solvers' seam: the likelihood, predictions, draws, held-out rows."""

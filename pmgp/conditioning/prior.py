@@ -1,0 +1,116 @@
+"""Prior draws. Terms are independent, so each is drawn by its own cheapest exact method."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+
+import numpy as np
+
+from pmgp.algebra.features import MOST_HARMONICS, Loadings, is_finite, width
+from pmgp.algebra.form import Kind, Leaf, Term, leaves_of
+from pmgp.algebra.points import Points, distinct, keys_of
+from pmgp.solvers.dense.solver import DensePlan
+from pmgp.solvers.kronecker.solver import along, axis_terms, on_axis, separate
+from pmgp.solvers.memory import require_memory
+from pmgp.solvers.seam import BLOCK_ENTRIES, Declined, Job
+from pmgp.solvers.state_space.solver import StateSpacePlan
+
+Array = np.ndarray
+type Terms = tuple[Term, ...]
+
+
+class PriorSampler:
+    """Draws sums of terms, and keeps each term's sorted inputs from one call to the next."""
+
+    def __init__(self, varying: frozenset[int], repeats: int) -> None:
+        self.varying, self.repeats = varying, repeats
+        self._recursions: dict[tuple[object, ...], StateSpacePlan] = {}
+
+    def draw(
+        self,
+        terms: Terms,
+        points: Points,
+        harmonics: Mapping[Leaf, int],
+        count: int,
+        rng: np.random.Generator,
+    ) -> Array:
+        """Return `count` draws of the sum of `terms`, as columns."""
+        job = Job(points, np.zeros(1), self.varying, self.repeats, harmonics)
+        if any(points.scale(term) < 0 for term in terms):
+            return _by_factoring(terms, points, count, rng)
+        total = np.zeros((len(points), count))
+        left: dict[tuple[Leaf, ...], list[Term]] = {}
+        for term in terms:
+            draws = self._by_structure(term, job, count, rng)
+            if draws is None:
+                left.setdefault(term.of_kind(Kind.GROUP), []).append(term)
+            else:
+                total += draws
+        for together in left.values():
+            total += _by_factoring(tuple(together), points, count, rng)
+        return total
+
+    def _by_structure(
+        self, term: Term, job: Job, count: int, rng: np.random.Generator
+    ) -> Array | None:
+        points, n = job.points, len(job.points)
+        series = [job.harmonics.get(leaf, math.inf) for leaf in term.of_kind(Kind.PERIODIC)]
+        if max(series, default=0) > MOST_HARMONICS:
+            return None
+        if is_finite(term) and width(term.leaves, points, job.harmonics) <= max(n, 100):
+            features = Loadings(term.leaves, points, points, job.harmonics).values
+            weights = rng.standard_normal((features.shape[1], count))
+            return features @ (math.sqrt(points.scale(term)) * weights)
+        with suppress(Declined):
+            # A plan may outlive its model, as PyTensor takes Ops of the same form for one.
+            key = term.index, *series, width(term.of_kind(Kind.FEATURES), points, {})
+            plan = self._recursions.get(key) or StateSpacePlan((term,), job)
+            self._recursions[key] = plan
+            if plan.size < max(n / 10, 20):
+                return plan.draw(points, rng.standard_normal((n, count)))
+        return _on_a_grid(term, points, count, rng)
+
+
+def _dense_plan(terms: Terms, points: Points) -> DensePlan:
+    common = [leaf for leaf in terms[0].of_kind(Kind.GROUP) if all(leaf in t.leaves for t in terms)]
+    keys = [points.inputs(leaf)[:, 0] for leaf in common]
+    plan = DensePlan(terms, len(points), distinct(keys, len(points))[0] if common else None)
+    require_memory(
+        8.0 * float(plan.sizes.astype(float) @ plan.sizes),
+        f"A joint draw of {terms[0].name} at {len(points):,} inputs",
+        "Draw at fewer points, or use a kernel with a state-space form, such as Matern52.",
+    )
+    return plan
+
+
+def _by_factoring(terms: Terms, points: Points, count: int, rng: np.random.Generator) -> Array:
+    codes = first = np.arange(len(points))
+    if not leaves_of(terms, Kind.OPAQUE):
+        codes, first = distinct(keys_of(points, leaves_of(terms)), len(points))
+    rows = points.take(first)
+    return _dense_plan(terms, rows).draw(rows, rng.standard_normal((len(first), count)))[codes]
+
+
+def _on_a_grid(term: Term, points: Points, count: int, rng: np.random.Generator) -> Array | None:
+    """Draw on the grid that the points span and pick them out, if that is cheaper."""
+    axes, n = separate(term), len(points)
+    moved = any(points.column in leaf.columns for leaf in term.leaves) or not points.order
+    if len(axes) < 2 or term.of_kind(Kind.OPAQUE, Kind.GROUP) or not moved:
+        return None
+    terms = axis_terms(term, axes)
+    views = [on_axis(points, own) for own in terms]
+    found = [distinct(keys_of(view, leaves), n) for view, leaves in zip(views, axes, strict=True)]
+    shape = [len(first) for _, first in found]
+    if math.prod(shape) > min(n * n / 10, 16 * BLOCK_ENTRIES):
+        return None
+    factors = []
+    for own, view, (_, first) in zip(terms, views, found, strict=True):
+        rows = view.take(first)
+        factor = _dense_plan(own, rows).draw(rows, np.eye(len(first)))
+        factors.append(factor[:, factor.any(axis=0)])
+    cells, draws = tuple(codes for codes, _ in found), np.empty((n, count))
+    for column in range(count):
+        draws[:, column] = along(factors, rng.standard_normal([f.shape[1] for f in factors]))[cells]
+    return draws

@@ -1,0 +1,127 @@
+"""Evaluates PyTensor graphs with NumPy, so that nothing waits for a compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from pymc.logprob.abstract import MeasurableOp
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Constant, Variable, equal_computations
+from pytensor.graph.replace import clone_replace
+from pytensor.graph.traversal import ancestors, toposort, walk
+from pytensor.tensor.random.type import RandomType
+
+from pmgp.graphs.interpreter import interpret
+
+Array = np.ndarray
+
+
+def is_random(variable: Variable) -> bool:
+    node = variable.owner
+    return node is not None and (
+        isinstance(node.op, MeasurableOp)
+        or any(isinstance(i.type, RandomType) for i in node.inputs)
+    )
+
+
+def sources(outputs: Iterable[Variable], known: Any = ()) -> list[Variable]:
+    """Return the random, shared and free variables that `outputs` need beyond the `known` ones."""
+
+    def is_source(variable: Variable) -> bool:
+        return is_random(variable) or (
+            variable.owner is None and not isinstance(variable, Constant)
+        )
+
+    def parents(variable: Variable) -> list[Variable]:
+        stop = variable in known or variable.owner is None or is_random(variable)
+        return [] if stop else variable.owner.inputs
+
+    return [each for each in walk(outputs, parents) if each not in known and is_source(each)]
+
+
+def unknowns(outputs: Iterable[Variable], known: Any = ()) -> list[Variable]:
+    """Return the sources that hold no value of their own."""
+    return [each for each in sources(outputs, known) if not isinstance(each, SharedVariable)]
+
+
+def same_graphs(first: Variable, second: Variable) -> bool:
+    """Whether they compute the same from variables of the same names, as a restored copy does."""
+    ours, theirs = (
+        {each.name: each for each in sources([g]) if each.name} for g in (first, second)
+    )
+    if {k: v.type for k, v in ours.items()} != {k: v.type for k, v in theirs.items()}:
+        return False
+    stand_ins = {name: each.type() for name, each in ours.items()}
+    graphs = (
+        clone_replace([graph], {each: stand_ins[name] for name, each in own.items()})
+        for graph, own in ((first, ours), (second, theirs))
+    )
+    return bool(equal_computations(*graphs))
+
+
+def unmasked(values: Array) -> Array:
+    """Return a copy with NaN for a mask, which is how pm.set_data holds what is missing."""
+    return np.array(np.ma.filled(values, np.nan) if np.ma.is_masked(values) else values)
+
+
+def shared_values(outputs: Iterable[Variable], known: Any = ()) -> dict[Variable, Array]:
+    """Return a copy of what each shared variable that `outputs` need holds now."""
+    needed = (each for each in sources(outputs, known) if isinstance(each, SharedVariable))
+    return {each: unmasked(each.get_value(borrow=True)) for each in needed}
+
+
+class Evaluator:
+    """Evaluates `outputs` for one draw at a time. What no draw changes is computed once.
+
+    `fixed` gives some variables one value, and `drawn` gives others one for each draw.
+    """
+
+    def __init__(
+        self,
+        outputs: Sequence[Variable],
+        fixed: Mapping[Variable, Any] | None = None,
+        drawn: Mapping[Variable, Array] | None = None,
+    ) -> None:
+        self._arguments = list(outputs), dict(fixed or {}), dict(drawn or {})
+        outputs, fixed, drawn = self._arguments
+        used = set(ancestors(outputs, blockers=[*fixed, *drawn]))
+        for each in used.difference(fixed, drawn):
+            if isinstance(each, SharedVariable) and np.ma.isMA(each.get_value(borrow=True)):
+                fixed[each] = unmasked(each.get_value(borrow=True))
+        inputs = {variable: variable.type() for variable in drawn if variable in used}
+        constants = {
+            variable: variable.type.make_constant(np.asarray(value, variable.dtype))
+            for variable, value in fixed.items()
+            if variable in used
+        }
+        if inputs or constants:
+            outputs = clone_replace(outputs, inputs | constants)
+        moving, steady = set(inputs.values()), list(outputs)
+        for node in toposort(outputs) if moving else ():
+            if not moving.isdisjoint(node.inputs):
+                moving.update(node.outputs)
+                steady.extend(node.inputs)
+        steady = [each for each in dict.fromkeys(steady) if each not in moving]
+        computed = [each for each in steady if not isinstance(each, Constant)]
+        values = dict(zip(computed, interpret([], computed)() if computed else [], strict=True))
+        constant = {each: each.data for each in steady if isinstance(each, Constant)} | values
+        self.varying = [place for place, output in enumerate(outputs) if output in moving]
+        self._steady = [None if each in moving else np.asarray(constant[each]) for each in outputs]
+        self._draws = [np.asarray(drawn[variable], variable.dtype) for variable in inputs]
+        if self.varying:
+            held = {each: each.type.make_constant(value) for each, value in values.items()}
+            graphs = clone_replace([outputs[place] for place in self.varying], held)
+            self._function = interpret(list(inputs.values()), graphs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Evaluator, self._arguments
+
+    def __call__(self, draw: int = 0) -> list[Array]:
+        results: list[Any] = list(self._steady)
+        if self.varying:
+            values = self._function(*(each[draw, ...] for each in self._draws))
+            for place, value in zip(self.varying, values, strict=True):
+                results[place] = np.asarray(value)
+        return results

@@ -1,0 +1,75 @@
+"""Every use of PyMC's and PyTensor's private names."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import pytensor.tensor as pt
+from pymc.distributions.distribution import _support_point
+from pymc.distributions.shape_utils import _change_dist_size
+from pymc.gp import cov as stock
+from pymc.logprob.abstract import _logprob
+from pytensor.graph.replace import _vectorize_node
+
+from pmgp.graphs.tensors import as_tensor, safe_sqrt
+
+_WRAPPED = {
+    stock.Exponentiated: "kernel",
+    stock.WrappedPeriodic: "cov_func",
+    stock.WarpedInput: "cov_func",
+    stock.ScaledCov: "cov_func",
+}
+
+
+def factors_of(kernel: Any) -> list[Any]:
+    """Return what an `Add`, a `Prod` or a `Kron` combines: kernels, numbers and tensors."""
+    return list(kernel._factor_list)
+
+
+def with_exact_distances(kernel: Any) -> Any:
+    """Return a copy of `kernel` whose distances come from differences.
+
+    PyMC expands the square, which loses every digit far from zero, and adds 1e-12 under the root.
+    A subclass that has its own way to find distances keeps it.
+    """
+    if not isinstance(kernel, stock.BaseCovariance):
+        return kernel
+    kind, exact = type(kernel), copy.copy(kernel)
+    if kind in (stock.Add, stock.Prod):
+        exact._factor_list = [with_exact_distances(each) for each in kernel._factor_list]
+    elif kind in _WRAPPED:
+        setattr(exact, _WRAPPED[kind], with_exact_distances(getattr(kernel, _WRAPPED[kind])))
+    distance = getattr(kind, "square_dist", None)
+    if distance is stock.Stationary.square_dist and hasattr(kernel, "ls"):
+        exact.square_dist = partial(_square_distance, kernel.ls)
+    elif distance is stock.Gibbs.square_dist:
+        exact.square_dist = partial(_square_distance, 1.0)
+    if getattr(kind, "_sqrt", None) is stock.Stationary._sqrt:
+        exact._sqrt = safe_sqrt
+    return exact
+
+
+def _square_distance(ls: Any, X: Any, Xs: Any = None) -> Any:
+    differences = as_tensor("X", X)[:, None, :] - as_tensor("Xs", X if Xs is None else Xs)[None]
+    return pt.sum(pt.square(differences / as_tensor("ls", ls)), axis=2)
+
+
+def register_distribution(
+    op_type: type,
+    name: str,
+    logp: Callable[..., Any],
+    support_point: Callable[..., Any],
+    resize: Callable[..., Any],
+) -> None:
+    """Tell PyMC how to treat a random variable's Op."""
+    op_type._print_name = (name, f"\\operatorname{{{name}}}")  # type: ignore[attr-defined]
+    _logprob.register(op_type)(logp)
+    _support_point.register(op_type)(support_point)
+    _change_dist_size.register(op_type)(resize)
+
+
+def register_vectorising(op_type: type, rule: Callable[..., Any]) -> None:
+    _vectorize_node.register(op_type)(rule)

@@ -1,0 +1,1 @@
+"""Every use of Numba's internals. Nothing here knows what a covariance function is."""

@@ -1,0 +1,161 @@
+"""LAPACK over the blocks of a block-diagonal matrix.
+
+The blocks lie end to end in a flat buffer, and each keeps its upper triangle in C order, which
+LAPACK reads as a lower one. A full matrix is a single block.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from functools import cached_property, wraps
+from typing import Any
+
+import numpy as np
+
+from pmgp.jit.fortran import Calls
+
+Array = np.ndarray
+
+# OpenBLAS inverts a triangle of a few hundred rows at half the speed of its matrix products.
+_LARGEST_TRIANGLE = 32
+_KEPT_CALLS = 32
+
+
+def _kept(lay_out: Callable[..., Calls]) -> Callable[..., Calls]:
+    """Keep a method's results on its `Blocks`: at small sizes they cost more than the calls."""
+
+    @wraps(lay_out)
+    def method(self: Blocks, *options: Hashable) -> Calls:
+        key = lay_out.__name__, options
+        if (calls := self._calls.get(key)) is None:
+            calls = lay_out(self, *options)
+            if len(self._calls) < _KEPT_CALLS:
+                self._calls[key] = calls
+        return calls
+
+    return method
+
+
+class Blocks:
+    """The layout of a block-diagonal matrix, and the routines that work on it.
+
+    A block may stand for several equal ones, `copies` in all. The rows of a right-hand side then
+    run through the copies of its first row, then those of its second, and so on.
+    """
+
+    def __init__(self, sizes: Array, copies: Array | int = 1) -> None:
+        self.sizes = np.asarray(sizes, dtype=np.int64)
+        self.copies = np.broadcast_to(copies, len(sizes))
+        self.starts = np.cumsum(self.sizes) - self.sizes
+        self.offsets = np.cumsum(self.sizes**2) - self.sizes**2
+        self.length = int(self.sizes @ self.sizes)
+        self.block_of = np.repeat(np.arange(len(sizes)), self.sizes)
+        within = np.arange(len(self.block_of)) - self.starts[self.block_of]
+        self.diagonal = self.offsets[self.block_of] + within * (self.sizes[self.block_of] + 1)
+        self.ends = (self.starts + self.sizes)[self.block_of]
+        self._calls: dict[Hashable, Calls] = {}
+
+    def _matrix(self, array: int) -> tuple[Any, Array]:
+        return (array, self.offsets), self.sizes
+
+    def _columns(self, k: int) -> tuple[Any, Array]:
+        """Return the places and strides of k right-hand sides, in the second array."""
+        width = self.copies * k
+        return (1, np.cumsum(self.sizes * width) - self.sizes * width), width
+
+    @_kept
+    def _in_place(self, name: str) -> Calls:
+        return Calls(name, "L", self.sizes, *self._matrix(0), (1, np.arange(len(self.sizes))))
+
+    def factor(self, buffer: Array) -> bool:
+        """Overwrite each block with its Cholesky factor L, and say whether all exist."""
+        failed = np.zeros(len(self.sizes), np.int32)
+        self._in_place("dpotrf")(buffer, failed)
+        return not failed.any()
+
+    @cached_property
+    def _inversion(self) -> list[Calls]:
+        """Halve triangles until they are small. Corner C of [[A, 0], [C, B]] becomes −B⁻¹ C A⁻¹."""
+        parts, cuts, small = np.array([self.offsets, self.sizes, self.sizes]), [], []
+        while parts.size:
+            large = parts[2] > _LARGEST_TRIANGLE
+            small.append(parts[:, ~large])
+            A, stride, size = parts[:, large]
+            first = (size + 8) // 16 * 8
+            B, second = A + first * (stride + 1), size - first
+            cuts.append([A, B, A + first, stride, first, second])
+            parts = np.hstack([[A, stride, first], [B, stride, second]])
+        A, B, C, stride, first, second = np.hstack(cuts)
+        divide = Calls("dtrsm", *"RLNN", second, first, -1.0, (0, A), stride, (0, C), stride)
+        A, B, C, stride, first, second = np.hstack(cuts)[:, ::-1]
+        multiply = Calls("dtrmm", *"LLNN", second, first, 1.0, (0, B), stride, (0, C), stride)
+        A, stride, size = np.hstack(small)
+        return [divide, Calls("dtrtri", *"LN", size, (0, A), stride, (1, 0 * A)), multiply]
+
+    def invert(self, factors: Array) -> None:
+        """Overwrite each factor with the inverse of its matrix."""
+        unread = np.zeros(len(self.sizes), np.int32)
+        for calls in (*self._inversion, self._in_place("dlauum")):
+            calls(factors, unread)
+
+    @_kept
+    def _triangular(self, name: str, transposed: bool, k: int) -> Calls:
+        columns, width = self._columns(k)
+        if name == "dtrsm" and np.all(width == 1):
+            flip = "T" if transposed else "N"
+            return Calls("dtrsv", "L", flip, "N", self.sizes, *self._matrix(0), columns, 1)
+        shape = "N" if transposed else "T", "N", width, self.sizes
+        return Calls(name, "R", "L", *shape, 1.0, *self._matrix(0), columns, width)
+
+    def _apply(self, name: str, factors: Array, R: Array, transposed: bool = False) -> Array:
+        out = np.array(R, dtype=float, order="C")
+        if out.size:
+            self._triangular(name, transposed, R.shape[1])(factors, out)
+        return out
+
+    def solve(self, factors: Array, R: Array, transposed: bool = False) -> Array:
+        """Return L⁻¹R, or L⁻ᵀR."""
+        return self._apply("dtrsm", factors, R, transposed)
+
+    def solve_ragged(self, factors: Array, vectors: Array, counts: Array) -> None:
+        """Overwrite each v with L⁻¹v. `vectors` holds `counts` of them for each block in turn."""
+        lengths = counts * self.sizes
+        columns = (1, np.cumsum(lengths) - lengths), self.sizes
+        calls = Calls("dtrsm", *"LLNN", self.sizes, counts, 1.0, *self._matrix(0), *columns)
+        calls(factors, vectors)
+
+    @_kept
+    def _outer(self, keep: float, k: int) -> Calls:
+        rows, width = self._columns(k)
+        return Calls("dsyrk", *"LT", self.sizes, width, 1.0, rows, width, keep, *self._matrix(0))
+
+    def add_outer(self, buffer: Array, keep: float, A: Array) -> None:
+        """Overwrite each block M with keep · M + A Aᵀ, summed over its copies."""
+        self._outer(float(keep), A.shape[1])(buffer, np.ascontiguousarray(A))
+
+    @_kept
+    def _symmetric(self, side: str) -> Calls:
+        shape, (first, second, out) = (self.sizes,) * 2, map(self._matrix, range(3))
+        return Calls("dsymm", side, "L", *shape, 1.0, *first, *second, 0.0, *out)
+
+    def sandwich(self, outer: Array, inner: Array) -> None:
+        """Overwrite each block M of `inner`, which holds both triangles, with outer · M · outer."""
+        half = np.empty(self.length)
+        self._symmetric("L")(outer, inner, half)
+        self._symmetric("R")(outer, half, inner)
+
+    def colour(self, buffer: Array, normals: Array) -> Array:
+        """Return draws whose covariance is the matrix, which may be singular and is overwritten.
+
+        A pivoted Cholesky factor stops where what is left is rounding error.
+        """
+        n, each = len(self.block_of), np.arange(len(self.sizes))
+        pivots, ranks = np.zeros(n, np.int32), np.zeros(len(each), np.int32)
+        results = (1, self.starts), (2, each), -1.0, (3, 2 * self.starts), (4, each)
+        calls = Calls("dpstrf", "L", self.sizes, *self._matrix(0), *results)
+        calls(buffer, pivots, ranks, np.empty(2 * n), np.zeros_like(ranks))
+        first = self.starts[self.block_of]
+        inside = np.arange(n) - first < ranks[self.block_of]
+        draws = np.empty_like(normals)
+        draws[first + pivots - 1] = self._apply("dtrmm", buffer, normals * inside[:, None])
+        return draws

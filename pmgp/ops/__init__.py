@@ -1,1 +1,0 @@
-"""Numba kernels and PyTensor Ops. Nothing here knows what a covariance function is."""

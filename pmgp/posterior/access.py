@@ -1,0 +1,127 @@
+"""What the diagnostics read from a `Posterior` beyond its public methods."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from pmgp.data.times import as_coordinates
+from pmgp.posterior import Posterior, levels, mixture
+from pmgp.posterior.execution import Running
+from pmgp.posterior.fit import Fit
+from pmgp.regression.source import Draws, read_source
+
+Array = np.ndarray
+
+
+def check_posterior(post: Any) -> None:
+    if not isinstance(post, Posterior):
+        raise TypeError(
+            f"post is a {type(post).__name__}. Pass the result of gp.posterior or gp.condition."
+        )
+
+
+def draw_shape(post: Posterior) -> tuple[int, int]:
+    """Return the number of chains of hyperparameters, and their length."""
+    return len(post._fit.draws.chains), len(post._fit.draws.draws)
+
+
+def hyperparameters(post: Posterior) -> dict[str, Array]:
+    """Return the draws that the posterior depends on, by name: (chain, draw, ...)."""
+    return {
+        variable.name: values.reshape(*draw_shape(post), *values.shape[1:])
+        for variable, values in post._fit.draws.drawn.items()
+        if variable.name
+    }
+
+
+def likelihood_name(post: Posterior) -> str:
+    likelihood = post._fit.regression.likelihood
+    return "y" if likelihood is None else likelihood.name
+
+
+def is_derivative(post: Posterior) -> bool:
+    return post._quantity.order > 0
+
+
+def input_column(post: Posterior, dim: int | str) -> Array:
+    """Return a column of X as numbers."""
+    return post._fit.first.points.values[0][:, levels.position(post._fit, "dim", dim)]
+
+
+def at_point(post: Posterior, point: Mapping[str, Any] | None) -> Posterior:
+    """Return the same quantity, given the same data, at `point` or else at the draws' mean."""
+    fit, quantity = post._fit, post._quantity
+    if point is not None:
+        read = read_source(fit.regression, point)
+        values, others = dict(read.fixed), read.others
+    else:
+        if whole := [each.name for each, v in fit.draws.drawn.items() if v.dtype.kind != "f"]:
+            raise ValueError(
+                f"{whole[0]} takes whole values, so its mean is not one of them. Pass fixed= a "
+                "dict with a value for each hyperparameter."
+            )
+        values = {each: draws.mean(axis=0) for each, draws in fit.draws.drawn.items()}
+        others = {name: each.mean(axis=0, keepdims=True) for name, each in fit.draws.others.items()}
+    if quantity.new_groups:
+        own = {each: v.mean(axis=0, keepdims=True) for each, v in quantity.new_groups.items()}
+        quantity = replace(quantity, new_groups=own)
+    fixed = Fit(fit.regression, Draws(values | dict(fit.draws.fixed), others=others))
+    fixed.check()
+    return Posterior(fixed, quantity)
+
+
+class Parts(NamedTuple):
+    """The closed-form posterior at some points, for each hyperparameter draw."""
+
+    means: Array  # (draws, points)
+    scales: Array
+    df: Array  # (draws, 1), infinite for normal parts
+
+    @property
+    def variances(self) -> Array:
+        return self.scales**2 * mixture.standard_variance(self.df)
+
+
+class Mixtures:
+    """One curve's posterior at new inputs, handed out in blocks of points."""
+
+    def __init__(
+        self,
+        post: Posterior,
+        Xnew: Any,
+        replicate: int | None,
+        noise: bool,
+        sigma_new: Any,
+        running: Running,
+    ) -> None:
+        count = post._fit.k
+        if replicate is None and count > 1:
+            raise ValueError(
+                f"y has {count} replicates, each with its own curve. Pass replicate= to choose one."
+            )
+        if replicate is not None and (
+            not isinstance(replicate, int | np.integer) or not 0 <= replicate < count
+        ):
+            raise ValueError(f"replicate is {replicate!r}. Pass a number from 0 to {count - 1}.")
+        self._query, inputs = post._query(Xnew, running, noise, sigma_new)
+        self.replicate, self.replicates = int(replicate or 0), count
+        self.X, self.coordinates = inputs.values, dict(inputs.coordinates)
+
+    def __iter__(self) -> Iterator[tuple[slice, Parts]]:
+        chosen = self.replicate
+        for rows, means, scales, df in self._query.parts():
+            yield rows, Parts(means[:, chosen], scales[:, chosen], df[:, chosen, None])
+
+
+def by_point(blocks: list[dict[str, Array]], curve: Mixtures) -> xr.Dataset:
+    """Join the columns found for each block of points into one table."""
+    inputs = {f"x_{k}" if k in blocks[0] else k: v for k, v in curve.coordinates.items()}
+    return xr.Dataset(
+        {name: ("point", np.concatenate([each[name] for each in blocks])) for name in blocks[0]},
+        as_coordinates(inputs),
+    )

@@ -1,0 +1,127 @@
+"""Establishes the data that a trace was fitted to, and refuses one that belongs elsewhere."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Variable
+
+from pmgp.data.traces import Trace
+from pmgp.graphs.evaluator import Evaluator, shared_values, sources, unknowns, unmasked
+from pmgp.regression.log_density import RecordedDensity
+from pmgp.regression.recorded import Recorded
+from pmgp.regression.regression import FIRST_SLOT, Likelihood, Regression
+
+Array = np.ndarray
+type Values = dict[Variable, Array]
+
+_ON_PURPOSE = (
+    "To use its draws with the model's present data on purpose, call "
+    'gp.posterior(idata, data="current").'
+)
+_KEEP_THE_DATA = (
+    "Pass the whole, unchanged result of pm.sample; when you predict with "
+    f"pm.sample_posterior_predictive after pm.set_data, pass it predictions=True. {_ON_PURPOSE}"
+)
+
+
+def _equal(first: Mapping[Variable, Array], second: Mapping[Variable, Array]) -> bool:
+    return all(_close(first[key], second[key]) for key in first if key in second)
+
+
+def _close(first: Array, second: Array) -> bool:
+    """Whether they are equal, or the first is the second in single precision."""
+    with np.errstate(over="ignore"):
+        forms = (second, second.astype(np.float32))
+    return any(np.array_equal(first, each, equal_nan=True) for each in forms)
+
+
+def fitted_data(
+    regression: Regression, trace: Trace, held: Recorded, fixed: Values, drawn: Values
+) -> Values:
+    """Return the values of y and of the shared variables when the draws were made."""
+    likelihood, y, known = regression.likelihood, regression.y, fixed | drawn
+    assert likelihood is not None
+    graphs = regression.graphs
+    shared = [each for each in sources(graphs, known) if isinstance(each, SharedVariable)]
+    # Setting a shared variable replaces its array, so an untouched one still has the first.
+    touched = [x for x in shared if x.get_value(borrow=True) is not likelihood.originals.get(x)]
+    at_build = _with_y(y, {each: unmasked(likelihood.originals[each]) for each in shared}, known)
+    found = {each: held.fixed(each) for each in shared if each.name in held.constants}
+    if y not in known and likelihood.name in held.constants:
+        found[y] = held.fixed(y, likelihood.name)
+    elif y not in known and not likelihood.observed:
+        raise ValueError(
+            f"{likelihood.name} is a free variable, but source has no draws of it. {_ON_PURPOSE}"
+        )
+    # The model's own copy is exact, where the trace may hold one in single precision.
+    found = {
+        k: at_build[k] if _equal({k: v}, at_build) and k in at_build else v
+        for k, v in found.items()
+    }
+    recorded = _with_y(y, {k: v for k, v in at_build.items() if k is not y} | found, known)
+
+    lost = [each for each in sources(graphs, known | found) if each in touched]
+    rewritten = trace.may_be_rewritten and shared and (touched or not _equal(recorded, at_build))
+    candidates = [recorded]
+    if lost:
+        candidates.append(_with_y(y, shared_values(graphs, known) | found, known))
+    if rewritten and not _equal(recorded, at_build):
+        candidates.append(at_build)
+
+    density, verdicts = RecordedDensity(regression, trace, held), []
+    for data in candidates:
+        verdicts.append(density.agrees(data | fixed))
+        if verdicts[-1]:
+            return _own(likelihood, y, data, at_build)
+    if lost:
+        names = ", ".join(each.name or "a shared variable" for each in lost)
+        raise ValueError(
+            f"{names} has been set since the model was built, and source does not record what it "
+            f"held during sampling. {_KEEP_THE_DATA}"
+        )
+    if len(candidates) > 1:
+        raise ValueError(
+            "The data that source was fitted to cannot be established: they have been set since "
+            "the model was built, and predictive sampling has overwritten the trace's copy. "
+            + _KEEP_THE_DATA
+        )
+    if verdicts == [False]:
+        raise ValueError(
+            "source does not belong to this model and its data: the log density that the sampler "
+            f"recorded is {density.gap:.3g} away from this model's at the same draw. The data, "
+            f"their order, the kernel or a prior differ. Sample this model. {_ON_PURPOSE}"
+        )
+    if y in found and not any(each in found for each in sources([graphs[FIRST_SLOT]])):
+        _check_order(likelihood, recorded[y], at_build.get(y))
+    return _own(likelihood, y, recorded, at_build)
+
+
+def _with_y(y: Variable, data: Values, known: Values) -> Values:
+    if y in data or y in known or unknowns([y], data):
+        return data
+    return data | {y: np.array(Evaluator([y], data)()[0])}
+
+
+def _own(likelihood: Likelihood, y: Variable, data: Values, at_build: Values) -> Values:
+    """Refuse other values of a constant y, unless this very likelihood was given them."""
+    constant = likelihood.observed and y in data and not sources([y])
+    if constant and not _equal({y: data[y]}, at_build) and not likelihood.values.has_met(data[y]):
+        raise ValueError(
+            f"source was fitted to other values of {likelihood.name} than this GP has. If they "
+            f"came from pm.observe, build the GP with them. {_ON_PURPOSE}"
+        )
+    return data
+
+
+def _check_order(likelihood: Likelihood, recorded: Array, own: Array | None) -> None:
+    """Refuse the model's own y in another order, since nothing says that X has moved with it."""
+    if own is None or recorded.shape != own.shape or likelihood.values.has_met(recorded):
+        return
+    if _close(np.sort(recorded), np.sort(own)):
+        raise ValueError(
+            f"source holds this model's values of {likelihood.name} in another order, and does not "
+            f"record X, so its rows cannot be paired with the model's. {_ON_PURPOSE}"
+        )

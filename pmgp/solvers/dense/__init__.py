@@ -1,0 +1,1 @@
+"""The solver for any kernel: a Cholesky factor."""

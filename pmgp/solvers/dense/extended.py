@@ -1,0 +1,55 @@
+"""The dense solver in double-double arithmetic, for noise so small that doubles lose it in K.
+
+Only what meets the kernel needs 32 digits: the factor, the gradient in K and the covariances with
+new points. Rounding the finished factor moves f by just 1e-16 of its sd, so LAPACK does the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from pmgp.algebra.points import Gradient
+from pmgp.jit import extended_algebra
+from pmgp.jit.extended import WideArray, narrow, widen
+from pmgp.solvers.dense.solver import Dense
+from pmgp.solvers.seam import PIVOT_FLOOR, WIDE_LOSS, Score
+
+Array = np.ndarray
+
+
+class WideDense(Dense):
+    def _matrices(self, buffer: Array) -> Iterator[Array]:
+        for offset, size in zip(self.blocks.offsets, self.blocks.sizes, strict=True):
+            yield buffer[offset : offset + size * size].reshape(size, size)
+
+    def _factor(self, buffer: Array, variances: Array) -> Array | None:
+        self._wide = buffer
+        if not all(map(extended_algebra.cholesky, self._matrices(buffer))):
+            return None
+        # With no noise at all, the last digits of y would set the slope between close inputs.
+        floor = 1 / WIDE_LOSS if self.noise.min() > 0 else PIVOT_FLOOR
+        pivots = narrow(buffer[self.blocks.diagonal]) ** 2
+        return narrow(buffer).copy() if np.all(pivots > floor * narrow(variances)) else None
+
+    def _twice_the_adjoint(self, white: Array, solved: Array, copies: float) -> WideArray:
+        twice = widen(np.zeros(self.blocks.length))
+        blocks = self._matrices(self._wide), self._matrices(twice), self.blocks.starts
+        for U, out, start in zip(*blocks, strict=True):
+            inverse = widen(np.eye(len(U)))
+            extended_algebra.solve_rows(U, inverse)
+            extended_algebra.add_gram(narrow(inverse).T, -copies, out)
+            extended_algebra.add_gram(narrow(inverse @ white[start : start + len(U)]).T, 1.0, out)
+        return twice
+
+    def score(self, R: Array, copies: float, gradient: Gradient) -> Score:
+        with gradient.in_precision_of(self.points) as own:
+            return super().score(R, copies, own)
+
+    def _whiten_rows(self, vectors: Array, counts: Array) -> None:
+        _, start = self.factors, 0
+        for U, count in zip(self._matrices(self._wide), counts, strict=True):
+            stop = start + count * len(U)
+            extended_algebra.solve_rows(U, vectors[start:stop].reshape(count, len(U)))
+            start = stop

@@ -1,0 +1,243 @@
+"""The reference solver: a Cholesky factor of K, or of each block if K is block diagonal.
+
+With a = K⁻¹R the gradient in K is (a aᵀ − copies · K⁻¹)/2, so nothing differentiates through
+the factor. K is built, and that gradient contracted, over one triangle in cache-sized panels.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from pmgp.algebra.covariance import Covariance, on_pairs, prior_spread
+from pmgp.algebra.form import Kind, Term, leaves_of
+from pmgp.algebra.pair_loops import copy_runs
+from pmgp.algebra.pairs import PairList
+from pmgp.algebra.points import Gradient, Points, Target, distinct
+from pmgp.errors import InvalidKernelError, NotPositiveDefiniteError
+from pmgp.jit.extended import narrow, sums_by
+from pmgp.jit.lapack import Blocks
+from pmgp.solvers.memory import require_memory
+from pmgp.solvers.seam import (
+    DOUBLE_LOSS,
+    Plan,
+    Score,
+    Solver,
+    Spread,
+    can_widen,
+    explained,
+    like_noise,
+    unexplained,
+)
+
+Array = np.ndarray
+
+# Leaves are kept between the value and the gradient while they hold fewer entries than this.
+_KEPT_ENTRIES = 2**20
+# Matrices that PyTensor holds to evaluate and differentiate one opaque kernel, roughly.
+_OPAQUE_MATRICES = 8
+_THREADED_ROWS = 400
+# Past this, one gradient in double-doubles would take many minutes.
+_MOST_WIDE_OPERATIONS = 1e12
+
+
+class DensePlan(Plan):
+    """`block_of` numbers the independent blocks, if there are any."""
+
+    def __init__(self, terms: tuple[Term, ...], n: int, block_of: Array | None = None) -> None:
+        self.terms, self.block_of = terms, block_of
+        self.name = "dense" if block_of is None else "grouped"
+        self.sizes = np.array([n]) if block_of is None else np.bincount(block_of)
+        self.order = None if block_of is None else np.argsort(block_of, kind="stable")
+        entries = float(self.sizes.astype(float) @ self.sizes)
+        self.operations = float(np.sum(self.sizes**3.0)) + 20 * len(leaves_of(terms)) * entries
+        self.memory = 8 * (entries + _OPAQUE_MATRICES * len(leaves_of(terms, Kind.OPAQUE)) * n * n)
+        self.widens = can_widen(terms) and self.operations < _MOST_WIDE_OPERATIONS
+        if block_of is not None:
+            self.detail = f"{len(self.sizes):,} dense blocks of up to {self.sizes.max():,} rows"
+
+    @property
+    def gains_from_threads(self) -> bool:
+        return bool(self.sizes.max() >= _THREADED_ROWS)
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        return Blocks(self.sizes)
+
+    @cached_property
+    def triangle(self) -> list[tuple[Array, PairList]]:
+        """Return panels of the upper triangles, each with where its rows start in the buffer."""
+        rows = np.arange(len(self.blocks.ends))
+        panels = PairList(rows, rows, self.blocks.ends).panels
+        return [(self.blocks.diagonal[panel.ranges[0]], panel) for _, panel in panels]
+
+    def solver(self, points: Points, noise: Array) -> Dense:
+        if not (points.is_wide and self.widens):
+            return Dense(self, points.narrowed(), noise)
+        from pmgp.solvers.dense.extended import WideDense
+
+        require_memory(7 * self.memory, "The dense solver in 32 digits", "Pass a larger sigma.")
+        return WideDense(self, points, noise)
+
+    def block_size(self, n: int) -> int:
+        if leaves_of(self.terms, Kind.OPAQUE):
+            return super().block_size(n)
+        # Each block of points factors K again for every draw, so blocks are large.
+        return super().block_size(max(int(self.sizes.max()) // (4 if self.order is None else 1), 1))
+
+    def sort(self, R: Array) -> Array:
+        return R if self.order is None else R[self.order]
+
+    def unsort(self, R: Array) -> Array:
+        if self.order is None:
+            return R
+        restored = np.empty_like(R)
+        restored[self.order] = R
+        return restored
+
+    def draw(self, points: Points, normals: Array) -> Array:
+        """Return prior draws at `points`, with no noise."""
+        points, buffer = points.take(self.order), np.zeros(self.blocks.length)
+        # Factoring the correlation matrix keeps rows of small variance from passing as rounding.
+        sd = np.sqrt(np.maximum(prior_spread(self.terms, points, "diagonal"), 1e-300))
+        for places, panel in self.triangle:
+            i, j = panel.indices()
+            flat = on_pairs(self.terms, points, points, panel) / sd[i] / sd[j]
+            copy_runs(places, panel.lengths, flat, buffer, True)
+        return self.unsort(sd[:, None] * self.blocks.colour(buffer, normals))
+
+
+class Dense(Solver):
+    def __init__(self, plan: DensePlan, points: Points, noise: Array) -> None:
+        super().__init__(plan, points, noise)
+        self.plan, self.blocks, self.sorted = plan, plan.blocks, points.take(plan.order)
+        self._kept: list[Covariance] = []
+
+    def _build(self, keep: bool) -> Array:
+        buffer = self.points.number(np.empty(self.blocks.length))
+        for places, panel in self.plan.triangle:
+            covariance = Covariance(self.terms, self.sorted, self.sorted, panel)
+            copy_runs(places, panel.lengths, covariance.values(), buffer, True)
+            if keep:
+                self._kept.append(covariance)
+        variances = buffer[self.blocks.diagonal]
+        variances += self.noise if len(self.noise) == 1 else self.plan.sort(self.noise)
+        if not np.isfinite(narrow(variances)).all():
+            raise InvalidKernelError("The covariance holds NaN or infinity.")
+        buffer[self.blocks.diagonal] = variances
+        factors = self._factor(buffer, variances)
+        if factors is None:
+            raise NotPositiveDefiniteError("The covariance matrix does not factor accurately.")
+        return factors
+
+    def _factor(self, buffer: Array, variances: Array) -> Array | None:
+        """Return the blocks' factors, unless too few digits are left in them."""
+        factored = self.blocks.factor(buffer)
+        sound = factored and np.all(buffer[self.blocks.diagonal] ** 2 * DOUBLE_LOSS > variances)
+        return buffer if sound else None
+
+    @cached_property
+    def factors(self) -> Array:
+        return self._build(keep=False)
+
+    @cached_property
+    def log_determinant(self) -> float:
+        return 2 * float(np.log(self.factors[self.blocks.diagonal]).sum())
+
+    def whiten(self, R: Array) -> tuple[Array, float]:
+        return self.blocks.solve(self.factors, self.plan.sort(R)), self.log_determinant
+
+    def _solve_sorted(self, white: Array) -> Array:
+        return self.blocks.solve(self.factors, white, transposed=True)
+
+    def solve(self, R: Array) -> Array:
+        return self.plan.unsort(self._solve_sorted(self.whiten(R)[0]))
+
+    def _take_inverse(self) -> Array:
+        """Return K⁻¹ in the factor's own memory. The factor is rebuilt if it is needed again."""
+        buffer = self.factors
+        del self.factors
+        self.blocks.invert(buffer)
+        return buffer
+
+    def _twice_the_adjoint(self, white: Array, solved: Array, copies: float) -> Array:
+        twice = self._take_inverse()
+        self.blocks.add_outer(twice, -copies, solved)
+        return twice
+
+    def score(self, R: Array, copies: float, gradient: Gradient) -> Score:
+        if "factors" not in vars(self):
+            self._kept = []
+            self.factors = self._build(self.blocks.length * len(self.terms) < _KEPT_ENTRIES)
+        white, log_determinant = self.whiten(R)
+        solved = self._solve_sorted(white)
+        twice = self._twice_the_adjoint(white, solved, copies)
+        for number, (places, panel) in enumerate(self.plan.triangle):
+            adjoint = np.empty_like(twice, shape=panel.size)
+            copy_runs(places, panel.lengths, adjoint, twice, False)
+            if self._kept:
+                self._kept[number].pull(adjoint, gradient)
+            else:
+                Covariance(self.terms, self.sorted, self.sorted, panel).pull(adjoint, gradient)
+        by_noise = like_noise(
+            self.plan.unsort(0.5 * narrow(twice[self.blocks.diagonal])), self.noise
+        )
+        quadratic = np.einsum("ij,ij->j", white, white)
+        return Score(quadratic, log_determinant, -self.plan.unsort(solved), by_noise)
+
+    def precision_diagonal(self) -> Array:
+        return self.plan.unsort(self._take_inverse()[self.blocks.diagonal])
+
+    def innovations(self, R: Array) -> tuple[Array, Array]:
+        sd = self.factors[self.blocks.diagonal]
+        return self.plan.unsort(self.whiten(R)[0] * sd[:, None]), self.plan.unsort(sd**2)
+
+    def _contacts(self, target: Target) -> tuple[Array, Array]:
+        """Return each new point with each block that it is correlated with, in block order."""
+        m, found = len(target.points), [np.zeros(0, np.intp)]
+        if self.block_of is None:
+            return np.arange(m), np.zeros(m, np.intp)
+        for leaves in {term.of_kind(Kind.GROUP) for term in target.among(self.terms)}:
+            both = [
+                [each.inputs(leaf)[:, 0] for each in (self.points, target.points)]
+                for leaf in leaves
+            ]
+            keys = map(np.concatenate, both)
+            codes, first = distinct(keys, len(self.points) + m)
+            partner = first[codes[-m:]]
+            seen = np.flatnonzero(partner < len(self.points))
+            found.append(self.block_of[partner[seen]] * m + seen)
+        blocks, rows = np.divmod(np.unique(np.concatenate(found)), m)
+        return rows, blocks
+
+    def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
+        terms, m, n = target.among(self.terms), len(target.points), len(self.points)
+        rows, blocks = self._contacts(target)
+        starts = self.blocks.starts[blocks]
+        pairs = PairList(rows, starts, starts + self.blocks.sizes[blocks])
+        cross = on_pairs(terms, target.points, self.sorted, pairs)
+        weights = self.whiten(R)[0]
+        if spread == "none" and not self.points.is_wide:
+            weights = self._solve_sorted(weights)
+        else:
+            self._whiten_rows(cross, np.bincount(blocks, minlength=len(self.blocks.sizes)))
+        prior = prior_spread(terms, target.points.like(self.points), spread)
+        # With no noise, nothing is left of the variance at the data in any precision.
+        widens = self.plan.widens and self.noise.min() > 0
+        if self.block_of is None:
+            cross = cross.reshape(m, n)
+            return narrow(cross) @ weights, unexplained(prior, explained(cross, spread), widens)
+        owners, columns = pairs.indices()
+        scattered, removed = sparse.csr_array((narrow(cross), (owners, columns)), (m, n)), prior
+        if spread != "none":
+            removed = sums_by(owners, cross * cross, m)
+        if spread == "full":
+            variances, removed = removed, self.points.number((scattered @ scattered.T).toarray())
+            removed[np.arange(m), np.arange(m)] = variances
+        return scattered @ weights, unexplained(prior, removed, widens)
+
+    def _whiten_rows(self, vectors: Array, counts: Array) -> None:
+        """Overwrite each v with L⁻¹v. `vectors` holds `counts` of them for each block in turn."""
+        self.blocks.solve_ragged(self.factors, vectors, counts)

@@ -1,0 +1,196 @@
+"""Shared terms on top of groups that are all seen at the same few inputs, or some of them.
+
+Each group's block B is then a piece of one small matrix, and groups that are seen at the same
+inputs share a block. With Z, P and T as in `shared`, the evidence needs only
+
+    D = ZᵀB⁻¹Z = TᵀT,   I + T P Tᵀ = L Lᵀ,   E = L⁻¹T,   (P + D⁻¹)⁻¹ = EᵀE
+
+so nothing of size n × m is formed. D is a sum of inverses, which loses more digits than `Shared`
+does. That solver takes over where the loss would show, and makes the predictions.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from pmgp.algebra.covariance import Matrix
+from pmgp.algebra.form import Kind, Term, leaves_of
+from pmgp.algebra.pair_loops import add_blocks, take_blocks
+from pmgp.algebra.points import Gradient, Points, Target, distinct, keys_of
+from pmgp.jit.lapack import Blocks
+from pmgp.solvers.grouped.shared import Repeats, Shared, SharedPlan
+from pmgp.solvers.seam import Declined, Job, Plan, Score, Solver, Spread, like_noise
+
+Array = np.ndarray
+
+# The most that a variance may exceed its squared pivot, and the signal its noise.
+_MOST_LOSS = 1e5
+_MOST_SIGNAL = 1e6
+
+
+def _follows(codes: Array, other: Array) -> bool:
+    """Whether rows with equal `codes` have equal `other`."""
+    seen = np.empty(codes.max() + 1, other.dtype)
+    seen[codes] = other
+    return np.array_equal(seen[codes], other)
+
+
+class PanelPlan(SharedPlan):
+    def __init__(self, own: tuple[Term, ...], repeats: Repeats, inner: Plan, job: Job) -> None:
+        super().__init__(own, repeats, inner)
+        group_of, codes, n = inner.block_of, repeats.codes, len(job.points)
+        groups = distinct(keys_of(job.points, leaves_of(inner.terms, Kind.GROUP)), n)[0]
+        if group_of is None or not _follows(group_of, groups):
+            raise Declined("The groups hold smaller ones.")
+        self.within = tuple(
+            replace(term, leaves=tuple(x for x in term.leaves if x.kind is not Kind.GROUP))
+            for term in inner.terms
+        )
+        self.alike = Repeats(leaves_of(self.within), job)
+        moving = not job.varying.isdisjoint(leaf.slot for leaf in leaves_of(self.within))
+        if moving or not _follows(codes, self.alike.codes):
+            raise Declined("The groups' own kernel is not a function of the shared inputs.")
+
+        rows, sizes = np.lexsort((codes, group_of)), np.bincount(group_of)
+        starts, self.one_noise = np.cumsum(sizes) - sizes, len(job.noise) == 1
+        visits = np.fromiter(map(np.ndarray.tobytes, np.split(codes[rows], starts[1:])), object)
+        block, first = distinct([visits if self.one_noise else starts], len(sizes))
+        self.blocks, self.latent = (
+            Blocks(sizes[first], np.bincount(block)),
+            Blocks(np.array([self.count])),
+        )
+        visit, group = np.arange(n) - starts[group_of[rows]], group_of[rows]
+        self.order = rows[np.lexsort((group, visit, block[group]))]
+        self.codes = codes[self.order]
+        self.block_codes = codes[rows][first[block[group]] == group]
+        self.gather = sparse.csr_array((np.ones(n), (self.codes, np.arange(n))))
+        groups_detail = f"{len(sizes):,} groups that share {len(first):,} block(s)"
+        self.detail = self.detail.removesuffix(inner.detail) + groups_detail
+        cubes = np.sum(sizes[first] ** 3.0) + self.count**3.0
+        self.operations = float(6 * cubes + 10.0 * sizes @ sizes)
+
+    def fits(self, points: Points, noise: Array) -> bool:
+        same_noise = self.one_noise == (len(noise) == 1)
+        return same_noise and self.alike.hold(points) and super().fits(points, noise)
+
+    def solver(self, points: Points, noise: Array) -> Solver:
+        return (Shared if points.is_wide else Panel)(self, points, noise)
+
+    def pieces(self, table: Array) -> Array:
+        """Return each block's entries of a matrix on the shared inputs."""
+        buffer = np.empty(self.blocks.length)
+        take_blocks(self.blocks.sizes, self.block_codes, table, buffer)
+        return buffer
+
+    def total(self, buffer: Array) -> Array:
+        """Return the sum of symmetric blocks, each added where `pieces` takes it."""
+        half = np.zeros((self.count, self.count))
+        add_blocks(self.blocks.sizes, self.block_codes, buffer, half)
+        return half + half.T
+
+
+def _factors_safely(blocks: Blocks, buffer: Array) -> bool:
+    variances = buffer[blocks.diagonal]
+    factored = blocks.factor(buffer)
+    return factored and bool(np.all(buffer[blocks.diagonal] ** 2 * _MOST_LOSS > variances))
+
+
+class Panel(Solver):
+    def __init__(self, plan: PanelPlan, points: Points, noise: Array) -> None:
+        super().__init__(plan, points, noise)
+        self.plan, self.blocks, self.latent = plan, plan.blocks, plan.latent
+
+    @cached_property
+    def general(self) -> Shared:
+        return Shared(self.plan, self.points, self.noise)
+
+    @cached_property
+    def factored(self) -> bool:
+        """Factor everything, and say whether the factors can be trusted."""
+        plan, blocks, m = self.plan, self.blocks, self.plan.count
+        inputs = self.points.take(plan.repeats.first)
+        self.P, self.Q = Matrix(plan.own, inputs), Matrix(plan.within, inputs)
+        self.B = plan.pieces(self.Q.values)
+        self.B[blocks.diagonal] += self.noise if plan.one_noise else self.noise[plan.order]
+        if not _factors_safely(blocks, self.B):
+            return False
+        self.inverse = self.B.copy()
+        blocks.invert(self.inverse)
+        self.T = plan.total(self._for_all_copies(self.inverse)).reshape(-1)
+        if not _factors_safely(self.latent, self.T):
+            return False
+        T = np.triu(self.T.reshape(m, m))
+        self.L = (T @ self.P.values @ T.T).reshape(-1)
+        self.L[:: m + 1] += 1.0
+        if not (self.L[:: m + 1].max() < _MOST_SIGNAL and _factors_safely(self.latent, self.L)):
+            return False
+        self.E = self.latent.solve(self.L, T)
+        by_row = blocks.copies[blocks.block_of] @ np.log(self.B[blocks.diagonal])
+        self.log_determinant = 2 * float(by_row + np.log(self.L[:: m + 1]).sum())
+        return True
+
+    def _for_all_copies(self, buffer: Array) -> Array:
+        copies = self.blocks.copies
+        return buffer if copies.max() == 1 else buffer * np.repeat(copies, self.blocks.sizes**2)
+
+    def _reduce(self, R: Array) -> tuple[Array, Array]:
+        """Return R in the blocks' order, and T⁻ᵀZᵀB⁻¹R."""
+        R = R.take(self.plan.order, axis=0)
+        solved = self.blocks.solve(self.B, self.blocks.solve(self.B, R), transposed=True)
+        return R, self.latent.solve(self.T, self.plan.gather @ solved)
+
+    def whiten(self, R: Array) -> tuple[Array, float]:
+        if not self.factored:
+            return self.general.whiten(R)
+        R, reduced = self._reduce(R)
+        fitted = self.latent.solve(self.T, reduced, transposed=True)
+        within = self.blocks.solve(self.B, R - fitted.take(self.plan.codes, axis=0))
+        return np.vstack([within, self.latent.solve(self.L, reduced)]), self.log_determinant
+
+    def score(self, R: Array, copies: float, gradient: Gradient) -> Score:
+        if not self.factored:
+            return self.general.score(R, copies, gradient)
+        plan, blocks, P, E = self.plan, self.blocks, self.P.values, self.E
+        R, reduced = self._reduce(R)
+        weights = E.T @ self.latent.solve(self.L, reduced)
+        mean = P @ weights
+        white = blocks.solve(self.B, R - mean.take(plan.codes, axis=0))
+        solved = blocks.solve(self.B, white, transposed=True)
+        self.P.pull(0.5 * (weights @ weights.T - copies * (E.T @ E)), gradient)
+
+        # A block of K⁻¹ is B⁻¹ − B⁻¹ Σ B⁻¹, with Σ the shared terms' posterior covariance.
+        explained = E @ P
+        twice = plan.pieces(P - explained.T @ explained)
+        blocks.sandwich(self.inverse, twice)
+        twice = self._for_all_copies(np.subtract(twice, self.inverse, out=twice))
+        blocks.add_outer(twice, copies, solved)
+        self.Q.pull(0.5 * plan.total(twice), gradient)
+
+        by_values, by_noise = np.empty_like(R), 0.5 * twice[blocks.diagonal]
+        by_values[plan.order] = -solved
+        if not plan.one_noise:
+            by_noise[plan.order] = by_noise.copy()
+        quadratic = np.einsum("ij,ij->j", white, white) + np.einsum("ij,ij->j", weights, mean)
+        return Score(quadratic, self.log_determinant, by_values, like_noise(by_noise, self.noise))
+
+    def solve(self, R: Array) -> Array:
+        return self.general.solve(R)
+
+    def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
+        return self.general.predict(R, target, spread)
+
+    def precision_diagonal(self) -> Array:
+        return self.general.precision_diagonal()
+
+    def precision_bound(self) -> Array | None:
+        return self.general.precision_bound()
+
+    def precision_blocks(self, groups: list[Array]) -> list[Array]:
+        return self.general.precision_blocks(groups)
+
+    def innovations(self, R: Array) -> tuple[Array, Array]:
+        return self.general.innovations(R)

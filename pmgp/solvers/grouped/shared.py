@@ -1,0 +1,128 @@
+"""Terms that are seen at few distinct inputs, on top of an inner solver.
+
+Z picks each row's input, and P is the terms' covariance there. P may be singular, so it is never
+inverted. With ZᵀB⁻¹Z = TᵀT, the data reduce to observations T · latent + unit noise, whose
+covariance I + T P Tᵀ is safe to work with.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pmgp.algebra.covariance import Matrix, matrix, prior_spread
+from pmgp.algebra.form import Kind, Leaf, Term, leaves_of
+from pmgp.algebra.points import Gradient, Points, Target, distinct, keys_of
+from pmgp.jit.extended import narrow
+from pmgp.solvers.eigen import EIGEN_LOSS, MOST_WIDE_ROWS, check_noise_survives, eigen
+from pmgp.solvers.low_rank.solver import LatentPlan, LatentSolver, LeastSquares
+from pmgp.solvers.seam import Declined, Job, Plan, Solver, Spread, can_widen, explained, unexplained
+
+Array = np.ndarray
+
+
+def _cycles(leaf: Leaf, varying: frozenset[int]) -> bool:
+    """Whether the leaf sees only the phase of its inputs."""
+    return leaf.kind is Kind.PERIODIC and not leaf.slot and leaf.parameters[1] not in varying
+
+
+class Repeats:
+    """The distinct inputs of some leaves: `codes` for each row, and the `first` row of each."""
+
+    def __init__(self, leaves: tuple[Leaf, ...], job: Job) -> None:
+        if 0 in job.varying:
+            raise Declined("X is random, so equal inputs need not stay equal.")
+        for leaf in leaves:
+            if leaf.kind is Kind.OPAQUE:
+                raise Declined(f"{leaf.name} is evaluated only as a whole n × n matrix.")
+        self.cyclic = [leaf for leaf in leaves if _cycles(leaf, job.varying)]
+        self.others = [leaf for leaf in leaves if leaf not in self.cyclic]
+        self.codes, self.first = distinct(self._keys(job.points), len(job.points))
+
+    def _keys(self, points: Points) -> list[Array]:
+        keys = keys_of(points, self.others)
+        for leaf in self.cyclic:
+            keys.extend(np.mod(points.inputs(leaf), points.values[leaf.parameters[1]].ravel()).T)
+        return keys
+
+    def hold(self, points: Points) -> bool:
+        """Whether the same rows are still equal. Only mapped inputs and periods can change."""
+        if not self.cyclic and not any(leaf.slot for leaf in self.others):
+            return True
+        partners = self.first[self.codes]
+        return all(np.array_equal(key[partners], key) for key in self._keys(points))
+
+
+class SharedPlan(LatentPlan):
+    def __init__(self, own: tuple[Term, ...], repeats: Repeats, inner: Plan) -> None:
+        super().__init__(own, inner, len(repeats.codes), len(repeats.first))
+        self.repeats, self.own_widen = repeats, can_widen(own) and self.count <= MOST_WIDE_ROWS
+        self.widens, self.is_linear = inner.widens or self.own_widen, False
+        self.ample_jitter = max(inner.ample_jitter, len(repeats.codes) / EIGEN_LOSS)
+        self.name = "grouped" if leaves_of(inner.terms, Kind.GROUP) else "low_rank"
+        names = " + ".join(dict.fromkeys(term.name for term in own))
+        self.detail = f"{names} at {self.count:,} distinct input(s), on top of {inner.detail}"
+
+    def fits(self, points: Points, noise: Array) -> bool:
+        return self.repeats.hold(points) and super().fits(points, noise)
+
+    def solver(self, points: Points, noise: Array) -> Solver:
+        return Shared(self, points, noise)
+
+
+class Shared(LatentSolver):
+    def __init__(self, plan: SharedPlan, points: Points, noise: Array) -> None:
+        super().__init__(plan, points, noise)
+        self.codes, self.widens = plan.repeats.codes, plan.own_widen
+        self.distinct = (points if self.widens else points.narrowed()).take(plan.repeats.first)
+        self.identity = np.eye(plan.count)
+        self.white, inner_determinant = self.inner.whiten(self.load(self.identity))
+        self.reduction = LeastSquares(self.white, ridge=0.0)
+        T, self.P = self.reduction.T, Matrix(self.own, self.distinct)
+        self.exact_signal, self.exact_Q = eigen(T @ self.P.values @ T.T)
+        check_noise_survives(self.exact_signal)
+        # Only what meets the kernel again needs the digits of double-doubles.
+        self.signal, self.Q = narrow(self.exact_signal), narrow(self.exact_Q)
+        self.total = (1 + self.signal)[:, None]
+        self.V = self.reduction.solution(self.Q) * np.sqrt(self.signal / (1 + self.signal))
+        self.log_determinant = inner_determinant + float(np.log1p(self.signal).sum())
+
+    def load(self, latent: Array) -> Array:
+        return latent.take(self.codes, axis=0)
+
+    def _rotated(self, white: Array) -> Array:
+        return self.Q.T @ self.reduction.project(white)
+
+    def fit(self, white: Array) -> tuple[Array, Array]:
+        standard = self._rotated(white) / np.sqrt(self.total)
+        return self.V @ (standard * np.sqrt(self.signal)[:, None]), standard * np.sqrt(
+            self.signal[:, None] / self.total
+        )
+
+    def pull(self, white: Array, mean: Array, copies: float, by: Array, gradient: Gradient) -> None:
+        back = self.reduction.T.T @ self.Q
+        solved = self.distinct.number(back @ (self._rotated(white) / self.total))
+        charged = self.distinct.number(back * np.sqrt(copies / self.total.T))
+        with gradient.in_precision_of(self.distinct) as own:
+            self.P.pull(0.5 * (solved @ solved.T - charged @ charged.T), own)
+
+    def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
+        own, k, white = target.among(self.own), R.shape[1], self.inner.whiten(R)[0]
+        cross = matrix(own, target.points, self.distinct) @ self.reduction.T.T
+        columns = R - self.load(self.fit(white)[0])
+        if spread != "none":
+            columns = np.hstack([columns, self.load(self.identity)])
+        inner, variances = self.inner.predict(columns, target, spread)
+        means = inner[:, :k] + narrow(cross @ self.exact_Q) @ (self._rotated(white) / self.total)
+        if spread == "none":
+            return means, variances
+        # The inner solver's part of the target leans on the reduced observations' noise.
+        lean = self.distinct.number(self.reduction.divide(inner[:, k:]))
+        seen = (cross + lean) @ self.exact_Q / np.sqrt(1 + self.exact_signal)
+        prior = prior_spread(own, target.points.like(self.distinct), spread) + explained(
+            lean, spread
+        )
+        return means, unexplained(variances + prior, explained(seen, spread), self.widens)
+
+    def innovations(self, R: Array) -> tuple[Array, Array]:
+        values, vectors = map(narrow, eigen(self.P.values))
+        return self._innovations(R, self.load(vectors * np.sqrt(values)))

@@ -1,0 +1,1 @@
+"""The solver for a product of kernels on a grid."""

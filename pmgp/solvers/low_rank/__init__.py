@@ -1,0 +1,1 @@
+"""The solver for a few latent values on top of any other solver."""

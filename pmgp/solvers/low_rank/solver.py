@@ -1,0 +1,280 @@
+"""K = B + Z P Zᵀ: a few latent values, with prior covariance P, on top of an inner solver's B.
+
+The log evidence is the maximum of a variational bound over the latent values' mean and
+covariance V Vᵀ. At the maximum their own movement does not matter, so the gradient in B is the
+inner solver's gradient on the fixed columns [R − Z · mean, Z V]. Any solver can be the inner one.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from functools import cached_property
+
+import numpy as np
+from scipy import linalg
+
+from pmgp.algebra.features import Loadings, width
+from pmgp.algebra.form import Term
+from pmgp.algebra.integrals import Integrals
+from pmgp.algebra.points import Gradient, Points, Target
+from pmgp.errors import InvalidKernelError
+from pmgp.solvers.seam import BLOCK_ENTRIES, Job, Plan, Score, Solver, Spread, explained
+
+Array = np.ndarray
+
+# Forming WᵀW squares the condition number. Below this relative squared pivot, QR takes over.
+_SAFE_PIVOT = 1e-5
+_ROWS_AT_ONCE = 64
+# Waves that turn more often in an interval are integrated in closed form, against every row.
+_MOST_TURNS = 50
+
+
+def _triangle(factor: Array, values: Array, transposed: bool = False) -> Array:
+    return linalg.solve_triangular(factor, values, trans=int(transposed), check_finite=False)
+
+
+class LeastSquares:
+    """Minimises |W x − b|² + ridge · |x|², through an upper triangle with TᵀT = WᵀW + ridge · I."""
+
+    def __init__(self, W: Array, ridge: float) -> None:
+        self.W, self.ridge = W, ridge
+        gram = W.T @ W + ridge * np.eye(W.shape[1])
+        if not np.isfinite(gram).all():
+            raise InvalidKernelError("The covariance holds NaN or infinity.")
+        self.T, failed = linalg.lapack.dpotrf(gram)
+        self.delicate = failed or np.any(np.diag(self.T) ** 2 < _SAFE_PIVOT * np.diag(gram))
+        if self.delicate:
+            self.Q, self.T = np.linalg.qr(np.vstack([W, math.sqrt(ridge) * np.eye(W.shape[1])]))
+        self.log_determinant = 2 * float(np.log(np.abs(np.diag(self.T))).sum())
+
+    def project(self, b: Array) -> Array:
+        """Return T x."""
+        return self.Q[: len(b)].T @ b if self.delicate else self.divide(b.T @ self.W).T
+
+    def solution(self, projected: Array) -> Array:
+        return _triangle(self.T, projected)
+
+    def divide(self, rows: Array) -> Array:
+        """Return rows T⁻¹."""
+        return _triangle(self.T, rows.T, transposed=True).T
+
+
+class LatentPlan(Plan):
+    """What the plans with `count` latent values on top of `inner` have in common."""
+
+    def __init__(self, own: tuple[Term, ...], inner: Plan, n: int, count: int) -> None:
+        self.own, self.inner, self.count = own, inner, count
+        self.terms = own + inner.terms
+        self.widens, self.is_linear, self.ample_jitter = (
+            inner.widens,
+            inner.is_linear,
+            inner.ample_jitter,
+        )
+        self.operations = inner.operations * (2 + count / 4) + 6.0 * n * count**2 + 10.0 * count**3
+        self.memory = inner.memory + 8.0 * count * (7 * n + 6 * count)
+
+    def fits(self, points: Points, noise: Array) -> bool:
+        return self.inner.fits(points, noise)
+
+    def block_size(self, n: int) -> int:
+        return min(self.inner.block_size(n), max(BLOCK_ENTRIES // self.count, n // 2))
+
+
+class LatentSolver(Solver):
+    white: Array  # the inner solver's whitening of Z
+    V: Array
+    log_determinant: float
+
+    def __init__(self, plan: LatentPlan, points: Points, noise: Array) -> None:
+        super().__init__(plan, points, noise)
+        self.own, self.inner = plan.own, plan.inner.solver(points, noise)
+
+    @abstractmethod
+    def load(self, latent: Array) -> Array:
+        """Return Z · latent."""
+
+    @abstractmethod
+    def fit(self, white: Array) -> tuple[Array, Array]:
+        """Return the latent values' mean, and rows whose squares add up to meanᵀ P⁻¹ mean."""
+
+    @abstractmethod
+    def pull(self, white: Array, mean: Array, copies: float, by: Array, gradient: Gradient) -> None:
+        """Add the gradient in Z P Zᵀ, given the inner solver's gradient in its columns."""
+
+    def whiten(self, R: Array) -> tuple[Array, float]:
+        white = self.inner.whiten(R)[0]
+        mean, penalty = self.fit(white)
+        return np.vstack([white - self.white @ mean, penalty]), self.log_determinant
+
+    def _residuals(self, R: Array) -> Array:
+        return R - self.load(self.fit(self.inner.whiten(R)[0])[0])
+
+    def solve(self, R: Array) -> Array:
+        return self.inner.solve(self._residuals(R))
+
+    def score(self, R: Array, copies: float, gradient: Gradient) -> Score:
+        k, white = R.shape[1], self.inner.whiten(R)[0]
+        mean, penalty = self.fit(white)
+        columns = self.load(np.hstack([-mean, math.sqrt(copies) * self.V]))
+        columns[:, :k] += R
+        gradient.in_values = True  # `pull` reads it.
+        inner = self.inner.score(columns, copies, gradient)
+        self.pull(white, mean, copies, inner.by_values, gradient)
+        quadratic = inner.quadratic[:k] + np.sum(penalty**2, axis=0)
+        return Score(quadratic, self.log_determinant, inner.by_values[:, :k], inner.by_noise)
+
+    def _correction(self) -> Array:
+        """Return U with K⁻¹ = B⁻¹ − U Uᵀ."""
+        return self.inner.solve(self.load(self.V))
+
+    def precision_diagonal(self) -> Array:
+        removed = explained(self._correction(), "diagonal")
+        return self._inner_diagonal - removed
+
+    @cached_property
+    def _inner_diagonal(self) -> Array:
+        return self.inner.precision_diagonal()
+
+    def precision_bound(self) -> Array:
+        bound = self.inner.precision_bound()
+        return self._inner_diagonal if bound is None else bound
+
+    def precision_blocks(self, groups: list[Array]) -> list[Array]:
+        correction, blocks = self._correction(), self.inner.precision_blocks(groups)
+        pairs = zip(groups, blocks, strict=True)
+        return [block - explained(correction[rows], "full") for rows, block in pairs]
+
+    def _innovations(self, R: Array, loadings: Array) -> tuple[Array, Array]:
+        """Return one-step errors and variances, for standard normal weights on `loadings`."""
+        k, m = R.shape[1], loadings.shape[1]
+        errors, variances = self.inner.innovations(np.hstack([loadings, R]))
+        sd = np.sqrt(variances)
+        white, errors = errors / sd[:, None], np.empty_like(R)
+        # The regression on the rows so far, as the triangle [T, T · mean].
+        known = np.eye(m, m + k)
+        for start in range(0, len(R), _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            spread = _triangle(known[:, :m], white[rows, :m].T, transposed=True)
+            factor = np.linalg.qr(np.vstack([spread, np.eye(spread.shape[1])]), mode="r")
+            steps = _triangle(factor, white[rows, m:] - spread.T @ known[:, m:], transposed=True)
+            sd[rows] *= np.diag(factor)
+            errors[rows] = steps * sd[rows, None]
+            known = np.linalg.qr(np.vstack([known, white[rows]]), mode="r")[:m]
+        return errors, sd**2
+
+
+class LowRankPlan(LatentPlan):
+    name = "low_rank"
+
+    def __init__(self, own: tuple[Term, ...], inner: Plan, job: Job) -> None:
+        self.harmonics = job.harmonics
+        count = sum(width(term.leaves, job.points, job.harmonics) for term in own)
+        super().__init__(own, inner, len(job.points), count)
+        rest = f"{inner.name} ({inner.detail})" if inner.terms else inner.detail
+        self.detail = f"{count:,} feature(s) on top of {rest}"
+
+    @property
+    def rounded_terms(self) -> tuple[Term, ...]:
+        return self.inner.rounded_terms
+
+    def least_jitter(self, noise: Array) -> float:
+        return self.inner.least_jitter(noise)
+
+    def solver(self, points: Points, noise: Array) -> LowRank:
+        return LowRank(self, points, noise)
+
+
+class LowRank(LatentSolver):
+    """Z holds features, and P is the identity."""
+
+    def __init__(self, plan: LowRankPlan, points: Points, noise: Array) -> None:
+        super().__init__(plan, points, noise)
+        self.harmonics = plan.harmonics
+        # A scale of exactly zero would leave its gradient at 0/0.
+        self.sds = [math.sqrt(max(points.scale(term), 1e-200)) for term in self.own]
+        self.loadings = self._loadings(points)
+        self.Z = self._features(self.loadings, self.own)
+        self.white, inner_determinant = self.inner.whiten(self.Z)
+        self.regression = LeastSquares(self.white, ridge=1.0)
+        self.V = self.regression.solution(np.eye(plan.count))
+        self.log_determinant = inner_determinant + self.regression.log_determinant
+
+    def _loadings(self, points: Points) -> list[Loadings]:
+        return [Loadings(term.leaves, points, self.points, self.harmonics) for term in self.own]
+
+    def _features(self, loadings: list[Loadings], terms: tuple[Term, ...]) -> Array:
+        parts = zip(self.own, loadings, self.sds, strict=True)
+        return np.hstack([each.values * (sd if term in terms else 0.0) for term, each, sd in parts])
+
+    def load(self, latent: Array) -> Array:
+        return self.Z @ latent
+
+    def fit(self, white: Array) -> tuple[Array, Array]:
+        mean = self.regression.solution(self.regression.project(white))
+        return mean, mean
+
+    def pull(self, white: Array, mean: Array, copies: float, by: Array, gradient: Gradient) -> None:
+        # ZᵀK⁻¹R is the mean. Rounding in R − Z · mean leaves a gap, which a vague prior magnifies.
+        k = mean.shape[1]
+        by[:, :k] += by[:, k:] @ (self.V.T @ (mean + self.Z.T @ by[:, :k])) / math.sqrt(copies)
+        by_features, start = by @ np.hstack([-mean, math.sqrt(copies) * self.V]).T, 0
+        for term, loadings, sd in zip(self.own, self.loadings, self.sds, strict=True):
+            share = by_features[:, start : start + loadings.series.shape[2]]
+            gradient.add(term.scale, np.einsum("ij,ij", share, loadings.values) / (2 * sd))
+            if any(not gradient.wanted.isdisjoint((x.slot, *x.parameters)) for x in term.leaves):
+                loadings.pull(share * sd, gradient)
+            start += share.shape[1]
+
+    def _unexplained(self, target: Target, through_inner: Array) -> Array:
+        """Return the target's features less what the inner solver predicts of them."""
+        return self._features(self._loadings(target.points), target.among(self.own)) - through_inner
+
+    def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
+        k, mean = R.shape[1], self.fit(self.inner.whiten(R)[0])[0]
+        columns = R - self.Z @ mean
+        if spread != "none":
+            columns = np.hstack([columns, self.Z])
+        inner, variances = self.inner.predict(columns, target, spread)
+        features = self._unexplained(target, np.zeros(()))
+        if spread != "none":
+            variances = variances + explained(
+                self.regression.divide(features - inner[:, k:]), spread
+            )
+        return inner[:, :k] + features @ mean, variances
+
+    def integrate(self, R: Array, integrals: Integrals) -> tuple[Array, Array]:
+        own, k = integrals.among(self.own), R.shape[1]
+        if max((self._turns(term, integrals) for term in own), default=0) > _MOST_TURNS:
+            return super().integrate(R, integrals)
+        mean, features = self.fit(self.inner.whiten(R)[0])[0], []
+        for term, loadings, sd in zip(self.own, self.loadings, self.sds, strict=True):
+            totals = np.zeros((len(integrals), loadings.series.shape[2]))
+            if term in own:
+                totals = integrals.features(term.leaves, term.name, self.points, self.harmonics)
+            features.append(sd * totals)
+        inner, spread = self.inner.integrate(np.hstack([R - self.Z @ mean, self.Z]), integrals)
+        left = self.regression.divide(np.hstack(features) - inner[:, k:])
+        return inner[:, :k] + np.hstack(features) @ mean, spread + explained(left, integrals.spread)
+
+    def _turns(self, term: Term, integrals: Integrals) -> float:
+        """Return how often the term's fastest wave turns in the longest interval."""
+        waves = (
+            x for x in term.leaves if x in self.harmonics and integrals.spans.column in x.columns
+        )
+        speed = sum(
+            self.harmonics[x] / abs(self.points.values[x.parameters[1]].item()) for x in waves
+        )
+        return speed * integrals.spans.length.max()
+
+    def innovations(self, R: Array) -> tuple[Array, Array]:
+        return self._innovations(R, self.Z)
+
+    def sampling_variance(self, target: Target, true_noise: Array) -> Array:
+        # The weights on the data are the inner solver's plus U · gainᵀ.
+        U, m = self._correction(), self.Z.shape[1]
+        noisy = U * true_noise[:, None]
+        inner = self.inner.predict(np.hstack([self.Z, noisy]), target, "none")[0]
+        gain = self.regression.divide(self._unexplained(target, inner[:, :m]))
+        added = np.sum(gain * (2 * inner[:, m:] + gain @ (U.T @ noisy)), axis=1)
+        return self.inner.sampling_variance(target, true_noise) + added

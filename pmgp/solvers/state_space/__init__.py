@@ -1,0 +1,1 @@
+"""The linear-time solver for kernels of one input."""

@@ -1,0 +1,331 @@
+"""The linear-time solver for kernels of one input.
+
+The recursion subtracts what earlier rows explain from the prior variance, so it loses digits when
+the data leave little unexplained: tiny noise, or a lengthscale far above the spacing. Each run
+measures that loss, and repeats itself in double-double arithmetic when doubles are not enough.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from pmgp.algebra.atoms import Number
+from pmgp.algebra.form import Kind, Term, leaves_of
+from pmgp.algebra.integrals import Integrals
+from pmgp.algebra.points import Gradient, Points, Target, distinct
+from pmgp.errors import NotPositiveDefiniteError
+from pmgp.jit.extended import narrow, widen
+from pmgp.solvers.memory import require_memory
+from pmgp.solvers.seam import BLOCK_ENTRIES, Declined, Job, Plan, Score, Solver, Spread
+from pmgp.solvers.state_space import blocks
+from pmgp.solvers.state_space.model import TIMED, StateModel, StateVectors, state_size
+from pmgp.solvers.state_space.sweep import Sweep
+from pmgp.solvers.state_space.timeline import Timeline
+
+Array = np.ndarray
+
+# How far rounding error may grow in doubles: in a pivot, in a variance, and in a prior draw.
+PIVOT_LOSS, _VARIANCE_LOSS, _DRAW_LOSS = 1e7, 1e8, 1e11
+# What `PIVOT_FLOOR` and `_VARIANCE_LOSS` are to doubles, these are to double-doubles.
+_WIDE_FLOOR, _WIDE_LOSS = 1e-26, 1e24
+
+_FEWEST_INTERVALS = 16
+_SWAPS = {
+    Kind.EXP_QUAD: "ExpQuad has no exact state-space form. Matern52 has one, and so has "
+    "pmgp.cov.Matern with nu=3.5 or 4.5, which is nearer to it.",
+    Kind.RAT_QUAD: "RatQuad has no exact state-space form. A sum of Matern52 terms with "
+    "different lengthscales has one.",
+    Kind.BESSEL: "Matern has a state-space form only for a fixed nu of 0.5, 1.5, 2.5, 3.5 or 4.5.",
+}
+
+
+def check_applies(terms: tuple[Term, ...]) -> None:
+    """Raise `Declined` unless the terms are state-space kernels of one input, grouped alike."""
+    timed = leaves_of(terms, *TIMED)
+    for leaf in leaves_of(terms):
+        if leaf.kind not in (*TIMED, Kind.FEATURES, Kind.GROUP):
+            raise Declined(_SWAPS.get(leaf.kind, f"{leaf.name} has no known state-space form."))
+        if leaf in timed and leaf.width != 1:
+            raise Declined(f"{leaf.name} acts on {leaf.width} columns, and a state follows one.")
+    if len({(leaf.slot, leaf.columns) for leaf in timed}) > 1:
+        raise Declined("The terms act on different columns or warps, and a state follows one.")
+    if len({frozenset(term.of_kind(Kind.GROUP)) for term in terms}) > 1:
+        raise Declined("Some terms are shared between groups that others keep apart.")
+
+
+class StateSpacePlan(Plan):
+    is_linear = True
+
+    def __init__(self, terms: tuple[Term, ...], job: Job) -> None:
+        check_applies(terms)
+        n, self.size = len(job.points), state_size(terms, job.points, job.harmonics)
+        self.terms, self.harmonics, self.repeats = terms, job.harmonics, job.repeats
+        self.groups = leaves_of(terms, Kind.GROUP)
+        self.name, self.detail = "state_space", f"a state of size {self.size}"
+        if self.groups:
+            self.name, self.block_of = "grouped", self.group_of(job.points)
+            self.detail = f"{self.block_of.max() + 1:,} groups, each {self.detail}"  # type: ignore[union-attr]
+        self.operations = n * (40.0 * self.size**2 + 100)
+        self.memory = 8.0 * n * (3 * self.size + 8) + 8 * self.size**2 * min(n, n**0.5 + 10)
+        self.tabulate = not leaves_of(terms, Kind.BROWNIAN) and job.varying.isdisjoint(
+            leaf.slot for leaf in leaves_of(terms, *TIMED)
+        )
+        self._model: StateModel | None = None
+        self._timelines: dict[tuple[bool, float], Timeline] = {}
+
+    def least_jitter(self, noise: Array) -> float:
+        return _WIDE_FLOOR
+
+    def model(self, points: Points) -> StateModel:
+        # Not built until the plan is chosen: a declined one may have a huge state.
+        if self._model is None:
+            self._model = StateModel(self.terms, points, self.harmonics)
+        return self._model
+
+    def group_of(self, points: Points) -> Array | None:
+        columns = [points.inputs(leaf)[:, 0] for leaf in self.groups]
+        return distinct(columns, len(points))[0] if columns else None
+
+    def timeline(self, points: Points, joined: bool, direction: float = 1.0) -> Timeline:
+        """Return the rows in order. The last sort is kept while the inputs stay the same."""
+        times = self.model(points).times(points)
+        times = times if direction > 0 else -times
+        groups = self.group_of(points) if joined else self.block_of
+        timeline = self._timelines.get((joined, direction))
+        if timeline is None or not timeline.matches(times, groups):
+            timeline = self._timelines[joined, direction] = Timeline(times, groups, self.tabulate)
+        return timeline
+
+    def solver(self, points: Points, noise: Array) -> StateSpace:
+        return StateSpace(self, points.narrowed(), noise)
+
+    def block_size(self, n: int) -> int:
+        # Each block filters all the data again, so a block is never much smaller than they are.
+        return max(BLOCK_ENTRIES // (self.size + 2), n // 2)
+
+    def draw(self, points: Points, normals: Array) -> Array:
+        """Return prior draws: the values whose one-step errors are independent normals."""
+        model, timeline, n = self.model(points), self.timeline(points, joined=True), len(points)
+        by_row = model.by_row or points.orders is not None
+        # A row at the time of the last one repeats it, unless it reads the state differently.
+        fresh = timeline.gaps > 0
+        fresh[timeline.restarts] = True
+        fresh = fresh[timeline.gap_of] | by_row
+        fresh[0] = True
+        observed = timeline.unsort(fresh.astype(float))
+        for number in (np.asarray, widen):
+            vectors = StateVectors(model, points, number, by_row)
+            prior = np.abs(np.einsum("ij,ij->i", narrow(vectors.read), narrow(vectors.cross)))
+            # Without this much noise, a row that earlier ones determine would divide by zero.
+            noise = np.broadcast_to(100 * _WIDE_FLOOR * prior + 1e-300, n)
+            sweep = Sweep(vectors, timeline, noise, self.repeats, observed)
+            variances = narrow(sweep.filter(np.empty((n, 0))).variances)
+            if np.all((variances * _DRAW_LOSS >= timeline.sort(prior)) | ~fresh):
+                break
+            sweep.check_finite()
+        sd = np.sqrt(np.maximum(variances + timeline.sort(noise), 0.0)) * fresh
+        return timeline.unsort(sweep.colour(sd[:, None] * normals))
+
+
+class StateSpace(Solver):
+    def __init__(self, plan: StateSpacePlan, points: Points, noise: Array) -> None:
+        super().__init__(plan, points, noise)
+        self.plan, self.model = plan, plan.model(points)
+
+    def _precisely[T](self, attempt: Callable[[Number], T | None]) -> T:
+        """Return what `attempt` gives in doubles, or in double-doubles if it gives nothing."""
+        for number in (np.asarray, widen):
+            if (result := attempt(number)) is not None:
+                return result
+        raise NotPositiveDefiniteError("The covariance does not factor.")
+
+    def _is_sound(self, sweep: Sweep, rows: Array | slice = slice(None)) -> bool:
+        """Whether these rows' pivots can be trusted in the sweep's precision."""
+        prior, variances = sweep.prior_variances(), narrow(sweep.filtered.variances)[rows]
+        prior = prior if len(prior) == 1 else prior[rows]
+        if sweep.number is widen:
+            precisions = narrow(sweep.filtered.precisions)[rows]
+            return bool(np.all((precisions > 0) & (precisions * prior * _WIDE_FLOOR < 1)))
+        if len(prior) == 1 and variances.min() * PIVOT_LOSS > prior[0]:
+            return True
+        finite = np.isfinite(sweep.filtered.precisions[rows])
+        if np.all((variances * PIVOT_LOSS >= prior) & finite):
+            return True
+        sweep.check_finite()
+        return False
+
+    def _filter(self, R: Array, record: bool = False) -> Sweep:
+        timeline = self.plan.timeline(self.points, joined=False)
+
+        def attempt(number: Number) -> Sweep | None:
+            vectors = StateVectors(self.model, self.points, number, self.model.by_row)
+            sweep = Sweep(vectors, timeline, self.noise, self.plan.repeats)
+            sweep.filter(R, record)
+            return sweep if self._is_sound(sweep) else None
+
+        return self._precisely(attempt)
+
+    @staticmethod
+    def _evidence(sweep: Sweep) -> tuple[Array, float]:
+        errors, precisions = narrow(sweep.filtered.errors), narrow(sweep.filtered.precisions)
+        return np.einsum("ij,ij->j", errors * precisions[:, None], errors), -np.log(
+            precisions
+        ).sum()
+
+    def evidence(self, R: Array) -> tuple[Array, float]:
+        return self._evidence(self._filter(R))
+
+    def whiten(self, R: Array) -> tuple[Array, float]:
+        filtered = self._filter(R).filtered
+        white, precisions = narrow(filtered.errors), narrow(filtered.precisions)
+        white *= np.sqrt(precisions)[:, None]
+        return white, -np.log(precisions).sum()
+
+    def score(self, R: Array, copies: float, gradient: Gradient) -> Score:
+        sweep = self._filter(R, record=True)
+        return Score(*self._evidence(sweep), *sweep.reverse(copies, gradient))
+
+    def solve(self, R: Array) -> Array:
+        sweep = self._filter(R)
+        solved = narrow(sweep.smooth()[1]) * narrow(sweep.filtered.precisions)[:, None]
+        return sweep.timeline.unsort(solved)
+
+    def precision_diagonal(self) -> Array:
+        sweep = self._filter(np.empty((len(self.points), 0)))
+        precisions = narrow(sweep.filtered.precisions)
+        return sweep.timeline.unsort(precisions * (1 + precisions * narrow(sweep.smooth()[0])))
+
+    def precision_blocks(self, groups: list[Array]) -> list[Array]:
+        n, size = len(self.points), self.model.size
+        if size**2 > sum(map(len, groups)):
+            return super().precision_blocks(groups)
+        require_memory(80.0 * n * size**2, "Leaving out groups", "Leave out single rows.")
+        return blocks.precision_blocks(self._filter(np.empty((n, 0))), groups)
+
+    def integrate(self, R: Array, integrals: Integrals) -> tuple[Array, Array]:
+        """Integrate by sums over nodes among the rows, where that beats a solve for each interval.
+
+        The sums have the integrals' covariance with the data, so only their prior variance differs.
+        """
+        terms, spans, m = integrals.among(self.terms), integrals.spans, len(integrals)
+        leaves = leaves_of(self.terms, *TIMED, Kind.FEATURES)
+        plain = all(not leaf.slot and leaf.columns == (spans.column,) for leaf in leaves)
+        if integrals.pairs or not plain or not terms or m < _FEWEST_INTERVALS:
+            return super().integrate(R, integrals)
+        values = self.points.values
+        rate = max(sum(atom.fastest(values) for atom in block.atoms) for block in self.model.blocks)
+        overlap = max(spans.length.sum() / (spans.upper.max() - spans.lower.min() + 1e-300), 1.0)
+        times = np.unique(values[0][:, spans.column])
+        nodes = blocks.gauss_nodes(spans, times, rate, min(m / 2, 50) * (len(R) + m) / overlap)
+        if nodes is None:
+            return super().integrate(R, integrals)
+        X, weights, owners = nodes
+        target = Target(integrals.source.points(X, True), frozenset(term.index for term in terms))
+        padded = np.concatenate([R, np.zeros((len(X), R.shape[1]))])
+
+        def attempt(number: Number) -> tuple[Array, Array] | None:
+            sweep, places = self._joint_sweep(target, self.noise, number)
+            data = sweep.system.observed > 0
+            sweep.filter(padded)
+            if not self._is_sound(sweep, data):
+                return None
+            if number is not widen and _filter_loss(sweep, data) > _VARIANCE_LOSS:
+                return None
+            means = -narrow(sweep.smooth(keep_tails=True)[1][places]) * weights[:, None]
+            posterior = sweep.variances_of_sums(places, weights, owners, m)
+            sweep.forget_the_data()
+            removed = narrow(sweep.variances_of_sums(places, weights, owners, m) - posterior)
+            return np.column_stack([np.bincount(owners, each, m) for each in means.T]), removed
+
+        means, removed = self._precisely(attempt)
+        return means, integrals.prior(terms, self.points) - removed
+
+    def innovations(self, R: Array) -> tuple[Array, Array]:
+        sweep = self._filter(R)
+        order, groups = sweep.timeline.order, self.block_of
+        in_order = order is None or (
+            groups is not None and np.array_equal(order, np.argsort(groups, kind="stable"))
+        )
+        if not in_order:
+            raise Declined("The rows are not in the order of the state's own input.")
+        errors, precisions = sweep.filtered.errors, sweep.filtered.precisions
+        return sweep.timeline.unsort(narrow(errors)), sweep.timeline.unsort(1 / narrow(precisions))
+
+    def _joint_sweep(
+        self, target: Target, noise: Array, number: Number, direction: float = 1.0
+    ) -> tuple[Sweep, Array]:
+        """Return a sweep over the data and the new points, and where the new points lie in it."""
+        n, joint = len(self.points), self.points.join(target.points)
+        whole = len(target.among(self.terms)) == len(self.terms) and joint.orders is None
+        vectors = StateVectors(self.model, joint, number, self.model.by_row or not whole, direction)
+        vectors.keep_only(target.terms, n)
+        joint_noise, observed = number(np.ones(len(joint))), np.zeros(len(joint))
+        joint_noise[:n], observed[:n] = noise, 1.0
+        timeline = self.plan.timeline(joint, True, direction)
+        sweep = Sweep(vectors, timeline, joint_noise, self.plan.repeats, observed)
+        return sweep, timeline.unsort(np.arange(len(joint)))[n:]
+
+    def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
+        values = np.concatenate([R, np.zeros((len(target.points), R.shape[1]))])
+
+        def attempt(number: Number) -> tuple[Array, Array] | None:
+            sweep, places = self._joint_sweep(target, self.noise, number)
+            filtered, data = sweep.filter(values), sweep.system.observed > 0
+            if not self._is_sound(sweep, data):
+                return None
+            explained, misses = sweep.smooth(keep_tails=spread == "full")
+            means = -narrow(misses[places])
+            if spread == "none":
+                return means, np.zeros(())
+            variances = narrow(filtered.variances[places] - explained[places])
+            loss = _smoother_loss(sweep, data, places, variances)
+            if number is not widen and max(loss.max(), _filter_loss(sweep, data)) > _VARIANCE_LOSS:
+                return None
+            if spread == "diagonal" and loss.max() > _WIDE_LOSS and not self.model.drifts:
+                # Just before dense data, 32 digits may not do. Seen from the far side, they do.
+                back, places = self._joint_sweep(target, self.noise, number, direction=-1.0)
+                other = narrow(back.filter(values).variances[places] - back.smooth()[0][places])
+                data = back.system.observed > 0
+                return means, np.where(
+                    _smoother_loss(back, data, places, other) < loss, other, variances
+                )
+            if spread == "diagonal":
+                return means, variances
+            rank = np.argsort(np.argsort(places))
+            return means, sweep.covariance(np.sort(places))[np.ix_(rank, rank)]
+
+        return self._precisely(attempt)
+
+    def sampling_variance(self, target: Target, true_noise: Array) -> Array:
+        # It is the slope of the posterior variance along the true noise. In 32 digits, a step of
+        # 1e-12 of the smallest pivot leaves both the curvature and the rounding at that level.
+        nothing = np.empty((len(self.points) + len(target.points), 0))
+        pivot = 1 / narrow(self._filter(nothing[: len(self.points)]).filtered.precisions).max()
+        step, variances = 1e-12 * pivot / (true_noise.max() or 1.0), []
+        for noise in (widen(self.noise), widen(self.noise) + widen(true_noise) * step):
+            sweep, places = self._joint_sweep(target, noise, widen)
+            before = sweep.filter(nothing).variances[places]
+            variances.append(before - sweep.smooth()[0][places])
+        return narrow(variances[1] - variances[0]) / step
+
+
+def _filter_loss(sweep: Sweep, data: Array) -> float:
+    """Return how far rounding error grows in the filter's variances.
+
+    It acts as process noise, and adds up over the pivot/variance rows that the filter remembers.
+    """
+    prior = np.broadcast_to(sweep.prior_variances(), sweep.count)[data]
+    known, precisions = sweep.filtered.variances[data], sweep.filtered.precisions[data]
+    return np.max(prior / (precisions * known**2 + 1e-300))
+
+
+def _smoother_loss(sweep: Sweep, data: Array, places: Array, variances: Array) -> Array:
+    """Return how far it grows in each posterior variance.
+
+    The smoother subtracts terms of size (variance given earlier rows)²/(the least such variance).
+    """
+    before = narrow(sweep.filtered.variances)
+    least = before[data & (before > 0)].min(initial=np.inf)
+    return before[places] ** 2 / least / np.maximum(variances, 1e-300)
