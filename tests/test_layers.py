@@ -12,10 +12,14 @@ LAYERS = [
     {"diagnostics", "coverage", "theory", "search"},
     {"gp"},
     {"posterior"},
+    {"regression"},
+    {"conditioning"},
     {"solvers"},
     {"structure"},
+    {"algebra"},
     {"cov"},
-    {"data", "ops"},
+    {"graphs", "data"},
+    {"jit"},
     {"errors"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
@@ -53,7 +57,7 @@ def test_one_module_imports_other_libraries_private_names():
         for path in modules()
         if any(map(is_private, imports(path))) or "._factor_list" in path.read_text()
     }
-    assert users == {"private.py"}
+    assert users == {"internals.py"}
 
 
 def test_importing_pmgp_imports_no_plotting_or_jax():

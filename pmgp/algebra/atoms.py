@@ -19,7 +19,7 @@ from pmgp.algebra import transitions
 from pmgp.algebra.form import Kind, Leaf
 from pmgp.algebra.points import Gradient
 from pmgp.errors import InvalidKernelError
-from pmgp.jit.extended import dot, narrow
+from pmgp.jit.extended import as_doubles, dot
 
 Array = np.ndarray
 type Number = Callable[[Any], Array]
@@ -172,7 +172,7 @@ class Oscillator(Atom):
             return
         damping = self._damping(values)
         even, odd = 0.5 * (basis[0] + basis[3]), basis[1]
-        near = np.abs(narrow(s) ** 2 * (1.0 - damping**2)) < transitions.NEAR_CRITICAL
+        near = np.abs(as_doubles(s) ** 2 * (1.0 - damping**2)) < transitions.NEAR_CRITICAL
         bend = 0.0 * s if damping == 1.0 else transitions.bend_far(s, even, odd, damping)
         bend[near] = transitions.bend_near(s[near], damping, 11 if s.dtype.kind == "c" else 5)
         slopes = transitions.entries_by_damping(s, even, odd, bend, damping)
@@ -216,10 +216,10 @@ class Drift(Atom):
 
 def elapsed(times: Array, origin: Array) -> Array:
     since = times - origin.item()
-    if not np.all(narrow(since) >= 0):
+    if not np.all(as_doubles(since) >= 0):
         raise InvalidKernelError(
             f"A Brownian kernel starts at origin={origin.item()}, but the inputs go down to "
-            f"{narrow(times).min()}. Pass an origin at or below the smallest input."
+            f"{as_doubles(times).min()}. Pass an origin at or below the smallest input."
         )
     return since
 

@@ -65,7 +65,7 @@ def on_pairs(terms: tuple[Term, ...], left: Points, right: Points, pairs: PairLi
         if left.orders is None and right.orders is None:
             flat[place] = Covariance(terms, left, right, panel).values()
         else:
-            flat[place] = derivative_covariance(terms, left, right.narrowed(), panel)
+            flat[place] = derivative_covariance(terms, left, right.in_doubles(), panel)
     return flat
 
 

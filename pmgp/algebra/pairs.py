@@ -14,7 +14,7 @@ from pmgp.algebra.form import Kind, Leaf
 from pmgp.algebra.points import Gradient, Points
 from pmgp.algebra.profiles import profile
 from pmgp.errors import InvalidKernelError
-from pmgp.jit.extended import dot, narrow, sums_by
+from pmgp.jit.extended import as_doubles, dot, sums_by
 
 Array = np.ndarray
 # A leaf's values, and a function of their adjoint that adds to a gradient. That function holds
@@ -156,7 +156,7 @@ def _pull_ends(
 def oscillate(leaf: Leaf, points: Points, lags: Array) -> tuple[Oscillator, Array, Array]:
     """Return the leaf's atom, the scaled distances and the atom's basis at them."""
     atom = Oscillator(leaf)
-    s = lags * np.sign(narrow(lags)) * atom.rate(points.values)
+    s = lags * np.sign(as_doubles(lags)) * atom.rate(points.values)
     basis = np.empty_like(s, shape=(atom.count, len(lags)))
     atom.fill(s, points.values, points.number, basis)
     return atom, s, basis
@@ -170,7 +170,7 @@ def _oscillator(leaf: Leaf, left: Points, right: Points, pairs: PairList) -> Eva
         adjoints = np.zeros_like(basis)
         adjoints[0] = adjoint
         atom.pull(s, basis, adjoints, right.values, gradient)
-        by_lag = adjoint * basis[2] * np.sign(narrow(lags)) * atom.rate(right.values)
+        by_lag = adjoint * basis[2] * np.sign(as_doubles(lags)) * atom.rate(right.values)
         _pull_ends(leaf, right, pairs, (by_lag, -by_lag), gradient)
 
     return basis[0], pull

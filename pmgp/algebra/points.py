@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from pmgp.algebra.form import Leaf, Role, Term
-from pmgp.jit.extended import is_wide, narrow, widen
+from pmgp.jit.extended import as_doubles, as_extended, is_extended
 
 Array = np.ndarray
 
@@ -45,18 +45,18 @@ class Points:
         return 0 if self.orders is None else int(self.orders.max())
 
     @property
-    def is_wide(self) -> bool:
-        return self.number is widen
+    def is_extended(self) -> bool:
+        return self.number is as_extended
 
-    def widened(self) -> Points:
-        return replace(self, number=widen)
+    def in_extended(self) -> Points:
+        return replace(self, number=as_extended)
 
-    def narrowed(self) -> Points:
-        return replace(self, number=np.asarray) if self.is_wide else self
+    def in_doubles(self) -> Points:
+        return replace(self, number=np.asarray) if self.is_extended else self
 
     def like(self, other: Points) -> Points:
         """Return these points in the precision of the others."""
-        return self.widened() if other.is_wide else self
+        return self.in_extended() if other.is_extended else self
 
     def places(self, rows: Array) -> Array:
         return rows if self.index is None else self.index[rows]
@@ -148,17 +148,17 @@ class Gradient:
     @contextmanager
     def in_precision_of(self, points: Points) -> Iterator[Gradient]:
         """Give a gradient whose sums keep the points' digits until all have been added."""
-        if not points.is_wide:
+        if not points.is_extended:
             yield self
             return
         own = copy.copy(self)
-        own.slots = {slot: widen(np.zeros(total.shape)) for slot, total in self.slots.items()}
+        own.slots = {slot: as_extended(np.zeros(total.shape)) for slot, total in self.slots.items()}
         yield own
         for slot, total in self.slots.items():
-            total += narrow(own.slots[slot])
+            total += as_doubles(own.slots[slot])
 
     def _weighted(self, slot: int, amount: Any) -> Any:
-        return self.weight * (amount if is_wide(self.slots[slot]) else narrow(amount))
+        return self.weight * (amount if is_extended(self.slots[slot]) else as_doubles(amount))
 
     def add(self, slot: int, amount: Any, component: int = -1) -> None:
         """Add to a parameter. One that was broadcast takes the sum."""

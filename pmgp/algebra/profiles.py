@@ -14,7 +14,7 @@ from pmgp.algebra.atoms import matern_weights
 from pmgp.algebra.form import Kind, Leaf
 from pmgp.algebra.pair_loops import bell_curve, decaying_polynomials
 from pmgp.cov.matern import matern_correlation, matern_with_slopes
-from pmgp.jit.extended import is_wide, narrow
+from pmgp.jit.extended import as_doubles, is_extended
 
 Array = np.ndarray
 # The kernel; then, on request, its derivative in q and in its shape parameter if it has one.
@@ -40,7 +40,7 @@ def profile(leaf: Leaf, q: Array, shape: float) -> Profile:
             lambda: -0.5 * value / (1 + ratio),
             lambda: value * (ratio / (1 + ratio) - logarithm),
         )
-    if is_wide(q):
+    if is_extended(q):
         value = np.exp(-0.5 * q)
     else:
         bell_curve((value := np.require(q, requirements="C")).reshape(-1))
@@ -49,7 +49,7 @@ def profile(leaf: Leaf, q: Array, shape: float) -> Profile:
 
 def _over(values: Array, distances: Array) -> Array:
     """Divide by a distance. At zero any slope will do, since no parameter moves that distance."""
-    return values / (distances + (narrow(distances) == 0))
+    return values / (distances + (as_doubles(distances) == 0))
 
 
 @cache
@@ -75,14 +75,14 @@ def _exactly(coefficients: tuple[Fraction, ...], s: Array) -> Array:
 
 
 def _half_integer_matern(order: int, q: Array) -> Profile:
-    if order > 1 and not is_wide(q):
+    if order > 1 and not is_extended(q):
         slope = np.empty_like(q)
         decaying_polynomials(q, 2.0 * order - 1, *_in_doubles(order), slope)
         return q, lambda: slope, None
     s = np.sqrt(q * (2 * order - 1))
     decay, (own, by_q) = np.exp(-s), _matern_polynomials(order)
     if order == 1:
-        return decay, lambda: _over(-0.5 * decay * (narrow(s) > 0), s), None
+        return decay, lambda: _over(-0.5 * decay * (as_doubles(s) > 0), s), None
     return _exactly(own, s) * decay, lambda: _exactly(by_q, s) * decay, None
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import linalg
 
 from pmgp.algebra.points import Target
-from pmgp.conditioning.conditioned import Conditioned, Part
+from pmgp.conditioning.conditioned import BatchSolver, Conditioned
 from pmgp.errors import InvalidKernelError
 from pmgp.solvers.dense.solver import DensePlan
 from pmgp.solvers.memory import require_memory
@@ -41,17 +41,19 @@ class _LeftOut(NamedTuple):
     log_determinant: float  # of that covariance
 
 
-def _held(fit: Conditioned, of_part: Callable[[Part], tuple[Array, ...]]) -> Held:
+def _held(fit: Conditioned, of_batch: Callable[[BatchSolver], tuple[Array, ...]]) -> Held:
     out, seen = np.full((4, fit.k, fit.n), np.nan), ~np.isnan(fit.observations.y)
-    for part in fit.parts:
-        replicates = np.arange(fit.k)[part.batch.replicates]
-        if merged := set(np.flatnonzero(seen[replicates[0]]).tolist()) - set(part.rows().tolist()):
+    for solving in fit.batch_solvers:
+        replicates = np.arange(fit.k)[solving.batch.replicates]
+        if merged := set(np.flatnonzero(seen[replicates[0]]).tolist()) - set(
+            solving.rows().tolist()
+        ):
             raise ValueError(
                 f"Row {min(merged)} repeats an earlier one and has no noise, so each predicts the "
                 "other exactly and has no density. Remove the repeat, or pass a sigma above 0."
             )
-        for field, values in zip(out, of_part(part), strict=True):
-            field[np.ix_(replicates, part.rows())] = values.T
+        for field, values in zip(out, of_batch(solving), strict=True):
+            field[np.ix_(replicates, solving.rows())] = values.T
     if np.isnan(out[:, seen]).any():
         row = np.argwhere(np.isnan(out).any(axis=0) & seen)[0, 1]
         raise InvalidKernelError(
@@ -105,13 +107,13 @@ def _solved_and_diagonal(R: Array, solver: Solver) -> tuple[Array, Array]:
 
 
 def leave_one_out(fit: Conditioned) -> Held:
-    def of_part(part: Part) -> tuple[Array, ...]:
-        solved, precisions = part.run(partial(_solved_and_diagonal, part.batch.residuals))
+    def of_batch(solving: BatchSolver) -> tuple[Array, ...]:
+        solved, precisions = solving.run(partial(_solved_and_diagonal, solving.batch.residuals))
         variances = 1 / precisions[:, None]
-        others = part.evidence[0] - solved**2 * variances
+        others = solving.evidence[0] - solved**2 * variances
         return _given_others(fit, solved * variances, variances, others, len(solved) - 1)
 
-    return _held(fit, of_part)
+    return _held(fit, of_batch)
 
 
 def _from_blocks(R: Array, groups: list[Array], solver: Solver) -> list[_LeftOut]:
@@ -134,19 +136,21 @@ def _from_blocks(R: Array, groups: list[Array], solver: Solver) -> list[_LeftOut
     return found
 
 
-def _by_refitting(part: Part, rows: Array) -> _LeftOut:
-    batch, rest = part.batch, np.setdiff1d(np.arange(len(part.batch.points)), rows)
+def _by_refitting(solving: BatchSolver, rows: Array) -> _LeftOut:
+    batch, rest = solving.batch, np.setdiff1d(np.arange(len(solving.batch.points)), rows)
     noise = np.broadcast_to(batch.noise, len(batch.points))
     kept = batch.noise if len(batch.noise) == 1 else noise[rest]
-    fewer = Part(
-        part.problem,
+    fewer = BatchSolver(
+        solving.planner,
         Batch(batch.replicates, None, batch.points.take(rest), kept, batch.residuals[rest]),
     )
-    target = Target(batch.points.take(rows), frozenset(term.index for term in part.plan.terms))
+    target = Target(batch.points.take(rows), frozenset(term.index for term in solving.plan.terms))
     means, variances = fewer.run(
         lambda solver: solver.predict(fewer.batch.residuals, target, "diagonal")
     )
-    quadratic, log_determinant = (a - b for a, b in zip(part.evidence, fewer.evidence, strict=True))  # type: ignore[operator]
+    quadratic, log_determinant = (
+        a - b for a, b in zip(solving.evidence, fewer.evidence, strict=True)
+    )  # type: ignore[operator]
     return _LeftOut(
         batch.residuals[rows] - means, variances + noise[rows], quadratic, log_determinant
     )
@@ -156,53 +160,53 @@ def leave_groups_out(fit: Conditioned, group_of: Array) -> Held:
     """Predict each group, numbered from 0, from the others. The density is the group's."""
     joint = np.full((fit.k, group_of.max() + 1), np.nan)
 
-    def of_part(part: Part) -> tuple[Array, ...]:
-        R, labels, whole = part.batch.residuals, group_of[part.rows()], part.evidence[0]
+    def of_batch(solving: BatchSolver) -> tuple[Array, ...]:
+        R, labels, whole = solving.batch.residuals, group_of[solving.rows()], solving.evidence[0]
         order = np.argsort(labels, kind="stable")
         groups = np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
         # A large group's block costs its size cubed, which is more than fitting the rest again.
         most = (
-            (100 * part.plan.operations) ** (1 / 3)
-            if part.plan.is_linear and groups[1:]
+            (100 * solving.plan.operations) ** (1 / 3)
+            if solving.plan.is_linear and groups[1:]
             else np.inf
         )
         small, large = [x for x in groups if len(x) <= most], [x for x in groups if len(x) > most]
         require_memory(
             24.0 * sum(len(rows) ** 2 for rows in small), "Leaving out groups", "Use smaller ones."
         )
-        found = part.run(partial(_from_blocks, R, small)) if small else []
-        found += [_by_refitting(part, rows) for rows in large]
+        found = solving.run(partial(_from_blocks, R, small)) if small else []
+        found += [_by_refitting(solving, rows) for rows in large]
         errors, others = np.empty((2, *R.shape))
         variances, seen = np.empty((2, len(R), 1))
         for rows, left in zip(small + large, found, strict=True):
             remaining, rest = whole - left.quadratic, len(R) - len(rows)
             errors[rows], variances[rows, 0] = left.errors, left.variances
             others[rows], seen[rows] = remaining, rest
-            joint[part.batch.replicates, labels[rows[0]]] = _density(
+            joint[solving.batch.replicates, labels[rows[0]]] = _density(
                 fit, left.quadratic, left.log_determinant, len(rows), remaining, rest
             )
         return _given_others(fit, errors, variances, others, seen)
 
-    return _held(fit, of_part)._replace(log_density=joint)
+    return _held(fit, of_batch)._replace(log_density=joint)
 
 
 def one_step(fit: Conditioned, times: Array) -> Held:
     """Predict each row from those at earlier `times`, and from ties in rows above it."""
 
-    def of_part(part: Part) -> tuple[Array, ...]:
-        _ = part.evidence
-        batch, order = part.batch, np.argsort(times[part.rows()], kind="stable")
+    def of_batch(solving: BatchSolver) -> tuple[Array, ...]:
+        _ = solving.evidence
+        batch, order = solving.batch, np.argsort(times[solving.rows()], kind="stable")
         points, R = batch.points.take(order), batch.residuals[order]
         noise = batch.noise if len(batch.noise) == 1 else batch.noise[order]
         in_order = Batch(batch.replicates, None, points, noise, R)
         try:
-            errors, variances = Part(fit.problem, in_order).run(
+            errors, variances = BatchSolver(fit.planner, in_order).run(
                 lambda solver: solver.innovations(R)
             )
         except Declined as reason:
             plan = DensePlan(fit.terms, len(points))
             require_memory(plan.memory, "One-step prediction by the dense solver", str(reason))
-            errors, variances = Part(fit.problem, in_order, plan).run(
+            errors, variances = BatchSolver(fit.planner, in_order, plan).run(
                 lambda solver: solver.innovations(R)
             )
         own = errors**2 / variances[:, None]
@@ -210,4 +214,4 @@ def one_step(fit: Conditioned, times: Array) -> Held:
         fields = _given_others(fit, errors, variances[:, None], earlier, seen)
         return tuple(field[np.argsort(order)] for field in fields)
 
-    return _held(fit, of_part)
+    return _held(fit, of_batch)

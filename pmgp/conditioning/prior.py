@@ -14,7 +14,8 @@ from pmgp.algebra.points import Points, distinct, keys_of
 from pmgp.solvers.dense.solver import DensePlan
 from pmgp.solvers.kronecker.solver import along, axis_terms, on_axis, separate
 from pmgp.solvers.memory import require_memory
-from pmgp.solvers.seam import BLOCK_ENTRIES, Declined, Job
+from pmgp.solvers.planner import Planner
+from pmgp.solvers.seam import BLOCK_ENTRIES, Declined, PlanRequest
 from pmgp.solvers.state_space.solver import StateSpacePlan
 
 Array = np.ndarray
@@ -22,11 +23,11 @@ type Terms = tuple[Term, ...]
 
 
 class PriorSampler:
-    """Draws sums of terms, and keeps each term's sorted inputs from one call to the next."""
+    """Draws sums of terms. The planner keeps each term's sorted inputs from call to call."""
 
-    def __init__(self, varying: frozenset[int], repeats: int) -> None:
-        self.varying, self.repeats = varying, repeats
-        self._recursions: dict[tuple[object, ...], StateSpacePlan] = {}
+    def __init__(self, planner: Planner) -> None:
+        self.varying, self.evaluations = planner.varying, planner.evaluations
+        self._recursions = planner.plans_for_draws
 
     def draw(
         self,
@@ -37,13 +38,13 @@ class PriorSampler:
         rng: np.random.Generator,
     ) -> Array:
         """Return `count` draws of the sum of `terms`, as columns."""
-        job = Job(points, np.zeros(1), self.varying, self.repeats, harmonics)
+        request = PlanRequest(points, np.zeros(1), self.varying, self.evaluations, harmonics)
         if any(points.scale(term) < 0 for term in terms):
             return _by_factoring(terms, points, count, rng)
         total = np.zeros((len(points), count))
         left: dict[tuple[Leaf, ...], list[Term]] = {}
         for term in terms:
-            draws = self._by_structure(term, job, count, rng)
+            draws = self._by_structure(term, request, count, rng)
             if draws is None:
                 left.setdefault(term.of_kind(Kind.GROUP), []).append(term)
             else:
@@ -53,20 +54,20 @@ class PriorSampler:
         return total
 
     def _by_structure(
-        self, term: Term, job: Job, count: int, rng: np.random.Generator
+        self, term: Term, request: PlanRequest, count: int, rng: np.random.Generator
     ) -> Array | None:
-        points, n = job.points, len(job.points)
-        series = [job.harmonics.get(leaf, math.inf) for leaf in term.of_kind(Kind.PERIODIC)]
+        points, n = request.points, len(request.points)
+        series = [request.harmonics.get(leaf, math.inf) for leaf in term.of_kind(Kind.PERIODIC)]
         if max(series, default=0) > MOST_HARMONICS:
             return None
-        if is_finite(term) and width(term.leaves, points, job.harmonics) <= max(n, 100):
-            features = Loadings(term.leaves, points, points, job.harmonics).values
+        if is_finite(term) and width(term.leaves, points, request.harmonics) <= max(n, 100):
+            features = Loadings(term.leaves, points, points, request.harmonics).values
             weights = rng.standard_normal((features.shape[1], count))
             return features @ (math.sqrt(points.scale(term)) * weights)
         with suppress(Declined):
             # A plan may outlive its model, as PyTensor takes Ops of the same form for one.
             key = term.index, *series, width(term.of_kind(Kind.FEATURES), points, {})
-            plan = self._recursions.get(key) or StateSpacePlan((term,), job)
+            plan = self._recursions.get(key) or StateSpacePlan((term,), request)
             self._recursions[key] = plan
             if plan.size < max(n / 10, 20):
                 return plan.draw(points, rng.standard_normal((n, count)))

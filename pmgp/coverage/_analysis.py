@@ -16,7 +16,7 @@ from pytensor.graph.basic import Variable
 from pmgp.data.labels import common_rows, row_labels
 from pmgp.data.tables import numbers, read_table
 from pmgp.gp import ConjugateGP
-from pmgp.gp.binding import Arguments
+from pmgp.gp.conjugate import model_of, with_other_data
 from pmgp.graphs.evaluator import unknowns
 from pmgp.regression.regression import Regression
 from pmgp.theory.arguments import vector
@@ -73,13 +73,10 @@ class Analysis:
         """By default the model is the GP's own, or else the one in context."""
         if not isinstance(gp, ConjugateGP):
             raise TypeError(f"gp is a {type(gp).__name__}. Pass a pmgp.ConjugateGP.")
-        model = model or gp._model
-        return cls(gp, sigma, pm.Model.get_context(error_if_none=False) if model is None else model)
+        return cls(gp, sigma, model or model_of(gp))
 
     def regression(self, X: Any, y: Array) -> Regression:
-        own = self.gp._arguments
-        jitter, scale_prior = (None, None) if own is None else (own.jitter, own.scale_prior)
-        return self.gp._bind(Arguments(X, y, self.sigma, jitter, None, scale_prior), self.model)
+        return with_other_data(self.gp, X, y, self.sigma, self.model)
 
 
 def random_names(regression: Regression) -> list[str]:

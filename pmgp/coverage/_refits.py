@@ -17,9 +17,9 @@ from pytensor.graph.traversal import ancestors
 from scipy import optimize
 
 from pmgp.coverage._analysis import Analysis
-from pmgp.gp.binding import symbolic_inputs
-from pmgp.gp.conjugate import add_likelihood
+from pmgp.gp.conjugate import add_likelihood, likelihood_name
 from pmgp.graphs.evaluator import Evaluator, unknowns
+from pmgp.regression.binding import symbolic_inputs
 from pmgp.regression.regression import Regression
 
 Array = np.ndarray
@@ -33,10 +33,7 @@ _FLAT = 0.01
 def priors(analysis: Analysis, regression: Regression) -> list[Any]:
     """Return the model's variables that a refit needs, or raise if it cannot be repeated."""
     model: Any = analysis.model
-    own = analysis.gp._regression
-    if others := [
-        rv.name for rv in model.observed_RVs if own is None or rv.name != own.likelihood.name
-    ]:
+    if others := [rv.name for rv in model.observed_RVs if rv.name != likelihood_name(analysis.gp)]:
         raise ValueError(
             f"model also observes {others}, which the study cannot simulate. Pass a model with "
             "only the GP and its priors."
@@ -69,7 +66,7 @@ def _with_changeable_data(analysis: Analysis, first: Regression) -> pm.Model:
     return fresh
 
 
-class Mode:
+class MapRefit:
     """The MAP estimate, as `pm.find_MAP` defines it."""
 
     def __init__(self, analysis: Analysis, first: Regression) -> None:
@@ -107,7 +104,7 @@ class Mode:
         return {rv.name: value for rv, value in zip(model.free_RVs, values, strict=True)}, 0
 
 
-class Sampler:
+class NutsRefit:
     """Draws by NUTS."""
 
     def __init__(self, analysis: Analysis, first: Regression, options: Mapping[str, Any]) -> None:

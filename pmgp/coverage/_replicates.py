@@ -81,11 +81,11 @@ class Study:
     shared_half: Array | None = None
 
     @cached_property
-    def _fitter(self) -> _refits.Mode | _refits.Sampler:
+    def _fitter(self) -> _refits.MapRefit | _refits.NutsRefit:
         first = self.analysis.regression(*self.design.simulate(0)[:2])
         if self.refit == "map":
-            return _refits.Mode(self.analysis, first)
-        return _refits.Sampler(self.analysis, first, self.sample_kwargs)
+            return _refits.MapRefit(self.analysis, first)
+        return _refits.NutsRefit(self.analysis, first, self.sample_kwargs)
 
     def _outcome(self, mean: Array, pointwise: Array, band: Array, divergences: int = 0) -> Outcome:
         slack = rounding(self.wanted, mean)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pmgp.posterior import results, simultaneous_band
-from pmgp.posterior.fresh_noise import Sampling
+from pmgp.posterior.fresh_noise import FreshNoise
 
 Array = np.ndarray
 
@@ -38,7 +38,7 @@ def _normals(covariance: Array, count: int, rng: np.random.Generator) -> Iterato
 
 
 def half_widths(
-    sampling: Sampling, prob: float, shape: str, draws: int, rng: np.random.Generator
+    sampling: FreshNoise, prob: float, shape: str, draws: int, rng: np.random.Generator
 ) -> Array:
     """Return the band's half-widths (3, m): one Monte Carlo error less, as found, and one more."""
     query = sampling.query
@@ -55,7 +55,7 @@ def half_widths(
 
 
 def coverage(
-    sampling: Sampling,
+    sampling: FreshNoise,
     halves: Array,
     bias: Array,
     noise: Array,

@@ -12,13 +12,13 @@ from scipy.optimize import elementwise
 from pmgp.coverage._analysis import true_noise
 from pmgp.data.labels import by_rows
 from pmgp.posterior import Posterior, results
-from pmgp.posterior.fresh_noise import Sampling
+from pmgp.posterior.fresh_noise import FreshNoise
 from pmgp.theory.arguments import number
 
 Array = np.ndarray
 
 
-def largest_bias(sampling: Sampling, posterior_sd: Array, norm_bound: Any) -> Array:
+def largest_bias(sampling: FreshNoise, posterior_sd: Array, norm_bound: Any) -> Array:
     """Return B √(v − σ²‖w‖²): the posterior variance is the worst squared bias plus the noise's."""
     bound = number("norm_bound", norm_bound)
     if not sampling.has_white_noise:
@@ -77,7 +77,7 @@ def bias_aware_band(
     if not isinstance(post, Posterior):
         raise TypeError(f"post is a {type(post).__name__}. Pass gp.condition(X, y, sigma).")
     results.check_prob(prob)
-    sampling = Sampling(post, Xnew)
+    sampling = FreshNoise(post, Xnew)
     fit, (mean, posterior_sd) = sampling.fit, sampling.query.moments()
     true_sigma = by_rows("true_sigma", true_sigma, fit.regression.rows)
     noise = sampling.model_noise if true_sigma is None else true_noise(None, true_sigma, fit.n)

@@ -16,7 +16,7 @@ from pmgp.data.traces import is_trace
 from pmgp.gp import ConjugateGP
 from pmgp.gp.conjugate import whole_posterior
 from pmgp.posterior import results
-from pmgp.posterior.fresh_noise import Sampling
+from pmgp.posterior.fresh_noise import FreshNoise
 
 Array = np.ndarray
 
@@ -99,7 +99,7 @@ def band_coverage(
         )
     if regression.scale_prior.type.shape != (0,):
         raise ValueError("With scale_prior the band's width depends on y. Use pmgp.coverage_study.")
-    sampling = Sampling(whole_posterior(regression, point), Xnew)
+    sampling = FreshNoise(whole_posterior(regression, point), Xnew)
     if true_sigma is None and sampling.has_white_noise:
         noise = sampling.model_noise
     else:

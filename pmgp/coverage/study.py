@@ -25,7 +25,7 @@ from pmgp.gp import ConjugateGP
 from pmgp.gp.conjugate import whole_posterior
 from pmgp.jit.threads import one_blas_thread
 from pmgp.posterior import results
-from pmgp.posterior.fresh_noise import Sampling
+from pmgp.posterior.fresh_noise import FreshNoise
 from pmgp.regression.regression import Regression
 from pmgp.solvers.memory import require_memory
 from pmgp.solvers.seam import BLOCK_ENTRIES
@@ -126,7 +126,7 @@ def coverage_study(
             size = int(np.clip(BLOCK_ENTRIES // (len(first.y) + len(wanted)), 1, 500))
             study = replace(study, alike=True)
             if simultaneous:
-                sampling = Sampling(whole_posterior(regression, point), Xnew)
+                sampling = FreshNoise(whole_posterior(regression, point), Xnew)
                 halves = _simultaneous.half_widths(sampling, prob, shape, draws, rng)
                 study = replace(study, shared_half=halves[1])
         pieces = [range(i, min(i + size, replicates)) for i in range(0, replicates, size)]

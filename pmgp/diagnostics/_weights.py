@@ -10,7 +10,7 @@ from scipy import special
 from pmgp.errors import warn
 from pmgp.posterior import Posterior, access
 from pmgp.posterior.arviz import array_stats
-from pmgp.posterior.execution import Running
+from pmgp.posterior.execution import Execution
 
 Array = np.ndarray
 
@@ -48,10 +48,10 @@ def smoothed_weights(post: Posterior, removed: Array, progressbar: bool) -> Weig
     if count == 1:
         return Weights(np.zeros_like(removed), None, None)
     logs, pareto_k, r_eff = np.empty_like(removed), np.empty(terms), _relative_efficiency(post)
-    with Running(progressbar).showing("Reweighting ...") as running:
+    with Execution(progressbar).showing("Reweighting ...") as execution:
         for term, own in enumerate(removed.T):
             logs[:, term], pareto_k[term] = _smoothed(own, r_eff)
-            running.advance(1 / terms)
+            execution.advance(1 / terms)
     return Weights(logs, pareto_k, float(min(1 - 1 / np.log10(count), 0.7)))
 
 

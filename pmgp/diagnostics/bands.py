@@ -14,7 +14,7 @@ from pmgp.diagnostics._sampled import read_sampled
 from pmgp.diagnostics.report import Report, percent, place, span
 from pmgp.posterior import Posterior, access
 from pmgp.posterior.access import Mixtures, Parts
-from pmgp.posterior.execution import Running
+from pmgp.posterior.execution import Execution
 from pmgp.posterior.results import check_prob
 
 Array = np.ndarray
@@ -143,7 +143,7 @@ def compare_bands(
     """
     access.check_posterior(post)
     check_prob(prob)
-    curve = Mixtures(post, Xnew, replicate, noise, sigma_new, Running(progressbar, executor))
+    curve = Mixtures(post, Xnew, replicate, noise, sigma_new, Execution(progressbar, executor))
     draws = read_sampled(sampled, var_name, curve)
     table = _measure(draws, curve, access.draw_shape(post)[0], prob)
     known, wrong = _settle_known_points(table, post)

@@ -14,7 +14,7 @@ from pmgp.diagnostics.bands import known_points
 from pmgp.diagnostics.report import Report, percent, place, span
 from pmgp.posterior import Posterior, access, mixture
 from pmgp.posterior.access import Mixtures, Parts
-from pmgp.posterior.execution import Running
+from pmgp.posterior.execution import Execution
 from pmgp.posterior.results import check_prob
 
 Array = np.ndarray
@@ -97,7 +97,7 @@ def compare_fixed(
         )
     if not isinstance(fixed, Mapping | None) or isinstance(fixed, xr.Dataset | xr.DataTree):
         raise TypeError("fixed must be a dict of values, such as pm.find_MAP returns.")
-    curve = Mixtures(post, Xnew, replicate, noise, sigma_new, Running(progressbar, executor))
+    curve = Mixtures(post, Xnew, replicate, noise, sigma_new, Execution(progressbar, executor))
     band = access.at_point(post, fixed).band(Xnew, prob, noise=noise, sigma_new=sigma_new)
     band = band.isel(replicate=curve.replicate, missing_dims="ignore")
     lower, upper = band["lower"].to_numpy(), band["upper"].to_numpy()

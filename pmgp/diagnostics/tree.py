@@ -62,8 +62,8 @@ def to_arviz(
     if Xnew is not None:
         _check_free(idata, "predictions", prediction_name, "prediction_name")
     rng = generator(random_seed)
-    running: dict[str, Any] = {"progressbar": progressbar, "executor": executor}
-    held = observed_terms(post.leave_one_out(**running).assign(y=y))
+    execution: dict[str, Any] = {"progressbar": progressbar, "executor": executor}
+    held = observed_terms(post.leave_one_out(**execution).assign(y=y))
     observed = _observed(idata, name, held["y"], y.shape if complete else held["y"].shape)
 
     def by_draw(values: np.ndarray) -> xr.DataArray:
@@ -85,7 +85,7 @@ def to_arviz(
         },
     }
     if Xnew is not None:
-        f = post.draw(Xnew, random_seed=rng, **running)
+        f = post.draw(Xnew, random_seed=rng, **execution)
         dim = {"point": f"{prediction_name}_dim_0"}
         added["predictions"] = {prediction_name: f.drop_vars(input_names(f)).rename(dim)}
         added["predictions_constant_data"] = {

@@ -13,15 +13,15 @@ from pytensor.graph.basic import Variable
 from pmgp.algebra.covariance import diagonal
 from pmgp.algebra.form import Role
 from pmgp.algebra.validity import check_semidefinite, check_shapes, check_values
+from pmgp.conditioning import likelihood
 from pmgp.errors import InvalidKernelError, NotPositiveDefiniteError
-from pmgp.gp.evidence import Setting
+from pmgp.gp.evidence import PlannerOptions
 from pmgp.graphs.evaluator import Evaluator, unknowns
 from pmgp.graphs.typical import central_values, prior_values
-from pmgp.regression.regression import FIRST_SLOT
 from pmgp.solvers.choice import Choice
 from pmgp.solvers.escalation import jitter_ladder
 from pmgp.solvers.memory import require_memory
-from pmgp.solvers.observations import Observations
+from pmgp.solvers.observations import EvidenceInputs, Observations
 
 Array = np.ndarray
 
@@ -34,18 +34,18 @@ _AMPLE_NOISE = 1e-8
 class Trials:
     """The observations at the initial point, and at the ends of the priors."""
 
-    def __init__(self, graphs: Sequence[Variable], setting: Setting, initial: Any) -> None:
-        self.graphs, self.setting, self.terms = graphs, setting, setting.form.terms
-        self.problem, self.centre = setting.problem(repeats=1), central_values(graphs, initial)
-        self.problem.adds_jitter = False
+    def __init__(self, graphs: Sequence[Variable], options: PlannerOptions, initial: Any) -> None:
+        self.graphs, self.options, self.terms = graphs, options, options.form.terms
+        self.planner, self.centre = options.planner(evaluations=1), central_values(graphs, initial)
+        self.planner.adds_jitter, self.inputs = False, EvidenceInputs.of(graphs)
 
     def value(self, graph: Variable) -> Array:
         return Evaluator([graph], self.centre)()[0]
 
     def _at(self, values: dict[Variable, Array]) -> Observations:
-        if opaque := self.setting.form.roles.count(Role.PAIRS):
-            require_room_for_opaque(len(self.value(self.graphs[FIRST_SLOT])), opaque)
-        return Observations.of(self.setting.form, Evaluator(self.graphs, values)())
+        if opaque := self.options.form.roles.count(Role.PAIRS):
+            require_room_for_opaque(len(self.value(self.inputs.X)), opaque)
+        return Observations.of(self.options.form, Evaluator(self.graphs, values)())
 
     @cached_property
     def central(self) -> Observations:
@@ -60,7 +60,7 @@ class Trials:
     ) -> Iterator[Observations]:
         """Yield the observations with each of these parameters at the ends of its prior."""
         for slot in slots if slots and self._prior else ():
-            graph = self.graphs[FIRST_SLOT + slot]
+            graph = self.inputs.slots[slot]
             values = Evaluator([graph], drawn=self._prior)
             order = np.argsort([np.abs(values(draw)[0]).mean() for draw in range(_PRIOR_DRAWS)])
             for draw in order[list(ends)]:
@@ -72,16 +72,16 @@ class Trials:
         yield self.central
         for draw in range(8 if self._prior else 0):
             yield self._at({each: draws[draw] for each, draws in self._prior.items()})
-        roles = self.setting.form.roles
+        roles = self.options.form.roles
         yield from self.extremes(
-            [s for s in self.setting.random_slots if roles[s] is Role.PARAMETER]
+            [s for s in self.options.random_slots if roles[s] is Role.PARAMETER]
         )
 
     def choice_at(self, observations: Observations) -> Choice:
         check_shapes(self.terms, observations.points)
         check_values(self.terms, observations.points)
-        batch = self.problem.batches(observations)[0]
-        choice = self.problem.choice(batch.points, batch.noise)
+        batch = self.planner.batches(observations)[0]
+        choice = self.planner.choice(batch.points, batch.noise)
         check_semidefinite(self.terms, observations.points)
         # The diagonal meets every input, so it finds a bad output index or an input out of range.
         diagonal(self.terms, observations.points)
@@ -97,9 +97,9 @@ class Trials:
             except InvalidKernelError as error:
                 errors.append(error)
                 continue
-            lengths = [leaf.parameters[0] for leaf in self.problem.harmonics(observations.points)]
+            lengths = [leaf.parameters[0] for leaf in self.planner.harmonics(observations.points)]
             for shortest in self.extremes(
-                [s for s in lengths if s in self.setting.random_slots], (1,)
+                [s for s in lengths if s in self.options.random_slots], (1,)
             ):
                 try:
                     choices.append(self.choice_at(shortest))
@@ -123,7 +123,7 @@ def require_room_for_opaque(n: int, count: int) -> None:
 
 def least_jitter(trials: Trials, first_row: Any = 0) -> float:
     """Return the relative jitter on the rows from `first_row` on that lets every trial factor."""
-    amount, problem = 0.0, trials.problem
+    amount, planner = 0.0, trials.planner
     for observations in trials.every():
         rows = np.arange(len(observations.points)) >= first_row
         try:
@@ -134,17 +134,17 @@ def least_jitter(trials: Trials, first_row: Any = 0) -> float:
                     break
                 if least <= _AMPLE_NOISE * variance:
                     ladder = jitter_ladder(trials.choice_at(observations).plan, observations.noise)
-                    while not _factors(problem, observations, amount * variance * rows):
+                    while not _factors(planner, observations, amount * variance * rows):
                         amount = next(each for each in ladder if each > 1.5 * amount)
         except InvalidKernelError:
             continue
     return amount
 
 
-def _factors(problem: Any, observations: Observations, added: Array) -> bool:
+def _factors(planner: Any, observations: Observations, added: Array) -> bool:
     noise = observations.noise + added if added.any() else observations.noise
     try:
-        problem.log_evidence(replace(observations, noise=noise))
+        likelihood.log_evidence(planner, replace(observations, noise=noise))
     except NotPositiveDefiniteError:
         return False
     return True

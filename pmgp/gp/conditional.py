@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
@@ -16,54 +17,55 @@ from pmgp.algebra.points import Points, Target
 from pmgp.conditioning.conditioned import Conditioned
 from pmgp.errors import JitterWarning, warn
 from pmgp.gp.checks import Trials, least_jitter
-from pmgp.gp.evidence import Evidence, Setting
-from pmgp.gp.marginal import Sampler, stretched
+from pmgp.gp.evidence import Evidence, PlannerOptions
+from pmgp.gp.marginal import DrawOp, stretched
 from pmgp.gp.variable import Law, Tensors, length_of
 from pmgp.graphs.evaluator import unknowns
 from pmgp.graphs.typical import initial_values
 from pmgp.posterior.quantity import Quantity, white_at
 from pmgp.regression.functions import mean_at
-from pmgp.regression.regression import FIRST_SLOT, Regression
-from pmgp.solvers.observations import Observations
+from pmgp.regression.regression import Regression
+from pmgp.solvers.observations import EvidenceInputs, Observations
 
 Array = np.ndarray
 
 
-def _split(
-    form: Form, arrays: Sequence[Any]
-) -> tuple[list[Any], Any, Any, Any, list[Any], dict[int, Any]]:
-    """Return the data's arrays; the new mean, white variance and prior variance; slots; crosses."""
-    count, rest = len(form.roles), iter(arrays)
-    data = [next(rest) for _ in range(FIRST_SLOT + count)]
-    mean, white, variance = next(rest), next(rest), next(rest)
-    pairs = list(enumerate(form.roles))
-    slots = [data[FIRST_SLOT + s] if role is Role.PARAMETER else next(rest) for s, role in pairs]
-    return (
-        data,
-        mean,
-        white,
-        variance,
-        slots,
-        {s: next(rest) for s, role in pairs if role is Role.PAIRS},
-    )
+class ConditionalInputs(NamedTuple):
+    """What a conditional is a function of, as graphs or as arrays."""
+
+    data: EvidenceInputs[Any]
+    mean: Any  # at the new inputs, as are `white` and `slots`
+    white: Any
+    variance: Any  # the prior's, averaged over the data
+    slots: list[Any]
+    crosses: dict[int, Any]  # each opaque kernel between the new inputs and the data
+
+    @classmethod
+    def of(cls, form: Form, flat: Sequence[Any]) -> ConditionalInputs:
+        rest, roles = iter(flat), list(enumerate(form.roles))
+        data = EvidenceInputs(*islice(rest, 4), list(islice(rest, len(roles))))  # type: ignore[call-arg]
+        mean, white, variance = islice(rest, 3)
+        slots = [data.slots[s] if role is Role.PARAMETER else next(rest) for s, role in roles]
+        crosses = {s: next(rest) for s, role in roles if role is Role.PAIRS}
+        return cls(data, mean, white, variance, slots, crosses)
 
 
-class ConditionalDraws(Sampler):
+class ConditionalDraws(DrawOp):
     """Pathwise draws at the new inputs, or with a count of −1 their mean."""
 
-    __props__ = ("setting", "selection")
+    __props__ = ("options", "selection")
 
-    def __init__(self, setting: Setting, selection: tuple[int, ...]) -> None:
-        self.setting, self.selection = setting, selection
+    def __init__(self, options: PlannerOptions, selection: tuple[int, ...]) -> None:
+        self.options, self.selection = options, selection
 
     def compute(self, *arrays: Array) -> Sequence[Array]:
-        form, count, seed = self.setting.form, int(arrays[0]), int(arrays[1])
-        data, mean, white, _, slots, crosses = _split(form, arrays[2:])
+        form, count, seed = self.options.form, int(arrays[0]), int(arrays[1])
+        data, mean, white, _, slots, crosses = ConditionalInputs.of(form, arrays[2:])
         new, selection = Points(slots, form.roles, crosses=crosses), frozenset(self.selection)
         if len(white) not in (1, len(new)):
             raise ValueError(f"Xnew has {len(new)} rows but sigma_new has {len(white)} values.")
         with np.errstate(all="ignore"):
-            conditioned = Conditioned(self.problem, Observations.of(form, data))
+            conditioned = Conditioned(self.planner, Observations.of(form, data.flat()))
             if count < 0:
                 values = conditioned.predict(Target(new, selection), "none")[0][None]
             else:
@@ -79,10 +81,10 @@ class ConditionalDraws(Sampler):
 
 @dataclass(frozen=True, eq=False)
 class ConditionalLaw(Law):
-    """Its parameters are what `_split` takes apart."""
+    """Its parameters are the `ConditionalInputs`."""
 
     name: str
-    setting: Setting
+    options: PlannerOptions
     selection: tuple[int, ...]
     replicated: bool
     jitter: float | None  # what the user asked to add at the new inputs
@@ -125,10 +127,10 @@ class ConditionalLaw(Law):
             *regression.random_slots,
             *(s for s, each in enumerate(slots) if unknowns([each])),
         }
-        setting = Setting(form, regression.solver, tuple(sorted(random)))
+        options = PlannerOptions(form, regression.solver, tuple(sorted(random)))
         selection = tuple(sorted(quantity.selection(structure)))
         initial = initial_values(regression.model)
-        return cls(name, setting, selection, regression.y.ndim == 2, jitter, parameters, initial)
+        return cls(name, options, selection, regression.y.ndim == 2, jitter, parameters, initial)
 
     @property
     def never_scored(self) -> bool:
@@ -136,30 +138,32 @@ class ConditionalLaw(Law):
         return "_relative_jitter" not in vars(self)
 
     def shape(self, parameters: Tensors) -> tuple[Any, Any]:
-        data, *_, slots, _ = _split(self.setting.form, parameters)
-        return data[0].shape[0] if self.replicated else 1, length_of(slots[0])
+        data, *_, slots, _ = ConditionalInputs.of(self.options.form, parameters)
+        return data.y.shape[0] if self.replicated else 1, length_of(slots[0])
 
     def centre(self, parameters: Tensors) -> TensorVariable:
         return self.draws(parameters, -1, pt.constant(0))[0]
 
     def draws(self, parameters: Tensors, count: Any, seed: TensorVariable) -> TensorVariable:
-        return ConditionalDraws(self.setting, self.selection)(count, seed, *parameters)
+        return ConditionalDraws(self.options, self.selection)(count, seed, *parameters)
 
     def log_density(self, parameters: Tensors, rows: TensorVariable) -> TensorVariable:
         # log p(new | y) = log p(y, new) − log p(y), and both are evidences.
-        joint = Evidence(self._joint_setting)(*self._joint(parameters, rows, self._relative_jitter))
-        data = Evidence(self.setting)(*_split(self.setting.form, parameters)[0])
+        joint = Evidence(self._joint_options)(*self._joint(parameters, rows, self._relative_jitter))
+        data = Evidence(self.options)(
+            *ConditionalInputs.of(self.options.form, parameters).data.flat()
+        )
         data = stretched(data, (rows.shape[0],)) if self.replicated else data[0]
         return pt.switch(pt.isinf(data), -np.inf, joint - data)
 
     @cached_property
-    def _joint_setting(self) -> Setting:
-        """Return the setting for the data and the new inputs as one data set.
+    def _joint_options(self) -> PlannerOptions:
+        """Return the options for the data and the new inputs as one data set.
 
         A term that is not predicted is multiplied by a feature that is 0 at the new inputs. So is
         correlated noise, and its fresh copy there by one that is 0 at the data.
         """
-        form = self.setting.form
+        form = self.options.form
         old, new = (Leaf(Kind.FEATURES, "a mask", (), len(form.roles) + i) for i in range(2))
         terms: list[Term] = []
         for term in form.terms:
@@ -169,13 +173,13 @@ class ConditionalLaw(Law):
             for mask in masks:
                 terms.append(replace(term, index=len(terms), leaves=term.leaves + mask))
         joint = Form(tuple(terms), (*form.roles, Role.ROWS, Role.ROWS))
-        solver = "dense" if self.setting.solver == "dense" else "auto"
-        return Setting(joint, solver, self.setting.random_slots, merge_repeats=False)
+        solver = "dense" if self.options.solver == "dense" else "auto"
+        return PlannerOptions(joint, solver, self.options.random_slots, merge_repeats=False)
 
     def _joint(self, parameters: Tensors, rows: TensorVariable, relative: float) -> list[Any]:
-        form = self.setting.form
-        data, new_mean, white, variance, new_slots, crosses = _split(form, parameters)
-        y, mean, noise, scale_prior, *slots = data
+        form = self.options.form
+        data, new_mean, white, variance, new_slots, crosses = ConditionalInputs.of(form, parameters)
+        y, mean, noise, scale_prior, slots = *data[:-1], list(data.slots)
         k, n, m = rows.shape[0], y.shape[1], rows.shape[1]
         for slot, role in enumerate(form.roles):
             if role is Role.ROWS:
@@ -201,7 +205,7 @@ class ConditionalLaw(Law):
         if self.jitter is not None:
             return 0.0
         rows = pt.zeros(self.shape(self.original))
-        trials = Trials(self._joint(self.original, rows, 0.0), self._joint_setting, self.initial)
+        trials = Trials(self._joint(self.original, rows, 0.0), self._joint_options, self.initial)
         amount = least_jitter(trials, first_row=trials.value(self.original[0].shape[1]))
         if amount:
             warn(

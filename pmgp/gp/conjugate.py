@@ -16,11 +16,9 @@ from pytensor.tensor import TensorVariable
 from pmgp.algebra.form import NOISE
 from pmgp.data.tables import read_table
 from pmgp.errors import JitterWarning, warn
-from pmgp.gp import binding
-from pmgp.gp.binding import Arguments, bind
 from pmgp.gp.checks import Trials, least_jitter, require_room_for_opaque
 from pmgp.gp.conditional import ConditionalLaw
-from pmgp.gp.evidence import Setting
+from pmgp.gp.evidence import PlannerOptions
 from pmgp.gp.marginal import MarginalLaw
 from pmgp.gp.variable import GaussianProcess
 from pmgp.graphs.evaluator import unknowns
@@ -30,6 +28,8 @@ from pmgp.posterior.fit import Fit
 from pmgp.posterior.noise import NewNoise, check_length, check_request, sd_graph
 from pmgp.posterior.quantity import Quantity, check_predicts
 from pmgp.posterior.summaries import Query
+from pmgp.regression import binding
+from pmgp.regression.binding import Arguments, bind
 from pmgp.regression.regression import Regression
 from pmgp.regression.source import as_point, read_source
 from pmgp.solvers.choice import SOLVERS
@@ -38,12 +38,12 @@ _NO_MEAN, _NO_KERNEL = Zero(), Constant(0.0)
 _GIVEN_KEYS = ("gp", "X", "y", "sigma")
 
 
-def _setting(regression: Regression) -> Setting:
-    return Setting(regression.structure.form, regression.solver, regression.random_slots)
+def _options(regression: Regression) -> PlannerOptions:
+    return PlannerOptions(regression.structure.form, regression.solver, regression.random_slots)
 
 
 def _trials(regression: Regression) -> Trials:
-    return Trials(regression.graphs, _setting(regression), initial_values(regression.model))
+    return Trials(regression.graphs, _options(regression), initial_values(regression.model))
 
 
 def _model_in_context() -> Any:
@@ -72,7 +72,7 @@ def _with_needed_jitter(regression: Regression, jitter_given: bool) -> Regressio
     """Try the regression, and return it with jitter if its noise is too small a constant."""
     trials = _trials(regression)
     trials.choice()
-    if jitter_given or unknowns([regression.graphs[2]]):
+    if jitter_given or unknowns([regression.inputs.noise]):
         return regression
     if amount := least_jitter(trials):
         warn(
@@ -97,8 +97,25 @@ def add_likelihood(
         kwargs["observed"] = regression.y
     if regression.y.ndim == 2 and not {"shape", "size", "dims"} & set(kwargs):
         kwargs["size"] = observed.shape[:1]
-    law = MarginalLaw(_setting(regression), regression.y.ndim == 2, regression.likelihood.values)
+    law = MarginalLaw(_options(regression), regression.y.ndim == 2, regression.likelihood.values)
     return GaussianProcess(name, [mean, *rest], law, **kwargs), regression
+
+
+def model_of(gp: ConjugateGP) -> Any:
+    """Return the GP's own model, or else the one in context."""
+    return gp._model or pm.Model.get_context(error_if_none=False)
+
+
+def likelihood_name(gp: ConjugateGP) -> str | None:
+    likelihood = gp._regression and gp._regression.likelihood
+    return likelihood.name if likelihood else None
+
+
+def with_other_data(gp: ConjugateGP, X: Any, y: Any, sigma: Any, model: Any) -> Regression:
+    """Return the GP with these data, and with the options that its own data came with."""
+    own = gp._arguments
+    jitter, scale_prior = (None, None) if own is None else (own.jitter, own.scale_prior)
+    return gp._bind(Arguments(X, y, sigma, jitter, None, scale_prior), model)
 
 
 class ConjugateGP(pm.gp.Marginal):

@@ -17,12 +17,12 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.rewriting.basic import register_specialize
 
 from pmgp.algebra.form import Form, Role
+from pmgp.conditioning import likelihood
 from pmgp.errors import InvalidKernelError
 from pmgp.graphs.evaluator import sources
 from pmgp.graphs.host_op import HostOp
-from pmgp.regression.regression import FIRST_SLOT
-from pmgp.solvers.observations import Observations
-from pmgp.solvers.planner import Problem
+from pmgp.solvers.observations import EvidenceInputs, InputKey, Observations
+from pmgp.solvers.planner import Planner
 
 Array = np.ndarray
 
@@ -33,72 +33,80 @@ _STEP = 1e-4
 
 
 @dataclass(frozen=True)
-class Setting:
-    """What an Op needs to make its `Problem`."""
+class PlannerOptions:
+    """What an Op needs to make its `Planner`."""
 
     form: Form
     solver: str
     random_slots: tuple[int, ...]
     merge_repeats: bool = True
 
-    def problem(
-        self, also_varying: frozenset[int] = frozenset(), repeats: int = _SAMPLER_CALLS
-    ) -> Problem:
+    def planner(
+        self, also_varying: frozenset[int] = frozenset(), evaluations: int = _SAMPLER_CALLS
+    ) -> Planner:
         varying = also_varying | set(self.random_slots)
-        return Problem(self.form, self.solver, varying, repeats, self.merge_repeats)
+        return Planner(self.form, self.solver, varying, evaluations, self.merge_repeats)
 
 
 class Evidence(HostOp):
-    """Each replicate's log evidence, from the arrays of `Observations.of`.
+    """Each replicate's log evidence, from the `EvidenceInputs`.
 
     With `wanted`, it takes weights as a last input, and also returns the gradient of the weighted
     sum in those inputs. Parameter values that give no valid covariance give −inf.
     """
 
-    __props__ = ("setting", "wanted")
+    __props__ = ("options", "wanted")
 
-    def __init__(self, setting: Setting, wanted: tuple[int, ...] = ()) -> None:
-        self.setting, self.wanted = setting, wanted
-        self.slots = frozenset(place - FIRST_SLOT for place in wanted if place >= FIRST_SLOT)
+    def __init__(self, options: PlannerOptions, wanted: tuple[InputKey, ...] = ()) -> None:
+        self.options, self.wanted = options, wanted
+        self.slots = frozenset(key for key in wanted if isinstance(key, int))
 
     def __str__(self) -> str:
         return "GPEvidence"
 
     @cached_property
-    def problem(self) -> Problem:
-        return self.setting.problem(self.slots)
+    def planner(self) -> Planner:
+        return self.options.planner(self.slots)
+
+    def keyed[T](self, inputs: Sequence[T]) -> dict[InputKey, T]:
+        """Return a node's inputs, or anything that goes with them, without the weights."""
+        return EvidenceInputs.of(inputs[:-1] if self.wanted else inputs).keyed()
+
+    def of_wanted[T](self, inputs: Sequence[T]) -> list[T]:
+        keyed = self.keyed(inputs)
+        return [keyed[key] for key in self.wanted]
 
     def make_node(self, *inputs: Any) -> Apply:
         tensors = [pt.cast(pt.as_tensor(each), "float64") for each in inputs]
         value = pt.tensor(dtype="float64", shape=tensors[0].type.shape[:1])
-        return Apply(self, tensors, [value, *(tensors[place].type() for place in self.wanted)])
+        return Apply(self, tensors, [value, *(each.type() for each in self.of_wanted(tensors))])
 
     def infer_shape(self, node: Apply, shapes: Sequence[Any]) -> list[Any]:
-        return [shapes[0][:1], *(shapes[place] for place in self.wanted)]
+        return [shapes[0][:1], *self.of_wanted(shapes)]
 
     def compute(self, *arrays: Array) -> Sequence[Array]:
-        observations = Observations.of(self.setting.form, arrays[:-1] if self.wanted else arrays)
+        observations = Observations.of(self.options.form, arrays[:-1] if self.wanted else arrays)
         try:
             with np.errstate(all="ignore"):
                 if not self.wanted:
-                    return [self.problem.log_evidence(observations)]
+                    return [likelihood.log_evidence(self.planner, observations)]
                 return self._score(observations, arrays[-1])
         except (InvalidKernelError, np.linalg.LinAlgError, ArithmeticError):
-            nothing = (np.zeros(arrays[place].shape) for place in self.wanted)
+            nothing = (np.zeros(each.shape) for each in self.of_wanted(arrays))
             return [np.full(len(observations.y), -np.inf), *nothing]
 
     def _score(self, observations: Observations, weights: Array) -> list[Array]:
-        scored = self.problem.score(observations, self.slots, weights, min(self.wanted) < 2)
+        in_residuals = not {"y", "mean"}.isdisjoint(self.wanted)
+        scored = likelihood.score(self.planner, observations, self.slots, weights, in_residuals)
         results = [scored.log_evidence]
-        for place in self.wanted:
-            if place >= FIRST_SLOT:
-                gradient = scored.by_slot[place - FIRST_SLOT]
-            elif place == 1:
+        for key in self.wanted:
+            if isinstance(key, int):
+                gradient = scored.by_slot[key]
+            elif key == "mean":
                 summed = tuple(axis for axis in (0, 1) if observations.mean.shape[axis] == 1)
                 gradient = -scored.by_residuals.sum(axis=summed, keepdims=True)
             else:
-                others = {0: scored.by_residuals, 2: scored.by_noise, 3: scored.by_scale_prior}
-                gradient = others[place]
+                gradient = scored.by_residuals if key == "y" else getattr(scored, f"by_{key}")
             if not math.isfinite(gradient.sum()):
                 raise InvalidKernelError("The gradient is not finite.")
             results.append(gradient if gradient.flags.c_contiguous else gradient.copy())
@@ -110,17 +118,17 @@ class Evidence(HostOp):
         weights, *others = cotangents
         if not all(isinstance(each.type, DisconnectedType) for each in others):
             return self._second_order(inputs, outputs, cotangents)
-        arrays = inputs[:-1] if self.wanted else inputs
-        wanted = tuple(place for place, each in enumerate(arrays) if sources([each]))
-        op, gradients = Evidence(self.setting, wanted), [each.zeros_like() for each in inputs]
+        keyed = self.keyed(inputs)
+        wanted = tuple(key for key, each in keyed.items() if sources([each]))
+        gradients = {key: each.zeros_like() for key, each in keyed.items()}
         # With constant weights this node can also give the value, so that nothing runs twice.
-        single = weights.type.shape == (1,) or arrays[0].type.shape[0] == 1
-        found = (
-            op(*arrays, np.ones(1) if single else weights, return_list=True)[1:] if wanted else []
-        )
-        for place, gradient in zip(wanted, found, strict=True):
-            gradients[place] = weights[0] * gradient if single else gradient
-        return gradients
+        single = weights.type.shape == (1,) or keyed["y"].type.shape[0] == 1
+        if wanted:
+            op = Evidence(self.options, wanted)
+            found = op(*keyed.values(), np.ones(1) if single else weights, return_list=True)[1:]
+            for key, gradient in zip(wanted, found, strict=True):
+                gradients[key] = weights[0] * gradient if single else gradient
+        return [*gradients.values(), *(each.zeros_like() for each in inputs[len(keyed) :])]
 
     def _second_order(
         self, inputs: Sequence[Variable], outputs: Any, cotangents: Sequence[Variable]
@@ -131,11 +139,11 @@ class Evidence(HostOp):
         )
         # The Hessian is symmetric, so its pullback is the gradient's slope along the cotangents.
         by_weights, *slopes = Curvature(self)(*inputs, *steps)
-        gradients = self.pullback(inputs, outputs, [weights])
-        for place, slope in zip(self.wanted, slopes, strict=True):
-            gradients[place] += slope
+        gradients = self.keyed(self.pullback(inputs, outputs, [weights]))
+        for key, slope in zip(self.wanted, slopes, strict=True):
+            gradients[key] += slope
         return [
-            *gradients[:-1],
+            *gradients.values(),
             by_weights.sum(keepdims=True) if inputs[-1].type.shape == (1,) else by_weights,
         ]
 
@@ -159,34 +167,28 @@ class Curvature(HostOp):
     def infer_shape(self, node: Apply, shapes: Sequence[Any]) -> list[Any]:
         return self.evidence.infer_shape(node, shapes)
 
-    def _scale(self, place: int, arrays: Sequence[Array]) -> Array:
+    def _scale(self, key: InputKey, inputs: dict[InputKey, Array]) -> Array:
         """Return how far each entry of an input may move before the gradient bends."""
-        values, roles = np.abs(arrays[place]), self.evidence.setting.form.roles
-        if place < 2:
-            return np.array(np.nanstd(arrays[0] - arrays[1]) or 1.0)
-        if place < FIRST_SLOT or roles[place - FIRST_SLOT] is Role.PARAMETER:
+        values = np.abs(inputs[key])
+        if key in ("y", "mean"):
+            return np.array(np.nanstd(inputs["y"] - inputs["mean"]) or 1.0)
+        if isinstance(key, str) or self.evidence.options.form.roles[key] is Role.PARAMETER:
             return np.where(values > 0, values, 1e-3 * (values.max() or 1.0))
-        spread = arrays[place].std(axis=0) / np.sqrt(len(values))
+        spread = inputs[key].std(axis=0) / np.sqrt(len(values))
         return np.where(spread > 0, spread, 1e-2 * (values.max() or 1.0))
 
     def compute(self, *arrays: Array) -> Sequence[Array]:
         wanted = self.evidence.wanted
-        inputs, steps = (
-            arrays[: -len(wanted)],
-            dict(zip(wanted, arrays[-len(wanted) :], strict=True)),
-        )
+        own, steps = arrays[: -len(wanted)], dict(zip(wanted, arrays[-len(wanted) :], strict=True))
+        inputs, weights = self.evidence.keyed(own), own[-1]
         reach = max(
-            np.max(np.abs(x) / self._scale(place, inputs), initial=0) for place, x in steps.items()
+            np.max(np.abs(x) / self._scale(key, inputs), initial=0) for key, x in steps.items()
         )
         size = _STEP / (reach or 1.0)
 
         def moved(times: int) -> Sequence[Array]:
-            return self.evidence.compute(
-                *(
-                    np.asarray(x + times * size * steps[i]) if i in steps else x
-                    for i, x in enumerate(inputs)
-                )
-            )
+            changed = {key: np.asarray(inputs[key] + times * size * x) for key, x in steps.items()}
+            return self.evidence.compute(*(inputs | changed).values(), weights)
 
         found = zip(*map(moved, (1, -1, 2, -2)), strict=True)
         with np.errstate(invalid="ignore"):
@@ -204,18 +206,16 @@ def share_one_pass(fgraph: Any, node: Apply) -> Any:
     op = node.op
     if op.wanted:
         used = [
-            place
-            for place, out in zip(op.wanted, node.outputs[1:], strict=True)
-            if fgraph.clients[out]
+            key for key, out in zip(op.wanted, node.outputs[1:], strict=True) if fgraph.clients[out]
         ]
         if len(used) == len(op.wanted):
             return None
         inputs = node.inputs if used else node.inputs[:-1]
-        fewer = Evidence(op.setting, tuple(used))(*inputs, return_list=True)
-        kept = [node.outputs[0], *(node.outputs[1 + op.wanted.index(place)] for place in used)]
+        fewer = Evidence(op.options, tuple(used))(*inputs, return_list=True)
+        kept = [node.outputs[0], *(node.outputs[1 + op.wanted.index(key)] for key in used)]
         return {old: new for old, new in zip(kept, fewer, strict=True) if fgraph.clients[old]}
     for other, _ in fgraph.clients[node.inputs[0]]:
-        same = isinstance(other.op, Evidence) and other.op.setting == op.setting
+        same = isinstance(other.op, Evidence) and other.op.options == op.options
         twin = same and other.op.wanted and other.inputs[:-1] == node.inputs
         if twin and node.outputs[0] not in ancestors(other.inputs[-1:]):
             return other.outputs[:1]

@@ -15,12 +15,14 @@ from pytensor.tensor import TensorVariable
 
 from pmgp.algebra.points import Points
 from pmgp.algebra.validity import check_shapes, check_values
+from pmgp.conditioning.prior import PriorSampler
 from pmgp.data.observed import ObservedValues, check_inputs
-from pmgp.gp.evidence import Evidence, Setting
+from pmgp.gp.evidence import Evidence, PlannerOptions
 from pmgp.gp.variable import Law, Tensors, length_of
 from pmgp.graphs.evaluator import Evaluator, sources, unknowns, unmasked
 from pmgp.graphs.host_op import HostOp
-from pmgp.solvers.planner import Problem
+from pmgp.solvers.observations import EvidenceInputs
+from pmgp.solvers.planner import Planner
 
 Array = np.ndarray
 
@@ -28,37 +30,37 @@ Array = np.ndarray
 _PREDICTIVE_CALLS = 1000
 
 
-class Sampler(HostOp):
+class DrawOp(HostOp):
     """An Op of (count, seed, arrays…) whose one output has three dimensions."""
 
-    setting: Setting
+    options: PlannerOptions
 
     @cached_property
-    def problem(self) -> Problem:
-        return self.setting.problem(repeats=_PREDICTIVE_CALLS)
+    def planner(self) -> Planner:
+        return self.options.planner(evaluations=_PREDICTIVE_CALLS)
 
     def make_node(self, count: Any, seed: Any, *arrays: Any) -> Apply:
         whole = [pt.cast(pt.as_tensor(each), "int64") for each in (count, seed)]
         return Apply(self, [*whole, *map(pt.as_tensor, arrays)], [pt.dtensor3()])
 
 
-class PriorDraws(Sampler):
+class PriorDraws(DrawOp):
     """Draws of y less its mean, from the noise, the scale's prior and the slots."""
 
-    __props__ = ("setting",)
+    __props__ = ("options",)
 
-    def __init__(self, setting: Setting) -> None:
-        self.setting = setting
+    def __init__(self, options: PlannerOptions) -> None:
+        self.options = options
 
     def compute(self, *arrays: Array) -> Sequence[Array]:
         count, seed, noise, scale_prior, *slots = arrays
-        form, rng, size = self.setting.form, np.random.default_rng(int(seed)), int(count)
+        form, rng, size = self.options.form, np.random.default_rng(int(seed)), int(count)
         points = Points(slots, form.roles)
         check_shapes(form.terms, points)
         check_values(form.terms, points)
         with np.errstate(all="ignore"):
-            draws = self.problem.prior.draw(
-                form.terms, points, self.problem.harmonics(points), size, rng
+            draws = PriorSampler(self.planner).draw(
+                form.terms, points, self.planner.harmonics(points), size, rng
             )
             draws += np.sqrt(noise)[:, None] * rng.standard_normal(draws.shape)
         if scale_prior.size:
@@ -68,30 +70,31 @@ class PriorDraws(Sampler):
 
 @dataclass(frozen=True)
 class MarginalLaw(Law):
-    """Its parameters are the arrays of `Observations.of` after y."""
+    """Its parameters are the `EvidenceInputs` after y."""
 
-    setting: Setting
+    options: PlannerOptions
     replicated: bool
     values: ObservedValues = field(compare=False)
 
     def shape(self, parameters: Tensors) -> tuple[Any, Any]:
-        return parameters[0].shape[0] if self.replicated else 1, length_of(parameters[3])
+        inputs: EvidenceInputs[Any] = EvidenceInputs.of([None, *parameters])
+        return inputs.mean.shape[0] if self.replicated else 1, length_of(inputs.X)
 
     def centre(self, parameters: Tensors) -> TensorVariable:
-        return parameters[0]
+        return EvidenceInputs.of([None, *parameters]).mean
 
     def draws(self, parameters: Tensors, count: Any, seed: TensorVariable) -> TensorVariable:
         mean, *rest = parameters
         replicates, length = self.shape(parameters)
-        draws = PriorDraws(self.setting)(count * replicates, seed, *rest)
+        draws = PriorDraws(self.options)(count * replicates, seed, *rest)
         return draws.reshape((count, replicates, length)) + stretched(mean, (replicates, length))
 
     def log_density(self, parameters: Tensors, rows: TensorVariable) -> TensorVariable:
         mean, *rest = parameters
-        self._check_data(rows, parameters[3])
+        self._check_data(rows, EvidenceInputs.of([rows, *parameters]).X)
         if mean.type.shape[0] != 1:
             mean = stretched(mean, (rows.shape[0], mean.shape[1]))
-        return Evidence(self.setting)(rows, mean, *rest)
+        return Evidence(self.options)(rows, mean, *rest)
 
     def _check_data(self, y: TensorVariable, X: TensorVariable) -> None:
         """Treat data that were set after the model was built as those that it was built with."""

@@ -19,10 +19,9 @@ from pytensor.graph.basic import Apply
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 
-from pmgp.gp.evidence import Evidence, Setting
+from pmgp.gp.evidence import Evidence, PlannerOptions
 from pmgp.graphs.evaluator import Evaluator, unknowns
 from pmgp.graphs.host_op import HostOp, compile_call
-from pmgp.regression.regression import FIRST_SLOT
 from pmgp.solvers.state_space import chain
 from pmgp.solvers.state_space.chain_layout import chain_layout, time_column
 
@@ -35,15 +34,15 @@ class ChainEvidence(HostOp):
     Its output is the log evidence, then the gradients in the parameters, the mean and the noise.
     """
 
-    __props__ = ("setting", "gradient")
+    __props__ = ("options", "gradient")
 
-    def __init__(self, setting: Setting, gradient: bool) -> None:
-        self.setting, self.gradient = setting, gradient
+    def __init__(self, options: PlannerOptions, gradient: bool) -> None:
+        self.options, self.gradient = options, gradient
 
     @cached_property
     def general(self) -> Evidence:
-        parameters = range(FIRST_SLOT + 1, FIRST_SLOT + len(self.setting.form.roles))
-        return Evidence(self.setting, (*parameters, 1, 2) if self.gradient else ())
+        parameters = range(1, len(self.options.form.roles))
+        return Evidence(self.options, (*parameters, "mean", "noise") if self.gradient else ())
 
     def make_node(self, *inputs: Any) -> Apply:
         return Apply(self, list(map(pt.as_tensor, inputs)), [pt.dvector()])
@@ -59,10 +58,10 @@ class ChainEvidence(HostOp):
 
 @register_funcify_and_cache_key(ChainEvidence)
 def _compile_chain(op: ChainEvidence, node: Apply, **_: Any) -> tuple[Callable[..., Any], str]:
-    layout = chain_layout(op.setting.form)
+    layout = chain_layout(op.options.form)
     assert layout is not None, "The rewrite makes this Op only where there is a layout."
     by_row = not all(all(each.type.broadcastable) for each in node.inputs[1:3])
-    run, column = chain.link(layout, op.gradient, by_row), time_column(op.setting.form)
+    run, column = chain.link(layout, op.gradient, by_row), time_column(op.options.form)
     general, key = compile_call(op, node)
 
     @numba_njit
@@ -88,25 +87,25 @@ def use_machine_code(fgraph: Any, node: Apply) -> Any:
     op = node.op
     y, mean, noise, scale_prior, X, *parameters = node.inputs[:-1] if op.wanted else node.inputs
     plain = (
-        op.setting.solver in ("auto", "state_space")
+        op.options.solver in ("auto", "state_space")
         and (y.type.shape[0], mean.type.shape[0], scale_prior.type.shape) == (1, 1, (0,))
-        and not {0, 3, FIRST_SLOT} & set(op.wanted)
+        and not {"y", "scale_prior", 0} & set(op.wanted)
         and all(all(each.type.broadcastable) for each in parameters)
         and not unknowns([X])
     )
-    if not plain or chain_layout(op.setting.form) is None:
+    if not plain or chain_layout(op.options.form) is None:
         return None
     # The order is only a hint: the machine code checks it against the data at every call.
-    times = Evaluator([X])()[0][:, time_column(op.setting.form)]
+    times = Evaluator([X])()[0][:, time_column(op.options.form)]
     order = np.argsort(times, kind="stable")[: 0 if np.all(np.diff(times) >= 0) else None]
     theta = pt.stack([each.squeeze() for each in parameters])
-    out = ChainEvidence(op.setting, bool(op.wanted))(
+    out = ChainEvidence(op.options, bool(op.wanted))(
         y, mean, noise, X, order.astype(np.int64), theta
     )
     by_rows = out[1 + len(parameters) :]
-    gradients = {1: by_rows[: mean.shape[1]][None], 2: by_rows[mean.shape[1] :]}
+    gradients = {"mean": by_rows[: mean.shape[1]][None], "noise": by_rows[mean.shape[1] :]}
     for place, each in enumerate(parameters):
-        gradients[FIRST_SLOT + 1 + place] = pt.shape_padleft(out[1 + place], each.ndim)
+        gradients[1 + place] = pt.shape_padleft(out[1 + place], each.ndim)
     weight = node.inputs[-1]
     unit = not op.wanted or getattr(weight, "data", None) == 1
     results = [

@@ -13,7 +13,7 @@ import numba
 import numpy as np
 
 from pmgp.jit.cache import cached
-from pmgp.jit.extended_type import WIDE
+from pmgp.jit.extended_type import DOUBLE_DOUBLE
 
 # Numba watches only the file that defines a function, and these call across files.
 _SOURCE_DIGEST = hashlib.sha256(
@@ -42,7 +42,7 @@ def numba_type(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         if not value.flags.c_contiguous:
             raise TypeError("Compiled kernels take C-contiguous arrays.")
-        element = WIDE if value.dtype.kind == "c" else numba.from_dtype(value.dtype)
+        element = DOUBLE_DOUBLE if value.dtype.kind == "c" else numba.from_dtype(value.dtype)
         return numba.types.Array(element, value.ndim, "C")
     if isinstance(value, tuple):
         return numba.types.BaseTuple.from_types([numba_type(item) for item in value], type(value))
@@ -63,7 +63,7 @@ def compile_for(
     """Compile `function` for these arguments alone. Calls to the result skip type checks."""
     signature = tuple(numba_type(argument) for argument in arguments)
     # Double-double arithmetic recovers each rounding error, so nothing in it may be fused.
-    flags = False if WIDE.name in str(signature) else set(fastmath)
+    flags = False if DOUBLE_DOUBLE.name in str(signature) else set(fastmath)
     with _COMPILING:
         options = {"nogil": True, "error_model": "numpy", "fastmath": flags, "_nrt": False}
         dispatcher = cached(numba.njit(**options)(function), function)

@@ -9,7 +9,7 @@ import numpy as np
 from numba.extending import register_jitable
 
 from pmgp.jit.compiled import Compiled
-from pmgp.jit.extended_type import wide
+from pmgp.jit.extended_type import double_double
 
 _BINARY = {np.add: 0, np.subtract: 1, np.multiply: 2, np.divide: 3}
 _UNARY = {np.exp: 0, np.expm1: 1, np.cos: 2, np.sin: 3, np.sqrt: 4, np.log1p: 5}
@@ -17,7 +17,7 @@ _LOG_2 = (0.6931471805599453, 2.3190468138462996e-17)
 _TWO_PI = (6.283185307179586, 2.4492935982947064e-16)
 
 
-class WideArray(np.ndarray):
+class ExtendedArray(np.ndarray):
     """Complex storage whose real part is the value as a double, and imaginary part the rest.
 
     Arithmetic, `sum` and a few elementary functions keep 32 digits. Functions that drop the
@@ -28,18 +28,18 @@ class WideArray(np.ndarray):
         out = options.pop("out", None)
         result: np.ndarray
         if ufunc is np.add and method == "reduce":
-            result = _sum(widen(inputs[0]), options.get("axis"))
+            result = _sum(as_extended(inputs[0]), options.get("axis"))
         elif method != "__call__" or options:
             return NotImplemented
         elif ufunc is np.negative:
             result = -1.0 * self
         elif ufunc is np.matmul:
-            result = _matmul(*map(widen, inputs))
+            result = _matmul(*map(as_extended, inputs))
         elif ufunc is np.square or (ufunc is np.power and inputs[1] == 2):
             result = self * self
         elif ufunc in _BINARY or ufunc in _UNARY:
-            result = np.empty(np.broadcast(*inputs).shape, complex).view(WideArray)
-            flat = [np.broadcast_to(widen(each), result.shape).ravel() for each in inputs]
+            result = np.empty(np.broadcast(*inputs).shape, complex).view(ExtendedArray)
+            flat = [np.broadcast_to(as_extended(each), result.shape).ravel() for each in inputs]
             if ufunc in _BINARY:
                 _binary(_BINARY[ufunc], *flat, result.reshape(-1))
             else:
@@ -53,37 +53,37 @@ class WideArray(np.ndarray):
 
     def __getitem__(self, index: Any) -> Any:
         # A lone element would come back as a complex scalar, with complex arithmetic.
-        return widen(super().__getitem__(index))
+        return as_extended(super().__getitem__(index))
 
 
-def widen(values: Any) -> WideArray:
+def as_extended(values: Any) -> ExtendedArray:
     """Return `values` as double-double numbers."""
-    return np.asarray(values, dtype=complex).view(WideArray)
+    return np.asarray(values, dtype=complex).view(ExtendedArray)
 
 
-def narrow(values: Any) -> np.ndarray:
+def as_doubles(values: Any) -> np.ndarray:
     """Return doubles or double-doubles as doubles."""
     return np.asarray(values).real
 
 
 def dot(a: np.ndarray, b: np.ndarray) -> Any:
     """Return Σ a · b. It avoids BLAS, whose threads chains would fight over."""
-    if is_wide(a) or is_wide(b):
+    if is_extended(a) or is_extended(b):
         return (a * b).sum()
     return np.einsum("i,i", a, b)
 
 
-def _sum(values: WideArray, axis: int | None) -> WideArray:
+def _sum(values: ExtendedArray, axis: int | None) -> ExtendedArray:
     lined = values.reshape(-1) if axis is None else np.moveaxis(values, axis, -1)
-    totals = widen(np.zeros(lined.shape[:-1]))
+    totals = as_extended(np.zeros(lined.shape[:-1]))
     _add_rows(np.ascontiguousarray(lined).reshape(totals.size, lined.shape[-1]), totals.reshape(-1))
     return totals
 
 
-def _matmul(left: WideArray, right: WideArray) -> WideArray:
+def _matmul(left: ExtendedArray, right: ExtendedArray) -> ExtendedArray:
     """Multiply matrices, or stacks of them."""
     stack = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    result = widen(np.zeros((*stack, left.shape[-2], right.shape[-1])))
+    result = as_extended(np.zeros((*stack, left.shape[-2], right.shape[-1])))
     flat = (
         np.array(np.broadcast_to(each, stack + each.shape[-2:]), order="C").reshape(
             math.prod(stack), *each.shape[-2:]
@@ -118,7 +118,7 @@ def _add_by(codes: np.ndarray, values: np.ndarray, totals: np.ndarray) -> None:
         totals[codes[i]] += values[i]
 
 
-def is_wide(values: np.ndarray) -> bool:
+def is_extended(values: np.ndarray) -> bool:
     return values.dtype.kind == "c"
 
 
@@ -146,10 +146,10 @@ def _binary(operation: int, a: np.ndarray, b: np.ndarray, out: np.ndarray) -> No
 def _exponential(x: Any) -> tuple[Any, Any]:
     """Return exp(x) and exp(x) − 1: Taylor's series on a small argument, then doubling."""
     if x.hi < -700.0:
-        return wide(0.0, 0.0), wide(-1.0, 0.0)
+        return double_double(0.0, 0.0), double_double(-1.0, 0.0)
     power = np.rint(x.hi / _LOG_2[0])
-    small = (x - wide(_LOG_2[0], _LOG_2[1]) * power) * 2.0**-6
-    excess = wide(0.0, 0.0)
+    small = (x - double_double(_LOG_2[0], _LOG_2[1]) * power) * 2.0**-6
+    excess = double_double(0.0, 0.0)
     for term in range(11, 0, -1):
         excess = small * (excess + 1.0) / float(term)
     for _ in range(6):
@@ -161,8 +161,8 @@ def _exponential(x: Any) -> tuple[Any, Any]:
 @register_jitable
 def _rotation(x: Any) -> tuple[Any, Any]:
     """Return cos(x) and sin(x), in the same way."""
-    small = (x - wide(_TWO_PI[0], _TWO_PI[1]) * np.rint(x.hi / _TWO_PI[0])) * 2.0**-6
-    deficit, sine = wide(0.0, 0.0), wide(0.0, 0.0)
+    small = (x - double_double(_TWO_PI[0], _TWO_PI[1]) * np.rint(x.hi / _TWO_PI[0])) * 2.0**-6
+    deficit, sine = double_double(0.0, 0.0), double_double(0.0, 0.0)
     for term in range(17, 0, -1):
         deficit, sine = small * sine / float(term), small * (1.0 - deficit) / float(term)
     for _ in range(6):
@@ -179,9 +179,9 @@ def _unary(operation: int, x: np.ndarray, out: np.ndarray) -> None:
             out[i] = _rotation(x[i])[operation - 2]
         elif operation == 5:
             # One of Newton's steps doubles the digits.
-            rough = wide(math.log1p(x[i].hi), 0.0)
+            rough = double_double(math.log1p(x[i].hi), 0.0)
             value, excess = _exponential(rough)
             out[i] = rough + (x[i] - excess) / value
         else:
-            root = wide(math.sqrt(x[i].hi), 0.0)
+            root = double_double(math.sqrt(x[i].hi), 0.0)
             out[i] = (root + x[i] / root) * 0.5 if root.hi > 0.0 else root

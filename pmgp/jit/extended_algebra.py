@@ -10,8 +10,8 @@ import math
 import numpy as np
 
 from pmgp.jit.compiled import Compiled
-from pmgp.jit.extended import WideArray, narrow, widen
-from pmgp.jit.extended_type import wide
+from pmgp.jit.extended import as_doubles, as_extended
+from pmgp.jit.extended_type import double_double
 
 Array = np.ndarray
 
@@ -35,14 +35,14 @@ def _cholesky_rows(U: Array, start: int, stop: int) -> bool:
                 row[j] -= weight * earlier[j]
         if not row[0].hi > 0.0:
             return False
-        rough = wide(math.sqrt(row[0].hi), 0.0)
+        rough = double_double(math.sqrt(row[0].hi), 0.0)
         inverse = 2.0 / (rough + row[0] / rough)
         for j in range(row.size):
             row[j] = row[j] * inverse
     return True
 
 
-def cholesky(K: WideArray) -> bool:
+def cholesky(K: Array) -> bool:
     """Overwrite the upper triangle with U, where K = UᵀU, and say whether that exists."""
     return all(_cholesky_rows(K, *step) for step in _steps(len(K), K.size // 4))
 
@@ -59,7 +59,7 @@ def _solve_rows(U: Array, vectors: Array) -> None:
                 rest[j] -= known * row[j]
 
 
-def solve_rows(U: WideArray, vectors: WideArray) -> None:
+def solve_rows(U: Array, vectors: Array) -> None:
     """Overwrite each row v with v U⁻¹."""
     for start, stop in _steps(len(vectors), U.size // 2):
         _solve_rows(U, vectors[start:stop])
@@ -71,12 +71,12 @@ def _add_gram_rows(rows: Array, weight: float, out: Array, start: int, stop: int
         total = out[i, i:]
         for row in rows:
             if row[i] != 0.0:
-                factor, others = wide(row[i], 0.0) * weight, row[i:]
+                factor, others = double_double(row[i], 0.0) * weight, row[i:]
                 for j in range(total.size):
                     total[j] += factor * others[j]
 
 
-def add_gram(rows: Array, weight: float, out: WideArray) -> None:
+def add_gram(rows: Array, weight: float, out: Array) -> None:
     """Add weight · rowsᵀ rows to the upper triangle, with no rounding of the products."""
     rows = np.ascontiguousarray(rows)
     for step in _steps(len(out), rows.size // 2):
@@ -95,7 +95,7 @@ def _rotate_rows(A: Array, V: Array, negligible: float, start: int, stop: int) -
             # Any angle keeps the eigenvalues, so doubles can choose it. Only c² + s² must be 1.
             theta = (A[q, q] - A[p, p]).hi / (2.0 * A[p, q].hi)
             tangent = math.copysign(1.0, theta) / (abs(theta) + math.hypot(theta, 1.0))
-            half = wide(tangent / (1.0 + math.hypot(tangent, 1.0)), 0.0)
+            half = double_double(tangent / (1.0 + math.hypot(tangent, 1.0)), 0.0)
             c, s = (1.0 - half * half) / (1.0 + half * half), 2.0 * half / (1.0 + half * half)
             for M in (A, V):
                 first, second = M[p], M[q]
@@ -109,10 +109,10 @@ def _rotate_rows(A: Array, V: Array, negligible: float, start: int, stop: int) -
     return count
 
 
-def eigh(K: WideArray) -> tuple[WideArray, WideArray]:
+def eigh(K: Array) -> tuple[Array, Array]:
     """Return the eigenvalues of a symmetric matrix, and its eigenvectors as columns."""
-    A, V, n = widen(np.array(K, order="C")), widen(np.eye(len(K))), len(K)
-    negligible = 1e-31 * float(np.abs(narrow(K)).max())
+    A, V, n = as_extended(np.array(K, order="C")), as_extended(np.eye(len(K))), len(K)
+    negligible = 1e-31 * float(np.abs(as_doubles(K)).max())
     for _ in range(_MOST_SWEEPS):
         if not sum(_rotate_rows(A, V, negligible, *step) for step in _steps(n, 8 * n * n)):
             break

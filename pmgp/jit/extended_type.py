@@ -25,7 +25,7 @@ _REAL = (types.Float, types.Integer)
 _EXACT = {"fastmath": False, "error_model": "numpy"}
 
 
-class WideType(types.Type):
+class DoubleDoubleType(types.Type):
     """The Numba type. Reals convert to it, so one source serves both precisions."""
 
     def __init__(self) -> None:
@@ -38,41 +38,41 @@ class WideType(types.Type):
         return self if isinstance(other, _REAL) else None
 
 
-WIDE = WideType()
+DOUBLE_DOUBLE = DoubleDoubleType()
 
 
-@register_model(WideType)
-class _WideModel(models.StructModel):
+@register_model(DoubleDoubleType)
+class _DoubleDoubleModel(models.StructModel):
     def __init__(self, manager: Any, front_type: Any) -> None:
         super().__init__(manager, front_type, [("hi", types.float64), ("lo", types.float64)])
 
 
-make_attribute_wrapper(WideType, "hi", "hi")
-make_attribute_wrapper(WideType, "lo", "lo")
+make_attribute_wrapper(DoubleDoubleType, "hi", "hi")
+make_attribute_wrapper(DoubleDoubleType, "lo", "lo")
 
 
 def _pack(context: Any, builder: Any, hi: Any, lo: Any) -> Any:
-    packed = context.get_constant_undef(WIDE)
+    packed = context.get_constant_undef(DOUBLE_DOUBLE)
     return builder.insert_value(builder.insert_value(packed, hi, 0), lo, 1)
 
 
-@lower_cast(types.Float, WideType)
-@lower_cast(types.Integer, WideType)
-def _widen(context: Any, builder: Any, source: Any, target: Any, value: Any) -> Any:
+@lower_cast(types.Float, DoubleDoubleType)
+@lower_cast(types.Integer, DoubleDoubleType)
+def _from_real(context: Any, builder: Any, source: Any, target: Any, value: Any) -> Any:
     hi = context.cast(builder, value, source, types.float64)
     return _pack(context, builder, hi, context.get_constant(types.float64, 0.0))
 
 
 @intrinsic
-def wide(typingctx: Any, hi: Any, lo: Any) -> Any:
+def double_double(typingctx: Any, hi: Any, lo: Any) -> Any:
     """Return hi + lo."""
-    signature = WIDE(types.float64, types.float64)
+    signature = DOUBLE_DOUBLE(types.float64, types.float64)
     return signature, lambda context, builder, _, args: _pack(context, builder, *args)
 
 
 @intrinsic
-def _as_wide(typingctx: Any, value: Any) -> Any:
-    return WIDE(WIDE), lambda context, builder, _, args: args[0]
+def _as_double_double(typingctx: Any, value: Any) -> Any:
+    return DOUBLE_DOUBLE(DOUBLE_DOUBLE), lambda context, builder, _, args: args[0]
 
 
 @intrinsic
@@ -91,11 +91,11 @@ def _two_sum(a: float, b: float) -> tuple[float, float]:
 @register_jitable(**_EXACT)
 def _normalised(large: float, small: float) -> Any:
     total = large + small
-    return wide(total, small - (total - large))
+    return double_double(total, small - (total - large))
 
 
 def _add(left: Any, right: Any) -> Any:
-    a, b = _as_wide(left), _as_wide(right)
+    a, b = _as_double_double(left), _as_double_double(right)
     high, high_error = _two_sum(a.hi, b.hi)
     low, low_error = _two_sum(a.lo, b.lo)
     partial = _normalised(high, high_error + low)
@@ -103,26 +103,26 @@ def _add(left: Any, right: Any) -> Any:
 
 
 def _subtract(left: Any, right: Any) -> Any:
-    b = _as_wide(right)
-    return left + wide(-b.hi, -b.lo)
+    b = _as_double_double(right)
+    return left + double_double(-b.hi, -b.lo)
 
 
 def _multiply(left: Any, right: Any) -> Any:
-    a, b = _as_wide(left), _as_wide(right)
+    a, b = _as_double_double(left), _as_double_double(right)
     product = a.hi * b.hi
     error = _fused(a.hi, b.hi, -product)
     return _normalised(product, _fused(a.lo, b.hi, _fused(a.hi, b.lo, error)))
 
 
 def _divide(left: Any, right: Any) -> Any:
-    a, b = _as_wide(left), _as_wide(right)
+    a, b = _as_double_double(left), _as_double_double(right)
     first = a.hi / b.hi
     return _normalised(first, (a - b * first).hi / b.hi)
 
 
 def _define(implementation: Callable[..., Any], *operators: Callable[..., Any]) -> None:
     def select(left: Any, right: Any) -> Any:
-        return implementation if WIDE in (left, right) else None
+        return implementation if DOUBLE_DOUBLE in (left, right) else None
 
     for each in operators:
         overload(each, jit_options=_EXACT)(select)

@@ -11,7 +11,7 @@ import xarray as xr
 
 from pmgp.data.times import as_coordinates
 from pmgp.posterior import Posterior, levels, mixture
-from pmgp.posterior.execution import Running
+from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit
 from pmgp.regression.source import Draws, read_source
 
@@ -97,7 +97,7 @@ class Mixtures:
         replicate: int | None,
         noise: bool,
         sigma_new: Any,
-        running: Running,
+        execution: Execution,
     ) -> None:
         count = post._fit.k
         if replicate is None and count > 1:
@@ -108,7 +108,7 @@ class Mixtures:
             not isinstance(replicate, int | np.integer) or not 0 <= replicate < count
         ):
             raise ValueError(f"replicate is {replicate!r}. Pass a number from 0 to {count - 1}.")
-        self._query, inputs = post._query(Xnew, running, noise, sigma_new)
+        self._query, inputs = post._query(Xnew, execution, noise, sigma_new)
         self.replicate, self.replicates = int(replicate or 0), count
         self.X, self.coordinates = inputs.values, dict(inputs.coordinates)
 

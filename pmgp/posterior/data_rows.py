@@ -15,7 +15,7 @@ from pmgp.conditioning.conditioned import Conditioned
 from pmgp.data.labels import by_rows, label_array, label_index, places_of, seen_labels
 from pmgp.data.tables import as_array
 from pmgp.posterior import levels, results
-from pmgp.posterior.execution import Running
+from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit
 from pmgp.solvers.memory import require_memory
 
@@ -31,9 +31,9 @@ def _terms(conditioned: Conditioned, draw: int) -> Array:
     return np.sum([total, fit, -0.5 * log_determinant, constant], axis=1)
 
 
-def evidence_terms(fit: Fit, running: Running) -> xr.Dataset:
+def evidence_terms(fit: Fit, execution: Execution) -> xr.Dataset:
     draws = fit.draws
-    values = np.array(list(fit.each_draw(_terms, running, 4))).T.reshape(4, len(draws.chains), -1)
+    values = np.array(list(fit.each_draw(_terms, execution, 4))).T.reshape(4, len(draws.chains), -1)
     names = "log_evidence", "fit", "complexity", "constant"
     result = xr.Dataset(
         {name: (("chain", "draw"), each) for name, each in zip(names, values, strict=True)},
@@ -49,7 +49,10 @@ def _predict(
 
 
 def _gather(
-    fit: Fit, predict: Callable[[Conditioned], held_out.Held], running: Running, labels: Any = None
+    fit: Fit,
+    predict: Callable[[Conditioned], held_out.Held],
+    execution: Execution,
+    labels: Any = None,
 ) -> xr.Dataset:
     if fit.y_varies:
         raise ValueError("y is a free variable, so there are no observations to hold out.")
@@ -63,7 +66,7 @@ def _gather(
     df = np.empty(shape) if student else np.full((shape[0], 1, 1), np.inf)
     densities = np.empty(shape if labels is None else (*shape[:2], len(labels)))
     for draw, held in enumerate(
-        fit.each_draw(partial(_predict, predict), running, 4 * fit.k * fit.n)
+        fit.each_draw(partial(_predict, predict), execution, 4 * fit.k * fit.n)
     ):
         means[draw], scales[draw], densities[draw] = (
             fit.first.y - held.error,
@@ -82,9 +85,9 @@ def _gather(
     return result.assign(log_density=by_group.assign_coords(group=label_array(labels)))
 
 
-def leave_out(fit: Fit, groups: Any, running: Running) -> xr.Dataset:
+def leave_out(fit: Fit, groups: Any, execution: Execution) -> xr.Dataset:
     if groups is None:
-        return _gather(fit, held_out.leave_one_out, running)
+        return _gather(fit, held_out.leave_one_out, execution)
     order = None
     if np.ndim(groups) == 0:
         column = fit.regression.encoding.columns[levels.position(fit, "groups", groups)]
@@ -100,9 +103,9 @@ def leave_out(fit: Fit, groups: Any, running: Running) -> xr.Dataset:
     if order is not None:
         labels = labels[np.argsort(places_of(labels, order))]
     codes = places_of(label_index(groups), labels)
-    return _gather(fit, partial(held_out.leave_groups_out, group_of=codes), running, labels)
+    return _gather(fit, partial(held_out.leave_groups_out, group_of=codes), execution, labels)
 
 
-def one_step(fit: Fit, dim: int | str, running: Running) -> xr.Dataset:
+def one_step(fit: Fit, dim: int | str, execution: Execution) -> xr.Dataset:
     times = fit.first.points.values[0][:, levels.position(fit, "dim", dim)]
-    return _gather(fit, partial(held_out.one_step, times=times), running)
+    return _gather(fit, partial(held_out.one_step, times=times), execution)

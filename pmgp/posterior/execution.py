@@ -46,7 +46,7 @@ class _Bar:
 
 
 @dataclass(frozen=True)
-class Running:
+class Execution:
     """What the user asked for, and the `share` of any bar that the work in hand fills."""
 
     progressbar: bool = False
@@ -55,7 +55,7 @@ class Running:
     share: float = 1.0
 
     @contextmanager
-    def showing(self, description: str = "Conditioning ...") -> Iterator[Running]:
+    def showing(self, description: str = "Conditioning ...") -> Iterator[Execution]:
         """Give the work inside a bar, unless it is part of work that has one."""
         if self.bar is not None or not self.progressbar:
             yield self
@@ -66,7 +66,7 @@ class Running:
         finally:
             bar.close()
 
-    def part(self, share: float) -> Running:
+    def part(self, share: float) -> Execution:
         return replace(self, share=self.share * share)
 
     def advance(self, share: float) -> None:

@@ -20,18 +20,18 @@ from pmgp.data.observed import check_inputs
 from pmgp.errors import JitterWarning, warn
 from pmgp.graphs.evaluator import Evaluator
 from pmgp.jit.threads import one_blas_thread
-from pmgp.posterior.execution import Running, in_order
-from pmgp.regression.regression import FIRST_SLOT, Regression
+from pmgp.posterior.execution import Execution, in_order
+from pmgp.regression.regression import Regression
 from pmgp.regression.source import Draws
 from pmgp.solvers.choice import Choice
-from pmgp.solvers.observations import Observations
-from pmgp.solvers.planner import Problem
+from pmgp.solvers.observations import EvidenceInputs, Observations
+from pmgp.solvers.planner import Planner
 from pmgp.solvers.seam import BLOCK_ENTRIES
 
 Array = np.ndarray
 # A draw's number, then anything else that the job needs.
 type Task = tuple[Any, ...]
-type Job[T] = Callable[..., T]
+type PerDraw[T] = Callable[..., T]
 
 _THREADS_MEMORY = 2**28
 # Rough costs, to decide when threads are worth having.
@@ -42,13 +42,12 @@ class Fit:
     def __init__(self, regression: Regression, draws: Draws) -> None:
         self.regression, self.draws, self.structure = regression, draws, regression.structure
         self.data = Evaluator(regression.graphs, draws.fixed, draws.drawn)
-        self.varying = frozenset(
-            place - FIRST_SLOT for place in self.data.varying if place >= FIRST_SLOT
-        )
-        self.problem = Problem(self.structure.form, regression.solver, self.varying, draws.count)
+        moves = EvidenceInputs.of([i in self.data.varying for i in range(len(regression.graphs))])
+        self.varying = frozenset(slot for slot, moving in enumerate(moves.slots) if moving)
+        self.planner = Planner(self.structure.form, regression.solver, self.varying, draws.count)
         self.first = self.observations(0)
         self.k, self.n = self.first.y.shape
-        self.y_varies, self._reported = 0 in self.data.varying, 0.0
+        self.y_varies, self._reported = moves.y, 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fit, (self.regression, replace(self.draws, others={})), {"_reported": self._reported}
@@ -75,22 +74,22 @@ class Fit:
     def choice(self) -> Choice:
         """Return the solver for the draw that costs the most."""
         hardest, points = 0, self.first.points
-        lengths = [leaf.parameters[0] for leaf in self.problem.harmonics(points)]
+        lengths = [leaf.parameters[0] for leaf in self.planner.harmonics(points)]
         if not self.varying.isdisjoint(lengths):
-            graphs = [self.regression.graphs[FIRST_SLOT + slot] for slot in lengths]
+            graphs = [self.regression.inputs.slots[slot] for slot in lengths]
             values = Evaluator(graphs, self.draws.fixed, self.draws.drawn)
             hardest = min(range(self.draws.count), key=lambda i: np.abs(np.hstack(values(i))).min())
-        batch = self.problem.batches(self.observations(hardest))[0]
-        return self.problem.choice(batch.points, batch.noise)
+        batch = self.planner.batches(self.observations(hardest))[0]
+        return self.planner.choice(batch.points, batch.noise)
 
     @cached_property
     def _only(self) -> Conditioned:
-        return Conditioned(self.problem, self.first)
+        return Conditioned(self.planner, self.first)
 
     def conditioned(self, draw: int) -> Conditioned:
         if not self.data.varying:
             return self._only
-        return Conditioned(self.problem, self.observations(draw))
+        return Conditioned(self.planner, self.observations(draw))
 
     def _report(self, jitter: tuple[float, float]) -> None:
         if jitter[0] > self._reported:
@@ -104,7 +103,7 @@ class Fit:
             )
 
     def run[T](
-        self, job: Job[T], tasks: Sequence[Task], stop: threading.Event | None = None
+        self, job: PerDraw[T], tasks: Sequence[Task], stop: threading.Event | None = None
     ) -> tuple[list[T], tuple[float, float]]:
         results, jitter = [], (0.0, 0.0)
         with np.errstate(all="ignore"):
@@ -112,16 +111,16 @@ class Fit:
                 if stop is not None and stop.is_set():
                     break
                 conditioned = self.conditioned(task[0])
-                with conditioned.parts[0].plan.threads():
+                with conditioned.batch_solvers[0].plan.threads():
                     results.append(job(conditioned, *task))
                 jitter = max(jitter, conditioned.jitter)
         return results, jitter
 
-    def each_draw[T](self, job: Job[T], running: Running, entries: int) -> Iterator[T]:
-        return self.map(job, [(draw,) for draw in range(self.draws.count)], running, entries)
+    def each_draw[T](self, job: PerDraw[T], execution: Execution, entries: int) -> Iterator[T]:
+        return self.map(job, [(draw,) for draw in range(self.draws.count)], execution, entries)
 
     def map[T](
-        self, job: Job[T], tasks: Sequence[Task], running: Running, entries: int
+        self, job: PerDraw[T], tasks: Sequence[Task], execution: Execution, entries: int
     ) -> Iterator[T]:
         """Yield `job(conditioned, *task)` for each task in order. A result has about `entries`."""
         plan = self.choice.plan
@@ -134,7 +133,7 @@ class Fit:
         )
         workers = min(_cores(), int(_THREADS_MEMORY // held), len(tasks))
         size = max(1, min(int(0.1 / (seconds + _SECONDS_A_DRAW)), BLOCK_ENTRIES // (4 * entries)))
-        executor, work = running.executor, partial(self.run, job)
+        executor, work = execution.executor, partial(self.run, job)
         with ExitStack() as stack:
             if executor is not None:
                 # Each piece carries the whole fit to its worker, so pieces are few.
@@ -147,14 +146,14 @@ class Fit:
                 # After Ctrl-C, each thread ends with its present task, and nothing waits for it.
                 stack.callback(executor.shutdown, wait=False, cancel_futures=True)
                 stack.callback(stop.set)
-            running = stack.enter_context(running.showing())
+            execution = stack.enter_context(execution.showing())
             pieces = (tasks[start : start + size] for start in range(0, len(tasks), size))
             done = (
                 map(work, pieces) if executor is None else in_order(executor, work, pieces, workers)
             )
             for results, jitter in done:
                 self._report(jitter)
-                running.advance(len(results) / len(tasks))
+                execution.advance(len(results) / len(tasks))
                 yield from results
 
 

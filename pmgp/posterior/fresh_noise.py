@@ -14,7 +14,7 @@ from pmgp.algebra.points import Target
 from pmgp.conditioning.conditioned import Conditioned
 from pmgp.graphs.evaluator import Evaluator
 from pmgp.posterior import summands
-from pmgp.posterior.execution import Running
+from pmgp.posterior.execution import Execution
 from pmgp.posterior.new_points import NewPoints
 from pmgp.posterior.posterior import Posterior
 from pmgp.solvers.seam import BLOCK_ENTRIES
@@ -22,7 +22,7 @@ from pmgp.solvers.seam import BLOCK_ENTRIES
 Array = np.ndarray
 
 
-class Sampling:
+class FreshNoise:
     """At fixed hyperparameters the mean at each new input is wᵀy, with weights w that ignore y.
 
     `noise` is always the true noise's variance: one value, or one for each row of the data.
@@ -40,7 +40,7 @@ class Sampling:
         ):
             raise ValueError("post is a component or a difference. Pass the whole posterior.")
         self.fit = fit
-        self.query, inputs = post._query(Xnew, Running())
+        self.query, inputs = post._query(Xnew, Execution())
         self.coordinates = inputs.coordinates
 
     @property
@@ -63,7 +63,7 @@ class Sampling:
         return Target(points.at(0)[0], points.selections[0])
 
     def _run[T](self, work: Callable[[Conditioned], T]) -> T:
-        [result] = self.fit.each_draw(lambda conditioned, _: work(conditioned), Running(), 1)
+        [result] = self.fit.each_draw(lambda conditioned, _: work(conditioned), Execution(), 1)
         return result
 
     def variance(self, noise: Array) -> Array:
@@ -76,7 +76,7 @@ class Sampling:
         """Return wᵀR, (m, columns), for a single data set with no missing rows."""
 
         def work(fitted: Conditioned) -> Array:
-            [part] = fitted.parts
+            [part] = fitted.batch_solvers
             rows = np.ascontiguousarray(R[part.rows()])
             return part.run(
                 lambda s: np.vstack([s.predict(rows, t, "none")[0] for t in self._targets])
@@ -86,7 +86,7 @@ class Sampling:
 
     def _weights(self, target: Target, rows: Array) -> Array:
         def work(fitted: Conditioned) -> Array:
-            [part], terms = fitted.parts, target.among(fitted.terms)
+            [part], terms = fitted.batch_solvers, target.among(fitted.terms)
             cross = matrix(terms, target.points.take(rows), part.batch.points).T.copy()
             weights = np.zeros((fitted.n, len(rows)))
             weights[part.rows()] = part.run(lambda solver: solver.solve(cross))

@@ -17,7 +17,7 @@ from pmgp.data.tables import read_table
 from pmgp.errors import InvalidKernelError, warn
 from pmgp.posterior import levels
 from pmgp.posterior.breaks import SCAN_POINTS
-from pmgp.posterior.execution import Running
+from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.integrals_source import AtDraw, Graphs
 from pmgp.posterior.new_points import AtInputs, Moments, NewPoints, approximate_parts
@@ -166,7 +166,7 @@ class IntegralQuery(Query):
         counts, root = fit.draws.spread(per_chain), int(generator(seed).integers(2**63))
         tasks = [(draw, count, (root, draw)) for draw, count in enumerate(counts) if count]
         sampler = _Sampler(self._block(Graphs(fit, self.quantities[0], fit.structure), slice(None)))
-        return fit.map(sampler, tasks, self.running, size * (fit.n + fit.k * max(counts)))
+        return fit.map(sampler, tasks, self.execution, size * (fit.n + fit.k * max(counts)))
 
 
 def _increments(quantity: Quantity, column: int) -> bool:
@@ -232,7 +232,7 @@ def query(
     dim: Any,
     at: Any,
     breaks: Any,
-    running: Running,
+    execution: Execution,
 ) -> tuple[IntegralQuery, dict[str, Array]]:
     """Check and encode the intervals. Return them with the result's coordinates."""
     column, encoding = _column(fit, dim), fit.regression.encoding
@@ -279,5 +279,12 @@ def query(
     if not _increments(quantity, column):
         cuts += _scanned(fit, quantity, _spans(quantity, X, limits, column), breaks is not None)
     return IntegralQuery(
-        fit, [quantity], X, None, running, upper=limits, column=column, breaks=np.concatenate(cuts)
+        fit,
+        [quantity],
+        X,
+        None,
+        execution,
+        upper=limits,
+        column=column,
+        breaks=np.concatenate(cuts),
     ), coordinates

@@ -9,40 +9,19 @@ import pandas as pd
 import pytensor.tensor as pt
 import xarray as xr
 from pymc.gp.cov import BaseCovariance
-from pytensor.graph.basic import Variable
 
 from pmgp.algebra.form import NOISE, leaves_of
 from pmgp.data.labels import common_rows, row_labels
 from pmgp.data.tables import numbers
 from pmgp.data.traces import SAMPLE_DIMS
 from pmgp.graphs.tensors import as_tensor
+from pmgp.regression.binding import check_sd, noise_sd
 from pmgp.regression.regression import Regression
 
 if TYPE_CHECKING:
     from pmgp.regression.source import Draws
 
 Array = np.ndarray
-
-
-def noise_sd(name: str, sigma: Any) -> Any:
-    """Return a noise sd as a scalar or a vector. Fixed ones must not be negative."""
-    if isinstance(sigma, Variable):
-        return sigma
-    if isinstance(sigma, list | tuple) and any(isinstance(each, Variable) for each in sigma):
-        return as_tensor(name, sigma)
-    sd = numbers(name, sigma)
-    if sum(size > 1 for size in sd.shape) > 1 or not sd.size:
-        raise ValueError(f"{name} has shape {sd.shape}. Pass one sd, or one for each row.")
-    _check_range(name, sd)
-    return sd.ravel() if sd.size > 1 else sd.reshape(())
-
-
-def _check_range(name: str, sd: Array) -> None:
-    if np.any(sd < 0) or np.isinf(sd).any() or np.isnan(sd).all():
-        bad = sd[~(sd >= 0) | np.isinf(sd)].flat[0]
-        raise ValueError(f"{name} holds {bad}, but it is an sd. Pass finite values of 0 or more.")
-    if name == "sigma_new" and np.isnan(sd).any():
-        raise ValueError("sigma_new holds NaN. Pass an sd for every new point.")
 
 
 def check_request(regression: Regression, noise: bool, sigma_new: Any, flag: str = "noise") -> None:
@@ -83,7 +62,7 @@ class NewNoise:
         self.count = count
         if _goes_by_draw(sigma_new, draws, count):
             self.values = per_draw("sigma_new", sigma_new, draws)
-            _check_range("sigma_new", self.values)
+            check_sd("sigma_new", self.values)
             if isinstance(sigma_new, xr.DataArray):
                 one = sigma_new.isel(dict.fromkeys(SAMPLE_DIMS, 0), missing_dims="ignore")
                 common_rows({"Xnew": row_labels(Xnew), "sigma_new": row_labels(one)})

@@ -21,7 +21,7 @@ from pmgp.posterior import (
     summands,
     weights,
 )
-from pmgp.posterior.execution import Running
+from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.noise import NewNoise, check_request
 from pmgp.posterior.quantity import Quantity
@@ -85,7 +85,7 @@ class Posterior:
     def _query(
         self,
         Xnew: Any,
-        running: Running,
+        execution: Execution,
         noise: bool = False,
         sigma_new: Any = None,
         quantities: Sequence[Quantity] = (),
@@ -100,7 +100,7 @@ class Posterior:
         given = (
             None if sigma_new is None else NewNoise(fit.draws, sigma_new, Xnew, len(inputs.values))
         )
-        return Query(fit, quantities, inputs.values, given, running), inputs
+        return Query(fit, quantities, inputs.values, given, execution), inputs
 
     def predict(
         self,
@@ -133,7 +133,7 @@ class Posterior:
         >>> post.predict([0.5], noise=True)["sd"].values.round(3).tolist()
         [0.48]
         """
-        query, inputs = self._query(Xnew, Running(progressbar, executor), noise, sigma_new)
+        query, inputs = self._query(Xnew, Execution(progressbar, executor), noise, sigma_new)
         if per_draw:
             means, scales, df = query.per_draw()
             return results.by_draw(self._fit, inputs.coordinates, means, scales, df[..., None])
@@ -156,7 +156,7 @@ class Posterior:
         >>> post.covariance([0.5, 3]).shape
         (2, 2)
         """
-        query, inputs = self._query(Xnew, Running(progressbar, executor), noise, sigma_new)
+        query, inputs = self._query(Xnew, Execution(progressbar, executor), noise, sigma_new)
         dims = "point", "other_point"
         return results.label(self._fit, query.covariance()[1], inputs.coordinates, dims).rename(
             "covariance"
@@ -204,7 +204,7 @@ class Posterior:
         results.check_prob(prob)
         simultaneous_band.check_shape(shape, simultaneous)
         fit, draws = self._fit, results.check_count("draws", draws)
-        query, inputs = self._query(Xnew, Running(progressbar, executor), noise, sigma_new)
+        query, inputs = self._query(Xnew, Execution(progressbar, executor), noise, sigma_new)
         mean, lower, upper = query.band(prob)
         attrs = {
             "prob": float(prob),
@@ -254,7 +254,7 @@ class Posterior:
         >>> post.draw([0.5, 1.5, 3], draws=100, random_seed=1).shape
         (1, 100, 3)
         """
-        query, inputs = self._query(Xnew, Running(progressbar, executor), noise, sigma_new)
+        query, inputs = self._query(Xnew, Execution(progressbar, executor), noise, sigma_new)
         return self._draw(query, inputs, draws, random_seed)[0].rename("f")
 
     def draw_components(
@@ -277,7 +277,7 @@ class Posterior:
         """
         results.check_named("parts", parts)
         quantities = [self.component(part)._quantity for part in parts.values()]
-        query, inputs = self._query(Xnew, Running(progressbar, executor), quantities=quantities)
+        query, inputs = self._query(Xnew, Execution(progressbar, executor), quantities=quantities)
         return xr.Dataset(
             dict(zip(parts, self._draw(query, inputs, draws, random_seed), strict=True))
         )
@@ -307,7 +307,7 @@ class Posterior:
         >>> round(terms["fit"].item(), 3), round(terms["complexity"].item(), 3)
         (-1.186, 0.099)
         """
-        return data_rows.evidence_terms(self._fit, Running(progressbar, executor))
+        return data_rows.evidence_terms(self._fit, Execution(progressbar, executor))
 
     def leave_one_out(
         self, groups: Any = None, *, progressbar: bool = True, executor: Executor | None = None
@@ -324,7 +324,7 @@ class Posterior:
         >>> post.leave_one_out()["log_density"].values.round(3).tolist()
         [[[-1.787, -1.462, -1.037]]]
         """
-        return data_rows.leave_out(self._fit, groups, Running(progressbar, executor))
+        return data_rows.leave_out(self._fit, groups, Execution(progressbar, executor))
 
     def one_step_ahead(
         self, dim: int | str = 0, *, progressbar: bool = True, executor: Executor | None = None
@@ -338,7 +338,7 @@ class Posterior:
         >>> round(post.one_step_ahead()["log_density"].sum().item(), 4)
         -3.8442
         """
-        return data_rows.one_step(self._fit, dim, Running(progressbar, executor))
+        return data_rows.one_step(self._fit, dim, Execution(progressbar, executor))
 
     def _about(self, quantity: Quantity) -> Posterior:
         return Posterior(self._fit, quantity)
@@ -410,9 +410,9 @@ class Posterior:
         """
         if prob is not None:
             results.check_prob(prob)
-        fit, running = self._fit, Running(progressbar, executor)
+        fit, execution = self._fit, Execution(progressbar, executor)
         query, coordinates = integrals.query(
-            fit, self._quantity, lower, upper, dim, at, breaks, running
+            fit, self._quantity, lower, upper, dim, at, breaks, execution
         )
         mean, sd = query.moments()
         if prob is None:
@@ -443,9 +443,9 @@ class Posterior:
         >>> post.draw_integral([0, 1], [1, 2.5], draws=100, random_seed=1).shape
         (1, 100, 2)
         """
-        fit, running = self._fit, Running(progressbar, executor)
+        fit, execution = self._fit, Execution(progressbar, executor)
         query, coordinates = integrals.query(
-            fit, self._quantity, lower, upper, dim, at, breaks, running
+            fit, self._quantity, lower, upper, dim, at, breaks, execution
         )
         inputs = Inputs(query.X, coordinates)
         return self._draw(query, inputs, draws, random_seed)[0].rename("integral")
@@ -546,7 +546,7 @@ class Posterior:
         """
         results.check_prob(prob)
         return weights.summary(
-            self._fit, self._quantity, part, prob, covariance, Running(progressbar)
+            self._fit, self._quantity, part, prob, covariance, Execution(progressbar)
         )
 
     def draw_coefficients(
@@ -567,5 +567,5 @@ class Posterior:
         results.check_named("parts", parts)
         count = len(self._fit.draws.draws) if draws is None else results.check_count("draws", draws)
         return weights.draws(
-            self._fit, self._quantity, parts, count, random_seed, Running(progressbar)
+            self._fit, self._quantity, parts, count, random_seed, Execution(progressbar)
         )

@@ -20,7 +20,7 @@ from pmgp.posterior.fit import Fit
 from pmgp.posterior.new_points import AtInputs, approximate_parts
 from pmgp.posterior.quantity import Quantity
 from pmgp.regression.functions import mean_at, mean_summands
-from pmgp.regression.regression import FIRST_SLOT, Regression
+from pmgp.regression.regression import Regression
 from pmgp.structure.structure import summands_of
 
 Array = np.ndarray
@@ -131,6 +131,6 @@ def _roughest(fit: Fit, leaf: Any) -> Points:
     """Return the data's points at the draw where the leaf is least smooth."""
     if leaf.kind is not Kind.BESSEL or leaf.parameters[1] not in fit.varying:
         return fit.first.points
-    graph = fit.regression.graphs[FIRST_SLOT + leaf.parameters[1]]
+    graph = fit.regression.inputs.slots[leaf.parameters[1]]
     nu = Evaluator([graph], fit.draws.fixed, fit.draws.drawn)
     return fit.observations(min(range(fit.draws.count), key=lambda draw: nu(draw)[0])).points

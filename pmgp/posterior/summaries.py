@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pmgp.posterior import mixture
-from pmgp.posterior.execution import Running
+from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.new_points import Moments, NewPoints
 from pmgp.posterior.noise import NewNoise
@@ -40,7 +40,7 @@ class Query:
     quantities: Sequence[Quantity]
     X: Array
     noise: NewNoise | None = None
-    running: Running = Running()  # noqa: RUF009
+    execution: Execution = Execution()  # noqa: RUF009
 
     def blocks(self, most: float = np.inf) -> Iterator[tuple[slice, NewPoints]]:
         size = min(self.fit.choice.plan.block_size(self.fit.n) // self.fit.k, most)
@@ -51,15 +51,20 @@ class Query:
             rows = slice(start, min(start + size, len(self.X)))
             yield rows, NewPoints(self.fit, self.quantities, self.X, False, self.noise, rows)
 
-    def _each(self, points: NewPoints, running: Running, full: bool = False) -> Iterator[Moments]:
+    def _each(
+        self, points: NewPoints, execution: Execution, full: bool = False
+    ) -> Iterator[Moments]:
         entries = self.fit.k * points.size ** (1 + full)
-        return self.fit.each_draw(partial(points.moments, full=full), running, entries)
+        return self.fit.each_draw(partial(points.moments, full=full), execution, entries)
 
     def _by_block(self, most: float = np.inf) -> Iterator[tuple[slice, Iterator[Moments]]]:
         """Yield each block's rows and its moments for each draw, under one progress bar."""
-        with self.running.showing() as running:
+        with self.execution.showing() as execution:
             for rows, points in self.blocks(most):
-                yield rows, self._each(points, running.part((rows.stop - rows.start) / len(self.X)))
+                yield (
+                    rows,
+                    self._each(points, execution.part((rows.stop - rows.start) / len(self.X))),
+                )
 
     def parts(self) -> Iterator[tuple[slice, Array, Array, Array]]:
         """Yield each block's rows, its means and scales (draws, k, m), and the df (draws, k)."""
@@ -92,7 +97,7 @@ class Query:
         )
         total = mixture.RunningMoments()
         points = NewPoints(self.fit, self.quantities, self.X, True, self.noise)
-        for part in self._each(points, self.running, True):
+        for part in self._each(points, self.execution, True):
             total.add(part.mean, part.covariance)
         return total.mean, total.spread
 
@@ -135,7 +140,7 @@ class Query:
         ]
         root = int(generator(seed).integers(2**63))
         tasks = [(*size, (root, number)) for number, size in enumerate(sizes)]
-        return fit.map(points.draws, tasks, self.running, entries * sizes[0][1])
+        return fit.map(points.draws, tasks, self.execution, entries * sizes[0][1])
 
     def all_draws(self, per_chain: int, seed: Any) -> Array:
         """Return joint draws: (quantities, chain, draw, k, m)."""

@@ -14,7 +14,7 @@ from pymc.gp.cov import Linear
 from pmgp.algebra.form import Kind, leaves_of
 from pmgp.graphs.evaluator import Evaluator
 from pmgp.posterior import levels, results
-from pmgp.posterior.execution import Running
+from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.quantity import Quantity
 from pmgp.posterior.summands import component
@@ -23,7 +23,7 @@ from pmgp.posterior.summaries import Query
 Array = np.ndarray
 
 
-class Weights(NamedTuple):
+class PosedWeights(NamedTuple):
     """A linear term's weights, posed as its values at made-up inputs."""
 
     quantity: Quantity
@@ -31,7 +31,7 @@ class Weights(NamedTuple):
     coordinates: dict[str, Array]  # one entry for each axis that the rows of X run over
 
 
-def _posed(fit: Fit, within: Quantity, parts: Sequence[Any]) -> list[Weights]:
+def _posed(fit: Fit, within: Quantity, parts: Sequence[Any]) -> list[PosedWeights]:
     """Return each part's weights. They share their inputs' layout, end to end."""
     found = [
         _weights(fit, replace(component(fit.regression, within, each), means=())) for each in parts
@@ -47,7 +47,7 @@ def _posed(fit: Fit, within: Quantity, parts: Sequence[Any]) -> list[Weights]:
     return found
 
 
-def _weights(fit: Fit, quantity: Quantity) -> Weights:
+def _weights(fit: Fit, quantity: Quantity) -> PosedWeights:
     structure, terms = fit.structure, quantity.terms(fit.structure)
     leaves = leaves_of(terms)
     linear = [leaf for leaf in leaves if leaf in structure.finite]
@@ -80,7 +80,7 @@ def _weights(fit: Fit, quantity: Quantity) -> Weights:
     X = np.tile(fit.first.points.values[0][0], (cells * count, 1))
     for column, codes in zip(axes, np.meshgrid(*axes.values(), indexing="ij"), strict=True):
         X[:, column] = np.repeat(codes.ravel(), count)
-    return Weights(replace(quantity, rows=rows), X, coordinates)
+    return PosedWeights(replace(quantity, rows=rows), X, coordinates)
 
 
 def _label(
@@ -91,10 +91,10 @@ def _label(
 
 
 def summary(
-    fit: Fit, within: Quantity, part: Any, prob: float, covariance: bool, running: Running
+    fit: Fit, within: Quantity, part: Any, prob: float, covariance: bool, execution: Execution
 ) -> xr.Dataset:
     [(quantity, X, coordinates)] = _posed(fit, within, [part])
-    query = Query(fit, [quantity], X, running=running)
+    query = Query(fit, [quantity], X, execution=execution)
     mean, lower, upper = query.band(prob)
     arrays = {"mean": mean, "sd": query.moments()[1], "lower": lower, "upper": upper}
     result = {name: _label(fit, values, coordinates) for name, values in arrays.items()}
@@ -105,11 +105,16 @@ def summary(
 
 
 def draws(
-    fit: Fit, within: Quantity, parts: Mapping[str, Any], count: int, seed: Any, running: Running
+    fit: Fit,
+    within: Quantity,
+    parts: Mapping[str, Any],
+    count: int,
+    seed: Any,
+    execution: Execution,
 ) -> xr.Dataset:
     posed = _posed(fit, within, list(parts.values()))
     X = np.concatenate([each.X for each in posed])
-    values = Query(fit, [each.quantity for each in posed], X, running=running).all_draws(
+    values = Query(fit, [each.quantity for each in posed], X, execution=execution).all_draws(
         count, seed
     )
     result, start = {}, 0

@@ -12,7 +12,7 @@ from pmgp.data.traces import Trace
 from pmgp.graphs.evaluator import Evaluator, shared_values, sources, unknowns, unmasked
 from pmgp.regression.log_density import RecordedDensity
 from pmgp.regression.recorded import Recorded
-from pmgp.regression.regression import FIRST_SLOT, Likelihood, Regression
+from pmgp.regression.regression import Likelihood, Regression
 
 Array = np.ndarray
 type Values = dict[Variable, Array]
@@ -46,7 +46,7 @@ def fitted_data(
     assert likelihood is not None
     graphs = regression.graphs
     shared = [each for each in sources(graphs, known) if isinstance(each, SharedVariable)]
-    # Setting a shared variable replaces its array, so an untouched one still has the first.
+    # PlannerOptions a shared variable replaces its array, so an untouched one still has the first.
     touched = [x for x in shared if x.get_value(borrow=True) is not likelihood.originals.get(x)]
     at_build = _with_y(y, {each: unmasked(likelihood.originals[each]) for each in shared}, known)
     found = {each: held.fixed(each) for each in shared if each.name in held.constants}
@@ -94,7 +94,7 @@ def fitted_data(
             f"recorded is {density.gap:.3g} away from this model's at the same draw. The data, "
             f"their order, the kernel or a prior differ. Sample this model. {_ON_PURPOSE}"
         )
-    if y in found and not any(each in found for each in sources([graphs[FIRST_SLOT]])):
+    if y in found and not any(each in found for each in sources([regression.inputs.X])):
         _check_order(likelihood, recorded[y], at_build.get(y))
     return _own(likelihood, y, recorded, at_build)
 

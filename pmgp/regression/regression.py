@@ -21,13 +21,11 @@ from pmgp.data.tables import Table, read_table
 from pmgp.graphs.evaluator import sources, unknowns
 from pmgp.graphs.typical import typical
 from pmgp.regression.functions import UserFunctions, mean_at
+from pmgp.solvers.observations import EvidenceInputs
 from pmgp.structure.reader import read
 from pmgp.structure.structure import Structure
 
 Array = np.ndarray
-
-# `Regression.graphs` holds y, the mean, the noise and the scale's prior before the slots.
-FIRST_SLOT = 4
 
 
 def tensor_table(name: str, X: Variable, model: Any, values: Array | None = None) -> Table:
@@ -72,25 +70,23 @@ class Regression:
     likelihood: Likelihood | None = None
 
     @cached_property
-    def graphs(self) -> list[TensorVariable]:
-        """Return the arrays of `Observations.of`."""
+    def inputs(self) -> EvidenceInputs[TensorVariable]:
         noise = self.structure.white_variance(self.X)
         if self.jitter:
             noise = noise + self.jitter
         if self.relative_jitter:
             noise = noise + self.relative_jitter * self.structure.mean_variance(self.X)
         y = self.y if self.y.ndim == 2 else self.y[None]
-        return [
-            y,
-            mean_at(self.means, self.X),
-            noise,
-            self.scale_prior,
-            *self.structure.slots(self.X),
-        ]
+        mean, slots = mean_at(self.means, self.X), self.structure.slots(self.X)
+        return EvidenceInputs(y, mean, noise, self.scale_prior, slots)
+
+    @property
+    def graphs(self) -> list[TensorVariable]:
+        return self.inputs.flat()
 
     @cached_property
     def random_slots(self) -> tuple[int, ...]:
-        slots = enumerate(self.graphs[FIRST_SLOT:])
+        slots = enumerate(self.inputs.slots)
         return tuple(slot for slot, graph in slots if unknowns([graph]))
 
     @cached_property
@@ -112,5 +108,5 @@ class Regression:
             ObservedValues(typical(self.y, self.model)),
         )
         placed = replace(self, likelihood=likelihood)
-        vars(placed)["graphs"] = self.graphs
+        vars(placed)["inputs"] = self.inputs
         return placed

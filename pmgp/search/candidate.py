@@ -13,12 +13,13 @@ import numpy as np
 from scipy import optimize
 
 from pmgp.algebra.form import Form, Role, Term
+from pmgp.conditioning import likelihood
 from pmgp.errors import InvalidKernelError
 from pmgp.jit.threads import one_blas_thread
 from pmgp.search.factors import Bounds, Factor, Slot
 from pmgp.search.series import Series
 from pmgp.solvers.observations import Observations
-from pmgp.solvers.planner import Problem
+from pmgp.solvers.planner import Planner
 
 Array = np.ndarray
 type Product = tuple[Factor, ...]
@@ -29,7 +30,7 @@ _LOG_SD = np.log(1e-5), np.log(20.0)
 _SHORT_RUN, _LONG_RUN = 10, 150
 
 
-class Part(NamedTuple):
+class ScaledProduct(NamedTuple):
     """One term, at some coordinates."""
 
     factors: Product
@@ -49,7 +50,7 @@ class Part(NamedTuple):
 class Candidate:
     """A kernel with values for everything in it."""
 
-    parts: tuple[Part, ...] = ()
+    parts: tuple[ScaledProduct, ...] = ()
     mean: float = 0.0
     log_sigma: float = 0.0
 
@@ -65,7 +66,9 @@ class Candidate:
         values = iter(flat)
         mean, log_sigma = next(values), next(values)
         parts = tuple(
-            Part(factors, next(values), tuple(np.fromiter(values, float, len(each)) for each in at))
+            ScaledProduct(
+                factors, next(values), tuple(np.fromiter(values, float, len(each)) for each in at)
+            )
             for factors, _, at in self.parts
         )
         return Candidate(parts, mean, log_sigma)
@@ -98,7 +101,7 @@ class Objective:
             roles += [Role.PARAMETER, *(factor.role for factor in part.factors)]
         self.series, self.shape, self.form = series, shape, Form(tuple(terms), tuple(roles))
         self.wanted = frozenset(range(1, len(roles)))
-        self.problem = Problem(self.form, varying=self.wanted)
+        self.planner = Planner(self.form, varying=self.wanted)
 
     def score(self, flat: Array) -> tuple[float, Array, Array]:
         """Return the log evidence, its gradient, and K⁻¹(y − mean)."""
@@ -110,7 +113,9 @@ class Objective:
         noise = np.exp([2 * candidate.log_sigma])
         arrays = [series.y[None], np.full((1, 1), candidate.mean), noise, np.empty(0)]
         arrays += [series.x[:, None], *(value for value, _ in slots)]
-        scored = self.problem.score(Observations.of(self.form, arrays), self.wanted, np.ones(1))
+        scored = likelihood.score(
+            self.planner, Observations.of(self.form, arrays), self.wanted, np.ones(1)
+        )
         residuals = -scored.by_residuals[0]
         gradient = [residuals.sum(), 2 * noise.item() * scored.by_noise.sum()]
         for slot, (_, pull) in enumerate(slots, 1):

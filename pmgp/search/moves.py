@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pmgp.search.candidate import Candidate, Fitted, Part, Product
+from pmgp.search.candidate import Candidate, Fitted, Product, ScaledProduct
 from pmgp.search.factors import Cycle, Factor, Line, Wander
 from pmgp.search.periodogram import peaks
 from pmgp.search.series import Series
@@ -41,7 +41,7 @@ def neighbours(
     found: dict[str, list[Candidate]] = {}
 
     def start(
-        others: tuple[Part, ...], old: Part | None, product: Product, attempt: int
+        others: tuple[ScaledProduct, ...], old: ScaledProduct | None, product: Product, attempt: int
     ) -> Candidate:
         kept = dict(zip(old.factors, old.at, strict=True)) if old else {}
         place = 0.85 if old else 0.5
@@ -58,9 +58,11 @@ def neighbours(
         )
         if attempt % 2:
             others = tuple(map(_stretched, others))
-        return replace(current, parts=(*others, Part(product, size, at)))
+        return replace(current, parts=(*others, ScaledProduct(product, size, at)))
 
-    def offer(others: tuple[Part, ...], old: Part | None, product: Product) -> None:
+    def offer(
+        others: tuple[ScaledProduct, ...], old: ScaledProduct | None, product: Product
+    ) -> None:
         starts = [start(others, old, product, attempt) for attempt in range(restarts)]
         found.setdefault(starts[0].name, starts)
 
@@ -75,7 +77,7 @@ def neighbours(
     return found
 
 
-def _stretched(part: Part) -> Part:
+def _stretched(part: ScaledProduct) -> ScaledProduct:
     """Lengthen a Matérn term, which may have turned short to mimic what the new term explains."""
     if any(isinstance(factor, Cycle) for factor in part.factors):
         return part

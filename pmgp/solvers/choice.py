@@ -17,7 +17,7 @@ from pmgp.solvers.grouped.shared import Repeats, SharedPlan
 from pmgp.solvers.kronecker.solver import KroneckerPlan
 from pmgp.solvers.low_rank.solver import LowRankPlan
 from pmgp.solvers.memory import format_bytes
-from pmgp.solvers.seam import Declined, Job, Plan
+from pmgp.solvers.seam import Declined, Plan, PlanRequest
 from pmgp.solvers.state_space.diagonal import DiagonalPlan
 from pmgp.solvers.state_space.solver import StateSpacePlan
 
@@ -26,7 +26,7 @@ type Terms = tuple[Term, ...]
 # Below this many operations, structure is used even where the dense solver would be quicker.
 _TRIFLING = 2e7
 # What double-double arithmetic multiplies the dense solver's cost by.
-_WIDE_COST = 20
+_EXTENDED_COST = 20
 
 
 @dataclass(frozen=True)
@@ -47,19 +47,19 @@ class Choice:
         )
 
 
-def choose(terms: Terms, job: Job, requested: str = "auto") -> Choice:
+def choose(terms: Terms, request: PlanRequest, requested: str = "auto") -> Choice:
     """Return the plan to use. Naming a solver that cannot apply raises `Declined`."""
-    n = len(job.points)
+    n = len(request.points)
     dense, declined = DensePlan(terms, n), {}
     if requested != "auto":
         return Choice(
-            dense if requested == "dense" else _BUILDERS[requested](terms, job, True), {}, n
+            dense if requested == "dense" else _BUILDERS[requested](terms, request, True), {}, n
         )
     for name, build in _BUILDERS.items():
         try:
-            plan = build(terms, job, False)
+            plan = build(terms, request, False)
             if plan.operations > max(
-                dense.operations * (_WIDE_COST if job.vague else 1), _TRIFLING
+                dense.operations * (_EXTENDED_COST if request.vague else 1), _TRIFLING
             ):
                 raise Declined(f"With {plan.detail}, it costs more than the dense solver.")
         except Declined as reason:
@@ -69,16 +69,16 @@ def choose(terms: Terms, job: Job, requested: str = "auto") -> Choice:
     return Choice(dense, declined, n)
 
 
-def _check_series(terms: Terms, job: Job) -> None:
-    if any(job.harmonics.get(leaf, 0) > MOST_HARMONICS for leaf in leaves_of(terms)):
+def _check_series(terms: Terms, request: PlanRequest) -> None:
+    if any(request.harmonics.get(leaf, 0) > MOST_HARMONICS for leaf in leaves_of(terms)):
         raise Declined(f"Periodic needs over {MOST_HARMONICS:,} harmonics at this lengthscale.")
 
 
-def _obstacle(own: Terms, inner: Terms, job: Job) -> str:
+def _obstacle(own: Terms, inner: Terms, request: PlanRequest) -> str:
     """Return why `own` cannot sit on top of a solver for `inner`, or nothing."""
-    if any(job.points.scale(term) < 0 for term in (*own, *inner)):
+    if any(request.points.scale(term) < 0 for term in (*own, *inner)):
         return "A term has a negative scale."
-    if not job.noise.min() > 0 and not leaves_of(inner, Kind.MATERN, Kind.OSCILLATOR):
+    if not request.noise.min() > 0 and not leaves_of(inner, Kind.MATERN, Kind.OSCILLATOR):
         return "Without noise, the rest of the model has no inverse of its own."
     return ""
 
@@ -87,51 +87,51 @@ def _split_finite(terms: Terms) -> tuple[Terms, Terms]:
     return tuple(filter(is_finite, terms)), tuple(term for term in terms if not is_finite(term))
 
 
-def _state_space(terms: Terms, job: Job, forced: bool) -> Plan:
+def _state_space(terms: Terms, request: PlanRequest, forced: bool) -> Plan:
     if not terms:
-        return DiagonalPlan(len(job.points))
+        return DiagonalPlan(len(request.points))
     if leaves_of(terms, Kind.GROUP):
         raise Declined("ByGroup is the grouped solver's, which runs a state for each group.")
-    plan = StateSpacePlan(terms, job)
-    _check_series(terms, job)
+    plan = StateSpacePlan(terms, request)
+    _check_series(terms, request)
     finite, rest = _split_finite(terms)
-    if not forced and leaves_of(finite) and not _obstacle(finite, rest, job):
+    if not forced and leaves_of(finite) and not _obstacle(finite, rest, request):
         names = ", ".join(dict.fromkeys(leaf.name for leaf in leaves_of(finite)))
         raise Declined(f"{names} has finite rank, which is cheaper outside the state.")
     return plan
 
 
-def _few_phases(term: Term, job: Job) -> Repeats | None:
+def _few_phases(term: Term, request: PlanRequest) -> Repeats | None:
     """Return a Periodic term's distinct phases, if there are fewer of them than features."""
     with suppress(Declined):
         if term.of_kind(Kind.PERIODIC):
-            repeats = Repeats(term.leaves, job)
-            features = width(term.leaves, job.points, job.harmonics)
-            if len(repeats.first) <= min(features / 2, len(job.points) / 2):
+            repeats = Repeats(term.leaves, request)
+            features = width(term.leaves, request.points, request.harmonics)
+            if len(repeats.first) <= min(features / 2, len(request.points) / 2):
                 return repeats
     return None
 
 
-def _low_rank(terms: Terms, job: Job, forced: bool) -> Plan:
+def _low_rank(terms: Terms, request: PlanRequest, forced: bool) -> Plan:
     finite, rest = _split_finite(terms)
     if not finite:
         raise Declined("No term has finitely many features.")
-    if reason := _obstacle(finite, rest, job):
+    if reason := _obstacle(finite, rest, request):
         raise Declined(reason)
-    inner = choose(rest, job)
-    if inner.plan.name == "dense" and not (forced or job.vague):
+    inner = choose(rest, request)
+    if inner.plan.name == "dense" and not (forced or request.vague):
         raise Declined("The other terms need the dense solver anyway.")
     plan, featured = inner.plan, []
     for term in finite:
-        if (repeats := _few_phases(term, job)) is None:
+        if (repeats := _few_phases(term, request)) is None:
             featured.append(term)
         else:
             plan = SharedPlan((term,), repeats, plan)
-    _check_series(tuple(featured), job)
-    return LowRankPlan(tuple(featured), plan, job) if featured else plan
+    _check_series(tuple(featured), request)
+    return LowRankPlan(tuple(featured), plan, request) if featured else plan
 
 
-def _grouped(terms: Terms, job: Job, forced: bool) -> Plan:
+def _grouped(terms: Terms, request: PlanRequest, forced: bool) -> Plan:
     partitions = dict.fromkeys(
         leaves
         for term in terms
@@ -143,7 +143,7 @@ def _grouped(terms: Terms, job: Job, forced: bool) -> Plan:
     plans, reasons = [], []
     for leaves in partitions:
         try:
-            plans.append(_grouped_by(leaves, terms, job, forced))
+            plans.append(_grouped_by(leaves, terms, request, forced))
         except Declined as reason:
             reasons.append(reason)
     if not plans:
@@ -151,9 +151,9 @@ def _grouped(terms: Terms, job: Job, forced: bool) -> Plan:
     return min(plans, key=lambda plan: plan.operations)
 
 
-def _grouped_by(leaves: tuple[Leaf, ...], terms: Terms, job: Job, forced: bool) -> Plan:
+def _grouped_by(leaves: tuple[Leaf, ...], terms: Terms, request: PlanRequest, forced: bool) -> Plan:
     """Plan blocks by these group columns, with the terms that cross the blocks on top."""
-    points, n = job.points, len(job.points)
+    points, n = request.points, len(request.points)
     block_of = distinct(keys_of(points, leaves), n)[0]
 
     def stays_within(term: Term) -> bool:
@@ -163,8 +163,8 @@ def _grouped_by(leaves: tuple[Leaf, ...], terms: Terms, job: Job, forced: bool) 
     within = tuple(filter(stays_within, terms))
     plan: Plan = DensePlan(within, n, block_of)
     with suppress(Declined):
-        _check_series(within, job)
-        recursion = StateSpacePlan(within, job)
+        _check_series(within, request)
+        recursion = StateSpacePlan(within, request)
         if recursion.operations <= max(plan.operations, _TRIFLING):
             plan = recursion
     by_columns: dict[frozenset[int], list[Term]] = {}
@@ -172,9 +172,9 @@ def _grouped_by(leaves: tuple[Leaf, ...], terms: Terms, job: Job, forced: bool) 
         columns = frozenset(column for leaf in term.leaves for column in leaf.columns)
         by_columns.setdefault(columns, []).append(term)
     for shared in map(tuple, by_columns.values()):
-        if reason := _obstacle(shared, within, job):
+        if reason := _obstacle(shared, within, request):
             raise Declined(reason)
-        repeats = Repeats(leaves_of(shared), job)
+        repeats = Repeats(leaves_of(shared), request)
         if len(repeats.first) > n / 2 and not forced:
             raise Declined(
                 f"{shared[0].name} is shared between groups and has {len(repeats.first):,} "
@@ -183,14 +183,14 @@ def _grouped_by(leaves: tuple[Leaf, ...], terms: Terms, job: Job, forced: bool) 
             )
         inner, plan = plan, SharedPlan(shared, repeats, plan)
         with suppress(Declined):
-            plan = min(plan, PanelPlan(shared, repeats, inner, job), key=lambda x: x.operations)
+            plan = min(plan, PanelPlan(shared, repeats, inner, request), key=lambda x: x.operations)
     return plan
 
 
-_BUILDERS: dict[str, Callable[[Terms, Job, bool], Plan]] = {
+_BUILDERS: dict[str, Callable[[Terms, PlanRequest, bool], Plan]] = {
     "state_space": _state_space,
     "low_rank": _low_rank,
     "grouped": _grouped,
-    "kronecker": lambda terms, job, forced: KroneckerPlan(terms, job),
+    "kronecker": lambda terms, request, forced: KroneckerPlan(terms, request),
 }
 SOLVERS = ("auto", "dense", *_BUILDERS)

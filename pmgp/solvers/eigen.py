@@ -7,15 +7,15 @@ from scipy import linalg
 
 from pmgp.errors import InvalidKernelError, NotPositiveDefiniteError
 from pmgp.jit import extended_algebra
-from pmgp.jit.extended import is_wide, narrow
-from pmgp.solvers.seam import WIDE_LOSS
+from pmgp.jit.extended import as_doubles, is_extended
+from pmgp.solvers.seam import EXTENDED_LOSS
 
 Array = np.ndarray
 
 # In doubles, the largest eigenvalue may be this many times the noise.
 EIGEN_LOSS = 3e9
 # Past this many rows, Jacobi's method in double-doubles takes minutes.
-MOST_WIDE_ROWS = 400
+MOST_EXTENDED_ROWS = 400
 _WORTH_SPLITTING = 32
 # Entries this close, relative to the largest, differ by no more than LAPACK's own rounding.
 _ROUNDING = 32 * np.finfo(float).eps
@@ -44,12 +44,12 @@ def _by_parity(K: Array) -> tuple[Array, Array]:
 
 def eigen(K: Array) -> tuple[Array, Array]:
     """Return the eigenvalues, in no order, and the eigenvectors."""
-    if not np.isfinite(narrow(K)).all():
+    if not np.isfinite(as_doubles(K)).all():
         raise InvalidKernelError("The covariance holds NaN or infinity.")
-    if is_wide(K):
-        values, vectors = extended_algebra.eigh(K)  # type: ignore[arg-type]
-        _check_sign(narrow(values))
-        return values * (narrow(values) > 0), vectors
+    if is_extended(K):
+        values, vectors = extended_algebra.eigh(K)
+        _check_sign(as_doubles(values))
+        return values * (as_doubles(values) > 0), vectors
     # A stationary kernel on evenly spaced inputs is mirrored.
     mirrored = len(K) >= _WORTH_SPLITTING and np.abs(K - K[::-1, ::-1]).max() <= _ROUNDING * K.max()
     values, vectors = _by_parity(K) if mirrored else _whole(K)
@@ -64,6 +64,6 @@ def _check_sign(values: Array) -> None:
 
 def check_noise_survives(signal_to_noise: Array) -> None:
     """An eigenvalue's error is a share of the largest one, which the noise must stand out from."""
-    most = WIDE_LOSS if is_wide(signal_to_noise) else EIGEN_LOSS
-    if narrow(signal_to_noise).max() > most:
+    most = EXTENDED_LOSS if is_extended(signal_to_noise) else EIGEN_LOSS
+    if as_doubles(signal_to_noise).max() > most:
         raise NotPositiveDefiniteError("The noise is too near the kernel's rounding error.")

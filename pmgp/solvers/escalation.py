@@ -40,6 +40,6 @@ def in_enough_digits[T](plan: Plan, points: Points, work: Callable[[Points], T])
     try:
         return work(points)
     except NotPositiveDefiniteError:
-        if not plan.widens:
+        if not plan.can_extend:
             raise
-    return work(points.widened())
+    return work(points.in_extended())

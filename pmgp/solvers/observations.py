@@ -18,6 +18,36 @@ from pmgp.errors import InvalidKernelError
 Array = np.ndarray
 
 
+# The name of one of the `EvidenceInputs`, or the number of a slot.
+type InputKey = str | int
+
+
+class EvidenceInputs[T](NamedTuple):
+    """What the log evidence is a function of: graphs, arrays, or anything that goes with those."""
+
+    y: T
+    mean: T
+    noise: T
+    scale_prior: T
+    slots: Sequence[T]
+
+    @classmethod
+    def of(cls, flat: Sequence[T]) -> EvidenceInputs[T]:
+        y, mean, noise, scale_prior, *slots = flat
+        return cls(y, mean, noise, scale_prior, slots)
+
+    @property
+    def X(self) -> T:
+        return self.slots[0]
+
+    def keyed(self) -> dict[InputKey, T]:
+        named = dict(zip(self._fields[:-1], self, strict=False))
+        return named | dict(enumerate(self.slots))  # type: ignore[return-value]
+
+    def flat(self) -> list[T]:
+        return list(self.keyed().values())
+
+
 class Batch(NamedTuple):
     """Replicates that are observed at the same rows."""
 
@@ -38,8 +68,8 @@ class Observations:
 
     @classmethod
     def of(cls, form: Form, arrays: Sequence[Array]) -> Observations:
-        """Gather y, the mean, the noise, the scale's prior and then the slots."""
-        y, mean, noise, scale_prior, *slots = arrays
+        """Gather the `EvidenceInputs`, which come flat."""
+        y, mean, noise, scale_prior, slots = EvidenceInputs.of(arrays)
         n = len(slots[0])
         if y.shape[1] != n:
             raise ValueError(

@@ -14,7 +14,7 @@ from pmgp.algebra.covariance import matrix
 from pmgp.algebra.form import Kind, Leaf, Term, leaves_of
 from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.errors import NotPositiveDefiniteError
-from pmgp.jit.extended import is_wide, narrow
+from pmgp.jit.extended import as_doubles, is_extended
 from pmgp.jit.threads import one_blas_thread
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ BLOCK_ENTRIES = 2**21
 PIVOT_FLOOR = 1e-13
 # How many times a variance may exceed what the data leave of it, for six digits to hold: in
 # doubles, and in double-doubles.
-DOUBLE_LOSS, WIDE_LOSS = 1e8, 1e20
+DOUBLE_LOSS, EXTENDED_LOSS = 1e8, 1e20
 _LONG_CALLS = 1e11
 
 
@@ -38,13 +38,13 @@ class Declined(Exception):
 
 
 @dataclass(frozen=True)
-class Job:
+class PlanRequest:
     """What a solver may look at when it plans."""
 
     points: Points
     noise: Array  # (n,), or (1,) for all rows
     varying: frozenset[int]  # slots that change between evaluations, or that are differentiated
-    repeats: int  # about how many evaluations will follow
+    evaluations: int  # about how many evaluations will follow
     harmonics: Mapping[Leaf, int]  # where each Periodic's cosine series may be cut
     vague: bool = False  # whether the terms of finite rank would drown the noise in a dense matrix
 
@@ -65,7 +65,7 @@ class Plan(ABC):
     memory: float  # bytes
     detail: str = ""
     block_of: Array | None = None  # for each row, if K is block diagonal
-    widens = False  # whether double-double points give its solver more digits
+    can_extend = False  # whether double-double points give its solver more digits
     is_linear = False  # whether it stays linear in n on any subset of the rows
     ample_jitter = 0.0  # a share of the variance that always suffices, if that is above the usual
 
@@ -80,9 +80,9 @@ class Plan(ABC):
 
     def least_jitter(self, noise: Array) -> float:
         """Return the least share of their variance that could let the covariance factor."""
-        if not self.widens:
+        if not self.can_extend:
             return 0.1 / DOUBLE_LOSS
-        return 1 / WIDE_LOSS if noise.min() > 0 else PIVOT_FLOOR
+        return 1 / EXTENDED_LOSS if noise.min() > 0 else PIVOT_FLOOR
 
     def fits(self, points: Points, noise: Array) -> bool:
         """Whether what the plan found in the values still holds."""
@@ -120,8 +120,8 @@ class Solver(ABC):
         return np.einsum("ij,ij->j", white, white), log_determinant
 
     @abstractmethod
-    def score(self, R: Array, copies: float, gradient: Gradient) -> Score:
-        """Differentiate −(tr RᵀK⁻¹R + copies · log det K)/2, adding to `gradient`."""
+    def score(self, R: Array, replicates: float, gradient: Gradient) -> Score:
+        """Differentiate −(tr RᵀK⁻¹R + replicates · log det K)/2, adding to `gradient`."""
 
     @abstractmethod
     def solve(self, R: Array) -> Array:
@@ -173,7 +173,7 @@ class Solver(ABC):
 
     def integrate(self, R: Array, integrals: Integrals) -> tuple[Array, Array]:
         """Return the means cᵀK⁻¹R and the spread C − cᵀK⁻¹c, for covariances c with the data."""
-        terms, data, m = integrals.among(self.terms), self.points.narrowed(), len(integrals)
+        terms, data, m = integrals.among(self.terms), self.points.in_doubles(), len(integrals)
         step = m if integrals.pairs else max(BLOCK_ENTRIES // (4 * len(R)), 1)
         means, spreads = [], []
         for start in range(0, m, step):
@@ -187,7 +187,7 @@ class Solver(ABC):
     def sampling_variance(self, target: Target, true_noise: Array) -> Array:
         """Return the variance of the posterior mean when only the noise is drawn again."""
         weights = self.solve(
-            matrix(target.among(self.terms), target.points, self.points.narrowed()).T
+            matrix(target.among(self.terms), target.points, self.points.in_doubles()).T
         )
         return np.broadcast_to(true_noise, len(weights)) @ weights**2
 
@@ -198,22 +198,22 @@ def explained(rows: Array, spread: Spread) -> Array:
         return np.zeros(())
     if spread == "full":
         return rows @ rows.T
-    return (rows * rows).sum(axis=1) if is_wide(rows) else np.einsum("ij,ij->i", rows, rows)
+    return (rows * rows).sum(axis=1) if is_extended(rows) else np.einsum("ij,ij->i", rows, rows)
 
 
-def can_widen(terms: tuple[Term, ...]) -> bool:
+def extendable(terms: tuple[Term, ...]) -> bool:
     """Whether these terms can be evaluated to 32 digits."""
     return not leaves_of(terms, Kind.OPAQUE, Kind.BESSEL)
 
 
-def unexplained(prior: Array, removed: Array, widens: bool) -> Array:
-    """Return prior − removed as doubles. If that leaves too few digits and it `widens`, raise."""
+def unexplained(prior: Array, removed: Array, can_extend: bool) -> Array:
+    """Return prior − removed as doubles. If too few digits are left and it `can_extend`, raise."""
     left = prior - removed
-    if widens and left.ndim and not is_wide(left):
+    if can_extend and left.ndim and not is_extended(left):
         before, after = (np.diag(each) if left.ndim == 2 else each for each in (prior, left))
         if np.any(10 * DOUBLE_LOSS * after < before):
             raise NotPositiveDefiniteError("A posterior variance is below the prior's rounding.")
-    return narrow(left)
+    return as_doubles(left)
 
 
 def like_noise(by_row: Array, noise: Array) -> Array:

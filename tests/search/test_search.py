@@ -8,7 +8,7 @@ import pytest
 from scipy import optimize, stats
 
 import pmgp
-from pmgp.search.candidate import Candidate, Fitted, Objective, Part
+from pmgp.search.candidate import Candidate, Fitted, Objective, ScaledProduct
 from pmgp.search.factors import Cycle, Line, Wander
 from pmgp.search.periodogram import peaks
 from pmgp.search.result import summarise
@@ -24,9 +24,11 @@ CHEAP = {"bases": ["periodic", "linear"], "max_steps": 2}
 # Every factor, alone and in a product.
 EVERYTHING = Candidate(
     (
-        Part((Cycle("periodic", 2), Wander("rough", 1)), -0.5, (np.r_[140.0, -1], np.r_[0.2])),
-        Part((Wander("smooth", 3), Line("linear", True)), -1.0, (np.r_[-2.0], np.r_[0.7])),
-        Part((Line("linear", False),), -0.2, (np.empty(0),)),
+        ScaledProduct(
+            (Cycle("periodic", 2), Wander("rough", 1)), -0.5, (np.r_[140.0, -1], np.r_[0.2])
+        ),
+        ScaledProduct((Wander("smooth", 3), Line("linear", True)), -1.0, (np.r_[-2.0], np.r_[0.7])),
+        ScaledProduct((Line("linear", False),), -0.2, (np.empty(0),)),
     ),
     mean=0.1,
     log_sigma=-1.5,

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import pmgp
-from pmgp.jit.extended import widen
+from pmgp.jit.extended import as_extended
 from tests.oracle import Kernels, Oracle, logp_and_gradient, slopes
 
 RNG = np.random.default_rng(6)
@@ -90,7 +90,7 @@ def test_a_million_points_agree_with_extended_precision(ls, sigma, monkeypatch):
 
 @pytest.mark.parametrize("name", ["exp", "expm1", "cos", "sin", "sqrt"])
 def test_double_double_functions_hold_thirty_digits(name):
-    x = widen([1e-9, 0.3, 5.5, 40.0]) / 3.0
+    x = as_extended([1e-9, 0.3, 5.5, 40.0]) / 3.0
     with mpmath.workdps(50):
         for argument, value in zip(np.asarray(x), np.asarray(getattr(np, name)(x)), strict=True):
             exact = getattr(mpmath, name)(mpmath.mpf(argument.real) + argument.imag)

@@ -14,10 +14,10 @@ from pytensor.graph.basic import Apply
 
 from pmgp.algebra.form import Form, leaves_of
 from pmgp.algebra.points import Points
-from pmgp.gp.evidence import Setting
+from pmgp.gp.evidence import PlannerOptions
 from pmgp.gp.jax import dense, scan
 from pmgp.graphs.evaluator import Evaluator, unknowns
-from pmgp.regression.regression import FIRST_SLOT
+from pmgp.solvers.observations import EvidenceInputs, InputKey
 from pmgp.solvers.state_space.chain_layout import chain_layout, time_column
 
 # From the residuals (n, k), the noise (n,) and the slots: rᵀK⁻¹r + log det K for each column r,
@@ -25,34 +25,41 @@ from pmgp.solvers.state_space.chain_layout import chain_layout, time_column
 type Route = Callable[[jax.Array, jax.Array, Sequence[jax.Array]], tuple[jax.Array, jax.Array]]
 
 
-def route(setting: Setting, node: Apply, arrays: Sequence[jax.Array]) -> Route | None:
+def route(options: PlannerOptions, node: Apply, arrays: Sequence[jax.Array]) -> Route | None:
     """Return the route for arrays of these shapes, or None if the solvers should have them."""
-    form, (scale_prior, X, *parameters) = setting.form, arrays[FIRST_SLOT - 1 :]
-    if scale_prior.size:
+    form, given = options.form, EvidenceInputs.of(arrays)
+    X, *parameters = given.slots
+    if given.scale_prior.size:
         return None
-    recursive = setting.solver in ("auto", "state_space") and all(p.size == 1 for p in parameters)
+    recursive = options.solver in ("auto", "state_space") and all(p.size == 1 for p in parameters)
     if recursive and (layout := chain_layout(form)) is not None:
         return partial(scan.deviance, layout, time_column(form))
     if any(leaf.kind not in dense.KINDS for leaf in leaves_of(form.terms)):
         return None
     # Structure beats hardware. Whether there is any rests on X and hardly on the parameters, which
     # are not known yet, so the solvers are asked with ones in their place.
-    graph = node.inputs[FIRST_SLOT]
+    graph = EvidenceInputs.of(node.inputs).X
     inputs = None if unknowns([graph]) else Evaluator([graph])()[0]
     if inputs is None or inputs.shape != X.shape:
         inputs = np.random.default_rng(0).random(X.shape)
     points = Points([inputs, *(np.broadcast_to(1.0, p.shape) for p in parameters)], form.roles)
-    is_dense = setting.problem().choice(points, np.ones(1)).plan.name == "dense"
+    is_dense = options.planner().choice(points, np.ones(1)).plan.name == "dense"
     return partial(dense.deviance, form) if is_dense else None
 
 
 def score(
-    route: Route, form: Form, arrays: Sequence[jax.Array], wanted: tuple[int, ...], weights: Any
+    route: Route,
+    form: Form,
+    arrays: Sequence[jax.Array],
+    wanted: tuple[InputKey, ...],
+    weights: Any,
 ) -> tuple[list[jax.Array], jax.Array]:
     """Return the outputs of `Evidence`, and whether they are sound."""
 
-    def log_evidence(varying: dict[int, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        y, mean, noise, _, *slots = (varying.get(p, each) for p, each in enumerate(arrays))
+    keyed = EvidenceInputs.of(arrays).keyed()
+
+    def log_evidence(varying: dict[str, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        y, mean, noise, _, *slots = (varying.get(str(k), x) for k, x in keyed.items())
         n = y.shape[1]
         deviance, sound = route((y - mean).T, jnp.broadcast_to(noise, n), slots)
         # Without noise the solvers merge repeated rows, and they check a negative scale's kernel.
@@ -61,10 +68,10 @@ def score(
             sound &= term.scale < 0 or jnp.all(slots[term.scale] >= 0)
         return -0.5 * (deviance + n * math.log(2 * math.pi)), sound
 
-    varying = {place: arrays[place] for place in wanted}
+    varying = {str(key): keyed[key] for key in wanted}
     value, pull, sound = jax.vjp(log_evidence, varying, has_aux=True)
     gradients = pull(jnp.asarray(weights))[0] if wanted else {}
-    results = [value, *(gradients[place] for place in wanted)]
+    results = [value, *(gradients[str(key)] for key in wanted)]
     # Missing values of y end here too.
     for result in results:
         sound &= jnp.isfinite(result).all()

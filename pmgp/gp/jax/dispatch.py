@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -14,10 +15,10 @@ from pytensor.graph.basic import Apply
 from pytensor.link.jax.dispatch import jax_funcify
 
 from pmgp.gp.batched import Batched
-from pmgp.gp.conditional import ConditionalDraws, _split
+from pmgp.gp.conditional import ConditionalDraws, ConditionalInputs
 from pmgp.gp.evidence import Curvature, Evidence
 from pmgp.gp.jax import device
-from pmgp.gp.marginal import PriorDraws, Sampler
+from pmgp.gp.marginal import DrawOp, PriorDraws
 from pmgp.graphs.host_op import HostOp
 from pmgp.solvers.observations import Observations
 
@@ -43,10 +44,10 @@ def _evaluate(op: Evidence, node: Apply, *inputs: Any) -> list[jax.Array]:
     """Return the outputs of `op`, from the accelerator if it can be trusted with them."""
     arrays = [jnp.asarray(each) for each in (inputs[:-1] if op.wanted else inputs)]
     # Shapes that disagree raise here, where the error is not wrapped in one of JAX's.
-    Observations.of(op.setting.form, arrays)  # type: ignore[arg-type]
-    shapes = [arrays[0].shape[:1], *(arrays[place].shape for place in op.wanted)]
+    Observations.of(op.options.form, arrays)  # type: ignore[arg-type]
+    shapes = op.infer_shape(node, [jnp.shape(each) for each in inputs])
     on_host = partial(_call_back, op, shapes)
-    route = None if jax.default_backend() == "cpu" else device.route(op.setting, node, arrays)
+    route = None if jax.default_backend() == "cpu" else device.route(op.options, node, arrays)
     if route is None:
         return on_host(*inputs)
 
@@ -55,14 +56,14 @@ def _evaluate(op: Evidence, node: Apply, *inputs: Any) -> list[jax.Array]:
     def settle(sound: Any, results: Any, given: Any) -> Any:
         return jax.lax.cond(sound, lambda: results, lambda: on_host(*given))
 
-    results, sound = device.score(route, op.setting.form, arrays, op.wanted, inputs[-1])
+    results, sound = device.score(route, op.options.form, arrays, op.wanted, inputs[-1])
     return settle(sound, results, inputs)
 
 
 def _differentiable(op: Evidence, node: Apply) -> Callable[..., jax.Array]:
     """Return the log evidence, with a gradient in just the inputs that JAX differentiates."""
     # An Op keeps its plans, so it is made once for each set of gradients.
-    with_gradient = cache(partial(Evidence, op.setting))
+    with_gradient = cache(partial(Evidence, op.options))
 
     @jax.custom_vjp
     def evidence(*arrays: Any) -> jax.Array:
@@ -70,12 +71,12 @@ def _differentiable(op: Evidence, node: Apply) -> Callable[..., jax.Array]:
 
     def forward(*primals: Any) -> Any:
         arrays = [each.value for each in primals]
-        wanted = tuple(place for place, each in enumerate(primals) if each.perturbed)
+        wanted = tuple(key for key, each in op.keyed(primals).items() if each.perturbed)
         if len(arrays[0]) > 1 or not wanted:
             # The weights of the replicates are not known yet.
-            return _evaluate(op, node, *arrays)[0], (arrays, dict.fromkeys(wanted))
+            return _evaluate(op, node, *arrays)[0], (arrays, OrderedDict.fromkeys(wanted))
         value, *gradients = _evaluate(with_gradient(wanted), node, *arrays, np.ones(1))
-        return value, (None, dict(zip(wanted, gradients, strict=True)))
+        return value, (None, OrderedDict(zip(wanted, gradients, strict=True)))
 
     def backward(kept: Any, weights: Any) -> tuple[Any, ...]:
         arrays, found = kept
@@ -84,7 +85,7 @@ def _differentiable(op: Evidence, node: Apply) -> Callable[..., jax.Array]:
         elif wanted := tuple(found):
             gradients = _evaluate(with_gradient(wanted), node, *arrays, weights)[1:]
             found = dict(zip(wanted, gradients, strict=True))
-        return tuple(found.get(place) for place in range(len(node.inputs)))
+        return tuple(found.get(key) for key in op.keyed(node.inputs))
 
     evidence.defvjp(forward, backward, symbolic_zeros=True)
     return evidence
@@ -125,7 +126,7 @@ def _jax_batched(op: Batched, node: Apply, **options: Any) -> Callable[..., Any]
 
 @jax_funcify.register(PriorDraws)
 @jax_funcify.register(ConditionalDraws)
-def _jax_draws(op: Sampler, node: Apply, **_: Any) -> Callable[..., Any]:
+def _jax_draws(op: DrawOp, node: Apply, **_: Any) -> Callable[..., Any]:
     _require_doubles()
 
     def draws(count: Any, seed: Any, *arrays: Any) -> jax.Array:
@@ -137,8 +138,8 @@ def _jax_draws(op: Sampler, node: Apply, **_: Any) -> Callable[..., Any]:
                 "pymc.model.transform.optimization.freeze_dims_and_data."
             )
         if isinstance(op, ConditionalDraws):
-            data, *_, slots, _ = _split(op.setting.form, arrays)
-            shape = 1 if count < 0 else int(count), len(data[0]), len(slots[0])
+            data, *_, slots, _ = ConditionalInputs.of(op.options.form, arrays)
+            shape = 1 if count < 0 else int(count), len(data.y), len(slots[0])
         else:
             shape = 1, int(count), len(arrays[2])
         return _call_back(op, [shape], count, seed, *arrays)[0]

@@ -1,6 +1,6 @@
 """The reference solver: a Cholesky factor of K, or of each block if K is block diagonal.
 
-With a = K⁻¹R the gradient in K is (a aᵀ − copies · K⁻¹)/2, so nothing differentiates through
+With a = K⁻¹R the gradient in K is (a aᵀ − replicates · K⁻¹)/2, so nothing differentiates through
 the factor. K is built, and that gradient contracted, over one triangle in cache-sized panels.
 """
 
@@ -17,7 +17,7 @@ from pmgp.algebra.pair_loops import copy_runs
 from pmgp.algebra.pairs import PairList
 from pmgp.algebra.points import Gradient, Points, Target, distinct
 from pmgp.errors import InvalidKernelError, NotPositiveDefiniteError
-from pmgp.jit.extended import narrow, sums_by
+from pmgp.jit.extended import as_doubles, sums_by
 from pmgp.jit.lapack import Blocks
 from pmgp.solvers.memory import require_memory
 from pmgp.solvers.seam import (
@@ -26,8 +26,8 @@ from pmgp.solvers.seam import (
     Score,
     Solver,
     Spread,
-    can_widen,
     explained,
+    extendable,
     like_noise,
     unexplained,
 )
@@ -40,7 +40,7 @@ _KEPT_ENTRIES = 2**20
 _OPAQUE_MATRICES = 8
 _THREADED_ROWS = 400
 # Past this, one gradient in double-doubles would take many minutes.
-_MOST_WIDE_OPERATIONS = 1e12
+_MOST_EXTENDED_OPERATIONS = 1e12
 
 
 class DensePlan(Plan):
@@ -54,7 +54,7 @@ class DensePlan(Plan):
         entries = float(self.sizes.astype(float) @ self.sizes)
         self.operations = float(np.sum(self.sizes**3.0)) + 20 * len(leaves_of(terms)) * entries
         self.memory = 8 * (entries + _OPAQUE_MATRICES * len(leaves_of(terms, Kind.OPAQUE)) * n * n)
-        self.widens = can_widen(terms) and self.operations < _MOST_WIDE_OPERATIONS
+        self.can_extend = extendable(terms) and self.operations < _MOST_EXTENDED_OPERATIONS
         if block_of is not None:
             self.detail = f"{len(self.sizes):,} dense blocks of up to {self.sizes.max():,} rows"
 
@@ -74,12 +74,12 @@ class DensePlan(Plan):
         return [(self.blocks.diagonal[panel.ranges[0]], panel) for _, panel in panels]
 
     def solver(self, points: Points, noise: Array) -> Dense:
-        if not (points.is_wide and self.widens):
-            return Dense(self, points.narrowed(), noise)
-        from pmgp.solvers.dense.extended import WideDense
+        if not (points.is_extended and self.can_extend):
+            return Dense(self, points.in_doubles(), noise)
+        from pmgp.solvers.dense.extended import ExtendedDense
 
         require_memory(7 * self.memory, "The dense solver in 32 digits", "Pass a larger sigma.")
-        return WideDense(self, points, noise)
+        return ExtendedDense(self, points, noise)
 
     def block_size(self, n: int) -> int:
         if leaves_of(self.terms, Kind.OPAQUE):
@@ -124,7 +124,7 @@ class Dense(Solver):
                 self._kept.append(covariance)
         variances = buffer[self.blocks.diagonal]
         variances += self.noise if len(self.noise) == 1 else self.plan.sort(self.noise)
-        if not np.isfinite(narrow(variances)).all():
+        if not np.isfinite(as_doubles(variances)).all():
             raise InvalidKernelError("The covariance holds NaN or infinity.")
         buffer[self.blocks.diagonal] = variances
         factors = self._factor(buffer, variances)
@@ -162,18 +162,18 @@ class Dense(Solver):
         self.blocks.invert(buffer)
         return buffer
 
-    def _twice_the_adjoint(self, white: Array, solved: Array, copies: float) -> Array:
+    def _twice_the_adjoint(self, white: Array, solved: Array, replicates: float) -> Array:
         twice = self._take_inverse()
-        self.blocks.add_outer(twice, -copies, solved)
+        self.blocks.add_outer(twice, -replicates, solved)
         return twice
 
-    def score(self, R: Array, copies: float, gradient: Gradient) -> Score:
+    def score(self, R: Array, replicates: float, gradient: Gradient) -> Score:
         if "factors" not in vars(self):
             self._kept = []
             self.factors = self._build(self.blocks.length * len(self.terms) < _KEPT_ENTRIES)
         white, log_determinant = self.whiten(R)
         solved = self._solve_sorted(white)
-        twice = self._twice_the_adjoint(white, solved, copies)
+        twice = self._twice_the_adjoint(white, solved, replicates)
         for number, (places, panel) in enumerate(self.plan.triangle):
             adjoint = np.empty_like(twice, shape=panel.size)
             copy_runs(places, panel.lengths, adjoint, twice, False)
@@ -182,7 +182,7 @@ class Dense(Solver):
             else:
                 Covariance(self.terms, self.sorted, self.sorted, panel).pull(adjoint, gradient)
         by_noise = like_noise(
-            self.plan.unsort(0.5 * narrow(twice[self.blocks.diagonal])), self.noise
+            self.plan.unsort(0.5 * as_doubles(twice[self.blocks.diagonal])), self.noise
         )
         quadratic = np.einsum("ij,ij->j", white, white)
         return Score(quadratic, log_determinant, -self.plan.unsort(solved), by_noise)
@@ -219,24 +219,26 @@ class Dense(Solver):
         pairs = PairList(rows, starts, starts + self.blocks.sizes[blocks])
         cross = on_pairs(terms, target.points, self.sorted, pairs)
         weights = self.whiten(R)[0]
-        if spread == "none" and not self.points.is_wide:
+        if spread == "none" and not self.points.is_extended:
             weights = self._solve_sorted(weights)
         else:
             self._whiten_rows(cross, np.bincount(blocks, minlength=len(self.blocks.sizes)))
         prior = prior_spread(terms, target.points.like(self.points), spread)
         # With no noise, nothing is left of the variance at the data in any precision.
-        widens = self.plan.widens and self.noise.min() > 0
+        can_extend = self.plan.can_extend and self.noise.min() > 0
         if self.block_of is None:
             cross = cross.reshape(m, n)
-            return narrow(cross) @ weights, unexplained(prior, explained(cross, spread), widens)
+            return as_doubles(cross) @ weights, unexplained(
+                prior, explained(cross, spread), can_extend
+            )
         owners, columns = pairs.indices()
-        scattered, removed = sparse.csr_array((narrow(cross), (owners, columns)), (m, n)), prior
+        scattered, removed = sparse.csr_array((as_doubles(cross), (owners, columns)), (m, n)), prior
         if spread != "none":
             removed = sums_by(owners, cross * cross, m)
         if spread == "full":
             variances, removed = removed, self.points.number((scattered @ scattered.T).toarray())
             removed[np.arange(m), np.arange(m)] = variances
-        return scattered @ weights, unexplained(prior, removed, widens)
+        return scattered @ weights, unexplained(prior, removed, can_extend)
 
     def _whiten_rows(self, vectors: Array, counts: Array) -> None:
         """Overwrite each v with L⁻¹v. `vectors` holds `counts` of them for each block in turn."""

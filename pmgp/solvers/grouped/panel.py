@@ -23,7 +23,7 @@ from pmgp.algebra.pair_loops import add_blocks, take_blocks
 from pmgp.algebra.points import Gradient, Points, Target, distinct, keys_of
 from pmgp.jit.lapack import Blocks
 from pmgp.solvers.grouped.shared import Repeats, Shared, SharedPlan
-from pmgp.solvers.seam import Declined, Job, Plan, Score, Solver, Spread, like_noise
+from pmgp.solvers.seam import Declined, Plan, PlanRequest, Score, Solver, Spread, like_noise
 
 Array = np.ndarray
 
@@ -40,23 +40,25 @@ def _follows(codes: Array, other: Array) -> bool:
 
 
 class PanelPlan(SharedPlan):
-    def __init__(self, own: tuple[Term, ...], repeats: Repeats, inner: Plan, job: Job) -> None:
+    def __init__(
+        self, own: tuple[Term, ...], repeats: Repeats, inner: Plan, request: PlanRequest
+    ) -> None:
         super().__init__(own, repeats, inner)
-        group_of, codes, n = inner.block_of, repeats.codes, len(job.points)
-        groups = distinct(keys_of(job.points, leaves_of(inner.terms, Kind.GROUP)), n)[0]
+        group_of, codes, n = inner.block_of, repeats.codes, len(request.points)
+        groups = distinct(keys_of(request.points, leaves_of(inner.terms, Kind.GROUP)), n)[0]
         if group_of is None or not _follows(group_of, groups):
             raise Declined("The groups hold smaller ones.")
         self.within = tuple(
             replace(term, leaves=tuple(x for x in term.leaves if x.kind is not Kind.GROUP))
             for term in inner.terms
         )
-        self.alike = Repeats(leaves_of(self.within), job)
-        moving = not job.varying.isdisjoint(leaf.slot for leaf in leaves_of(self.within))
+        self.alike = Repeats(leaves_of(self.within), request)
+        moving = not request.varying.isdisjoint(leaf.slot for leaf in leaves_of(self.within))
         if moving or not _follows(codes, self.alike.codes):
             raise Declined("The groups' own kernel is not a function of the shared inputs.")
 
         rows, sizes = np.lexsort((codes, group_of)), np.bincount(group_of)
-        starts, self.one_noise = np.cumsum(sizes) - sizes, len(job.noise) == 1
+        starts, self.one_noise = np.cumsum(sizes) - sizes, len(request.noise) == 1
         visits = np.fromiter(map(np.ndarray.tobytes, np.split(codes[rows], starts[1:])), object)
         block, first = distinct([visits if self.one_noise else starts], len(sizes))
         self.blocks, self.latent = (
@@ -78,7 +80,7 @@ class PanelPlan(SharedPlan):
         return same_noise and self.alike.hold(points) and super().fits(points, noise)
 
     def solver(self, points: Points, noise: Array) -> Solver:
-        return (Shared if points.is_wide else Panel)(self, points, noise)
+        return (Shared if points.is_extended else Panel)(self, points, noise)
 
     def pieces(self, table: Array) -> Array:
         """Return each block's entries of a matrix on the shared inputs."""
@@ -151,23 +153,23 @@ class Panel(Solver):
         within = self.blocks.solve(self.B, R - fitted.take(self.plan.codes, axis=0))
         return np.vstack([within, self.latent.solve(self.L, reduced)]), self.log_determinant
 
-    def score(self, R: Array, copies: float, gradient: Gradient) -> Score:
+    def score(self, R: Array, replicates: float, gradient: Gradient) -> Score:
         if not self.factored:
-            return self.general.score(R, copies, gradient)
+            return self.general.score(R, replicates, gradient)
         plan, blocks, P, E = self.plan, self.blocks, self.P.values, self.E
         R, reduced = self._reduce(R)
         weights = E.T @ self.latent.solve(self.L, reduced)
         mean = P @ weights
         white = blocks.solve(self.B, R - mean.take(plan.codes, axis=0))
         solved = blocks.solve(self.B, white, transposed=True)
-        self.P.pull(0.5 * (weights @ weights.T - copies * (E.T @ E)), gradient)
+        self.P.pull(0.5 * (weights @ weights.T - replicates * (E.T @ E)), gradient)
 
         # A block of K⁻¹ is B⁻¹ − B⁻¹ Σ B⁻¹, with Σ the shared terms' posterior covariance.
         explained = E @ P
         twice = plan.pieces(P - explained.T @ explained)
         blocks.sandwich(self.inverse, twice)
         twice = self._for_all_copies(np.subtract(twice, self.inverse, out=twice))
-        blocks.add_outer(twice, copies, solved)
+        blocks.add_outer(twice, replicates, solved)
         self.Q.pull(0.5 * plan.total(twice), gradient)
 
         by_values, by_noise = np.empty_like(R), 0.5 * twice[blocks.diagonal]

@@ -12,10 +12,19 @@ import numpy as np
 from pmgp.algebra.covariance import Matrix, matrix, prior_spread
 from pmgp.algebra.form import Kind, Leaf, Term, leaves_of
 from pmgp.algebra.points import Gradient, Points, Target, distinct, keys_of
-from pmgp.jit.extended import narrow
-from pmgp.solvers.eigen import EIGEN_LOSS, MOST_WIDE_ROWS, check_noise_survives, eigen
+from pmgp.jit.extended import as_doubles
+from pmgp.solvers.eigen import EIGEN_LOSS, MOST_EXTENDED_ROWS, check_noise_survives, eigen
 from pmgp.solvers.low_rank.solver import LatentPlan, LatentSolver, LeastSquares
-from pmgp.solvers.seam import Declined, Job, Plan, Solver, Spread, can_widen, explained, unexplained
+from pmgp.solvers.seam import (
+    Declined,
+    Plan,
+    PlanRequest,
+    Solver,
+    Spread,
+    explained,
+    extendable,
+    unexplained,
+)
 
 Array = np.ndarray
 
@@ -28,15 +37,15 @@ def _cycles(leaf: Leaf, varying: frozenset[int]) -> bool:
 class Repeats:
     """The distinct inputs of some leaves: `codes` for each row, and the `first` row of each."""
 
-    def __init__(self, leaves: tuple[Leaf, ...], job: Job) -> None:
-        if 0 in job.varying:
+    def __init__(self, leaves: tuple[Leaf, ...], request: PlanRequest) -> None:
+        if 0 in request.varying:
             raise Declined("X is random, so equal inputs need not stay equal.")
         for leaf in leaves:
             if leaf.kind is Kind.OPAQUE:
                 raise Declined(f"{leaf.name} is evaluated only as a whole n × n matrix.")
-        self.cyclic = [leaf for leaf in leaves if _cycles(leaf, job.varying)]
+        self.cyclic = [leaf for leaf in leaves if _cycles(leaf, request.varying)]
         self.others = [leaf for leaf in leaves if leaf not in self.cyclic]
-        self.codes, self.first = distinct(self._keys(job.points), len(job.points))
+        self.codes, self.first = distinct(self._keys(request.points), len(request.points))
 
     def _keys(self, points: Points) -> list[Array]:
         keys = keys_of(points, self.others)
@@ -55,8 +64,11 @@ class Repeats:
 class SharedPlan(LatentPlan):
     def __init__(self, own: tuple[Term, ...], repeats: Repeats, inner: Plan) -> None:
         super().__init__(own, inner, len(repeats.codes), len(repeats.first))
-        self.repeats, self.own_widen = repeats, can_widen(own) and self.count <= MOST_WIDE_ROWS
-        self.widens, self.is_linear = inner.widens or self.own_widen, False
+        self.repeats, self.own_can_extend = (
+            repeats,
+            extendable(own) and self.count <= MOST_EXTENDED_ROWS,
+        )
+        self.can_extend, self.is_linear = inner.can_extend or self.own_can_extend, False
         self.ample_jitter = max(inner.ample_jitter, len(repeats.codes) / EIGEN_LOSS)
         self.name = "grouped" if leaves_of(inner.terms, Kind.GROUP) else "low_rank"
         names = " + ".join(dict.fromkeys(term.name for term in own))
@@ -72,8 +84,10 @@ class SharedPlan(LatentPlan):
 class Shared(LatentSolver):
     def __init__(self, plan: SharedPlan, points: Points, noise: Array) -> None:
         super().__init__(plan, points, noise)
-        self.codes, self.widens = plan.repeats.codes, plan.own_widen
-        self.distinct = (points if self.widens else points.narrowed()).take(plan.repeats.first)
+        self.codes, self.can_extend = plan.repeats.codes, plan.own_can_extend
+        self.distinct = (points if self.can_extend else points.in_doubles()).take(
+            plan.repeats.first
+        )
         self.identity = np.eye(plan.count)
         self.white, inner_determinant = self.inner.whiten(self.load(self.identity))
         self.reduction = LeastSquares(self.white, ridge=0.0)
@@ -81,7 +95,7 @@ class Shared(LatentSolver):
         self.exact_signal, self.exact_Q = eigen(T @ self.P.values @ T.T)
         check_noise_survives(self.exact_signal)
         # Only what meets the kernel again needs the digits of double-doubles.
-        self.signal, self.Q = narrow(self.exact_signal), narrow(self.exact_Q)
+        self.signal, self.Q = as_doubles(self.exact_signal), as_doubles(self.exact_Q)
         self.total = (1 + self.signal)[:, None]
         self.V = self.reduction.solution(self.Q) * np.sqrt(self.signal / (1 + self.signal))
         self.log_determinant = inner_determinant + float(np.log1p(self.signal).sum())
@@ -98,10 +112,12 @@ class Shared(LatentSolver):
             self.signal[:, None] / self.total
         )
 
-    def pull(self, white: Array, mean: Array, copies: float, by: Array, gradient: Gradient) -> None:
+    def pull(
+        self, white: Array, mean: Array, replicates: float, by: Array, gradient: Gradient
+    ) -> None:
         back = self.reduction.T.T @ self.Q
         solved = self.distinct.number(back @ (self._rotated(white) / self.total))
-        charged = self.distinct.number(back * np.sqrt(copies / self.total.T))
+        charged = self.distinct.number(back * np.sqrt(replicates / self.total.T))
         with gradient.in_precision_of(self.distinct) as own:
             self.P.pull(0.5 * (solved @ solved.T - charged @ charged.T), own)
 
@@ -112,7 +128,9 @@ class Shared(LatentSolver):
         if spread != "none":
             columns = np.hstack([columns, self.load(self.identity)])
         inner, variances = self.inner.predict(columns, target, spread)
-        means = inner[:, :k] + narrow(cross @ self.exact_Q) @ (self._rotated(white) / self.total)
+        means = inner[:, :k] + as_doubles(cross @ self.exact_Q) @ (
+            self._rotated(white) / self.total
+        )
         if spread == "none":
             return means, variances
         # The inner solver's part of the target leans on the reduced observations' noise.
@@ -121,8 +139,8 @@ class Shared(LatentSolver):
         prior = prior_spread(own, target.points.like(self.distinct), spread) + explained(
             lean, spread
         )
-        return means, unexplained(variances + prior, explained(seen, spread), self.widens)
+        return means, unexplained(variances + prior, explained(seen, spread), self.can_extend)
 
     def innovations(self, R: Array) -> tuple[Array, Array]:
-        values, vectors = map(narrow, eigen(self.P.values))
+        values, vectors = map(as_doubles, eigen(self.P.values))
         return self._innovations(R, self.load(vectors * np.sqrt(values)))

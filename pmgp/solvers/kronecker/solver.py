@@ -17,18 +17,18 @@ import numpy as np
 from pmgp.algebra.covariance import Matrix, matrix, prior_spread
 from pmgp.algebra.form import Kind, Leaf, Term
 from pmgp.algebra.points import Gradient, Points, Target, distinct
-from pmgp.jit.extended import narrow
-from pmgp.solvers.eigen import EIGEN_LOSS, MOST_WIDE_ROWS, check_noise_survives, eigen
+from pmgp.jit.extended import as_doubles
+from pmgp.solvers.eigen import EIGEN_LOSS, MOST_EXTENDED_ROWS, check_noise_survives, eigen
 from pmgp.solvers.grouped.shared import Repeats
 from pmgp.solvers.seam import (
     Declined,
-    Job,
     Plan,
+    PlanRequest,
     Score,
     Solver,
     Spread,
-    can_widen,
     explained,
+    extendable,
     unexplained,
 )
 
@@ -78,13 +78,13 @@ def along(matrices: list[Array], grid: Array) -> Array:
 class KroneckerPlan(Plan):
     name = "kronecker"
 
-    def __init__(self, terms: tuple[Term, ...], job: Job) -> None:
+    def __init__(self, terms: tuple[Term, ...], request: PlanRequest) -> None:
         if len(terms) != 1:
             raise Declined("It takes one product of kernels, and this is a sum.")
-        self.terms, n, axes = terms, len(job.points), separate(terms[0])
+        self.terms, n, axes = terms, len(request.points), separate(terms[0])
         if len(axes) < 2:
             raise Declined(f"{terms[0].name} is not a product of kernels on separate columns.")
-        axes, self.axes = self._merge_scattered(axes, job)
+        axes, self.axes = self._merge_scattered(axes, request)
         self.shape = tuple(len(axis.first) for axis in self.axes)
         if sum(size > 1 for size in self.shape) < 2 or math.prod(self.shape) != n:
             raise Declined("The observed rows are not a full grid, with each point once.")
@@ -93,10 +93,10 @@ class KroneckerPlan(Plan):
             raise Declined("The observed rows are not a full grid, with each point once.")
         self.row_of_cell = np.argsort(self.cell)
         self.axis_terms = axis_terms(terms[0], axes)
-        if not job.noise.min() > 0 or self.noise_axis(job.noise) is None:
+        if not request.noise.min() > 0 or self.noise_axis(request.noise) is None:
             raise Declined("The noise must be positive, and vary along one axis at most.")
-        self.widens, self.ample_jitter = (
-            can_widen(terms) and max(self.shape) <= MOST_WIDE_ROWS,
+        self.can_extend, self.ample_jitter = (
+            extendable(terms) and max(self.shape) <= MOST_EXTENDED_ROWS,
             n / EIGEN_LOSS,
         )
         self.detail = "a grid of " + " × ".join(f"{size:,}" for size in self.shape)
@@ -105,15 +105,15 @@ class KroneckerPlan(Plan):
 
     @staticmethod
     def _merge_scattered(
-        axes: list[tuple[Leaf, ...]], job: Job
+        axes: list[tuple[Leaf, ...]], request: PlanRequest
     ) -> tuple[list[tuple[Leaf, ...]], list[Repeats]]:
         """Join axes that form no grid with each other, such as the coordinates of stations."""
-        found = [Repeats(axis, job) for axis in axes]
+        found = [Repeats(axis, request) for axis in axes]
         for (i, a), (j, b) in itertools.combinations(enumerate(found), 2):
             both = distinct([a.codes, b.codes], len(a.codes))[1]
             if len(both) < len(a.first) * len(b.first):
                 rest = [axis for place, axis in enumerate(axes) if place not in (i, j)]
-                return KroneckerPlan._merge_scattered([axes[i] + axes[j], *rest], job)
+                return KroneckerPlan._merge_scattered([axes[i] + axes[j], *rest], request)
         return axes, found
 
     def noise_axis(self, noise: Array) -> int | None:
@@ -129,7 +129,7 @@ class KroneckerPlan(Plan):
         return super().block_size(n // self.shape[0] + sum(self.shape))
 
     def solver(self, points: Points, noise: Array) -> Kronecker:
-        return Kronecker(self, points if self.widens else points.narrowed(), noise)
+        return Kronecker(self, points if self.can_extend else points.in_doubles(), noise)
 
 
 class Kronecker(Solver):
@@ -147,8 +147,11 @@ class Kronecker(Solver):
             self.exact_Q.append(scale * vectors)
         check_noise_survives(signal := _outer(self.values))
         # Only what meets the kernel again needs the digits of double-doubles.
-        self.exact_precision, signal = 1 / (1 + signal), narrow(signal)
-        self.Q, self.precision = list(map(narrow, self.exact_Q)), narrow(self.exact_precision)
+        self.exact_precision, signal = 1 / (1 + signal), as_doubles(signal)
+        self.Q, self.precision = (
+            list(map(as_doubles, self.exact_Q)),
+            as_doubles(self.exact_precision),
+        )
         self.log_determinant = float(np.log1p(signal).sum() + np.log(noise).mean() * len(points))
 
     def _rotate(self, R: Array) -> Array:
@@ -168,26 +171,28 @@ class Kronecker(Solver):
     def precision_diagonal(self) -> Array:
         return self._rows(along([Q**2 for Q in self.Q], self.precision))[:, 0]
 
-    def score(self, R: Array, copies: float, gradient: Gradient) -> Score:
+    def score(self, R: Array, replicates: float, gradient: Gradient) -> Score:
         rotated = self._rotate(R)
         weights = rotated * self.precision[..., None]
         for axis, Q in enumerate(self.Q):
             others = _outer(
-                [np.ones(1) if i == axis else narrow(v) for i, v in enumerate(self.values)]
+                [np.ones(1) if i == axis else as_doubles(v) for i, v in enumerate(self.values)]
             )
             spread = (weights * np.sqrt(others)[..., None]).swapaxes(axis, 0).reshape(len(Q), -1)
             trace = (others * self.precision).swapaxes(axis, 0).reshape(len(Q), -1).sum(axis=1)
             # Written as two symmetric products, each of which takes half the work of a full one.
-            fitted, charged = map(self.points.number, (Q @ spread, Q * np.sqrt(copies * trace)))
+            fitted, charged = map(self.points.number, (Q @ spread, Q * np.sqrt(replicates * trace)))
             with gradient.in_precision_of(self.points) as own:
                 self.matrices[axis].pull(0.5 * (fitted @ fitted.T - charged @ charged.T), own)
         by_row = len(self.noise) > 1
         solved = self._rows(along(self.Q, weights)) if by_row or gradient.in_values else 0 * R
         if by_row:
-            by_noise = 0.5 * (explained(solved, "diagonal") - copies * self.precision_diagonal())
+            by_noise = 0.5 * (
+                explained(solved, "diagonal") - replicates * self.precision_diagonal()
+            )
         else:
             # With one noise level the rotation is orthogonal but for that factor.
-            total = np.vdot(weights, weights) - copies * self.precision.sum()
+            total = np.vdot(weights, weights) - replicates * self.precision.sum()
             by_noise = 0.5 * total / self.noise
         quadratic = np.einsum("ij,ij->j", rotated.reshape(R.shape), weights.reshape(R.shape))
         return Score(quadratic, self.log_determinant, -solved, by_noise)
@@ -197,11 +202,11 @@ class Kronecker(Solver):
         prior = prior_spread(terms, target.points.like(self.points), spread)
         moved = any(target.points.column in leaf.columns for leaf in self.terms[0].leaves)
         if not terms or (target.points.order and not moved):
-            return np.zeros((m, R.shape[1])), narrow(prior)
+            return np.zeros((m, R.shape[1])), as_doubles(prior)
         axes = zip(self.plan.axis_terms, self.distinct, self.exact_Q, strict=True)
         crosses = [matrix(own, on_axis(target.points, own), rows) @ Q for own, rows, Q in axes]
         weights = self._rotate(R) * self.precision[..., None]
-        rounded = list(map(narrow, crosses))
+        rounded = list(map(as_doubles, crosses))
         means = np.column_stack([_contract(rounded, grid) for grid in np.moveaxis(weights, -1, 0)])
         removed = 0.0 * prior
         if spread == "diagonal":
@@ -209,7 +214,7 @@ class Kronecker(Solver):
         for index in np.ndindex(self.plan.shape[:-1]) if spread == "full" else ():
             outer = math.prod(cross[:, [i]] for cross, i in zip(crosses, index, strict=False))
             removed += explained(outer * crosses[-1] * np.sqrt(self.exact_precision[index]), spread)
-        return means, unexplained(prior, removed, self.plan.widens)
+        return means, unexplained(prior, removed, self.plan.can_extend)
 
 
 def _outer(vectors: list[Array]) -> Array:

@@ -19,7 +19,7 @@ from pmgp.algebra.form import Term
 from pmgp.algebra.integrals import Integrals
 from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.errors import InvalidKernelError
-from pmgp.solvers.seam import BLOCK_ENTRIES, Job, Plan, Score, Solver, Spread, explained
+from pmgp.solvers.seam import BLOCK_ENTRIES, Plan, PlanRequest, Score, Solver, Spread, explained
 
 Array = np.ndarray
 
@@ -66,8 +66,8 @@ class LatentPlan(Plan):
     def __init__(self, own: tuple[Term, ...], inner: Plan, n: int, count: int) -> None:
         self.own, self.inner, self.count = own, inner, count
         self.terms = own + inner.terms
-        self.widens, self.is_linear, self.ample_jitter = (
-            inner.widens,
+        self.can_extend, self.is_linear, self.ample_jitter = (
+            inner.can_extend,
             inner.is_linear,
             inner.ample_jitter,
         )
@@ -99,7 +99,9 @@ class LatentSolver(Solver):
         """Return the latent values' mean, and rows whose squares add up to meanᵀ P⁻¹ mean."""
 
     @abstractmethod
-    def pull(self, white: Array, mean: Array, copies: float, by: Array, gradient: Gradient) -> None:
+    def pull(
+        self, white: Array, mean: Array, replicates: float, by: Array, gradient: Gradient
+    ) -> None:
         """Add the gradient in Z P Zᵀ, given the inner solver's gradient in its columns."""
 
     def whiten(self, R: Array) -> tuple[Array, float]:
@@ -113,14 +115,14 @@ class LatentSolver(Solver):
     def solve(self, R: Array) -> Array:
         return self.inner.solve(self._residuals(R))
 
-    def score(self, R: Array, copies: float, gradient: Gradient) -> Score:
+    def score(self, R: Array, replicates: float, gradient: Gradient) -> Score:
         k, white = R.shape[1], self.inner.whiten(R)[0]
         mean, penalty = self.fit(white)
-        columns = self.load(np.hstack([-mean, math.sqrt(copies) * self.V]))
+        columns = self.load(np.hstack([-mean, math.sqrt(replicates) * self.V]))
         columns[:, :k] += R
         gradient.in_values = True  # `pull` reads it.
-        inner = self.inner.score(columns, copies, gradient)
-        self.pull(white, mean, copies, inner.by_values, gradient)
+        inner = self.inner.score(columns, replicates, gradient)
+        self.pull(white, mean, replicates, inner.by_values, gradient)
         quadratic = inner.quadratic[:k] + np.sum(penalty**2, axis=0)
         return Score(quadratic, self.log_determinant, inner.by_values[:, :k], inner.by_noise)
 
@@ -167,10 +169,10 @@ class LatentSolver(Solver):
 class LowRankPlan(LatentPlan):
     name = "low_rank"
 
-    def __init__(self, own: tuple[Term, ...], inner: Plan, job: Job) -> None:
-        self.harmonics = job.harmonics
-        count = sum(width(term.leaves, job.points, job.harmonics) for term in own)
-        super().__init__(own, inner, len(job.points), count)
+    def __init__(self, own: tuple[Term, ...], inner: Plan, request: PlanRequest) -> None:
+        self.harmonics = request.harmonics
+        count = sum(width(term.leaves, request.points, request.harmonics) for term in own)
+        super().__init__(own, inner, len(request.points), count)
         rest = f"{inner.name} ({inner.detail})" if inner.terms else inner.detail
         self.detail = f"{count:,} feature(s) on top of {rest}"
 
@@ -214,11 +216,13 @@ class LowRank(LatentSolver):
         mean = self.regression.solution(self.regression.project(white))
         return mean, mean
 
-    def pull(self, white: Array, mean: Array, copies: float, by: Array, gradient: Gradient) -> None:
+    def pull(
+        self, white: Array, mean: Array, replicates: float, by: Array, gradient: Gradient
+    ) -> None:
         # ZᵀK⁻¹R is the mean. Rounding in R − Z · mean leaves a gap, which a vague prior magnifies.
         k = mean.shape[1]
-        by[:, :k] += by[:, k:] @ (self.V.T @ (mean + self.Z.T @ by[:, :k])) / math.sqrt(copies)
-        by_features, start = by @ np.hstack([-mean, math.sqrt(copies) * self.V]).T, 0
+        by[:, :k] += by[:, k:] @ (self.V.T @ (mean + self.Z.T @ by[:, :k])) / math.sqrt(replicates)
+        by_features, start = by @ np.hstack([-mean, math.sqrt(replicates) * self.V]).T, 0
         for term, loadings, sd in zip(self.own, self.loadings, self.sds, strict=True):
             share = by_features[:, start : start + loadings.series.shape[2]]
             gradient.add(term.scale, np.einsum("ij,ij", share, loadings.values) / (2 * sd))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pmgp.algebra.quadrature import unit_gauss
-from pmgp.jit.extended import narrow
+from pmgp.jit.extended import as_doubles
 from pmgp.solvers.state_space.sweep import Sweep
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def precision_blocks(sweep: Sweep, groups: list[Array]) -> list[Array]:
     """
     explained = sweep.smooth(keep_tails=True)[0]
     p, h, A = sweep.filtered.precisions[:, None], sweep.system.read, sweep.transitions()
-    impulses, diagonal = p * sweep.filtered.gains, narrow(p + p * p * explained[:, None])[:, 0]
+    impulses, diagonal = p * sweep.filtered.gains, as_doubles(p + p * p * explained[:, None])[:, 0]
     readings = (-p * (sweep.tails + p * explained[:, None] * h))[:, None, :] @ A
     steps = A - impulses[:, :, None] * (h[:, None, :] @ A)
     place_of, identity = sweep.timeline.unsort(np.arange(len(A))), sweep.number(np.eye(A.shape[1]))
@@ -65,7 +65,7 @@ def precision_blocks(sweep: Sweep, groups: list[Array]) -> list[Array]:
                 between[firsts[members] + j] @ carried[..., :j],
             )
             lower[:, j, :j], lower[:, j, j] = (
-                narrow(readings[rows] @ arriving)[:, 0],
+                as_doubles(readings[rows] @ arriving)[:, 0],
                 diagonal[rows] / 2,
             )
             carried[..., :j], carried[..., j] = steps[rows] @ arriving, impulses[rows]

@@ -53,9 +53,9 @@ class Diagonal(Solver):
     def solve(self, R: Array) -> Array:
         return R / self.noise[:, None]
 
-    def score(self, R: Array, copies: float, gradient: Gradient) -> Score:
+    def score(self, R: Array, replicates: float, gradient: Gradient) -> Score:
         solved = self.solve(R)
-        by_noise = 0.5 * (explained(solved, "diagonal") - copies / self.noise)
+        by_noise = 0.5 * (explained(solved, "diagonal") - replicates / self.noise)
         return Score(*self.evidence(R), -solved, like_noise(by_noise, self.noise))
 
     def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:

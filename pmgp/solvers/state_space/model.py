@@ -15,7 +15,7 @@ from pmgp.algebra.atoms import Atom, Drift, Number, Rotation, atom_of
 from pmgp.algebra.features import Loadings, harmonic_weights, width
 from pmgp.algebra.form import Kind, Leaf, Term, leaves_of
 from pmgp.algebra.points import Gradient, Points
-from pmgp.jit.extended import dot, narrow
+from pmgp.jit.extended import as_doubles, dot
 
 Array = np.ndarray
 
@@ -165,7 +165,7 @@ class StateVectors:
             by_amplitudes, by_times = self._pull_rows(by_read, by_cross, gradient)
         else:
             products, by_times = by_cross[0] * self.model.cross, 0.0
-            by_amplitudes = [float(narrow(products[b.states].sum())) for b in self.model.blocks]
+            by_amplitudes = [float(as_doubles(products[b.states].sum())) for b in self.model.blocks]
         for place, block in enumerate(self.model.blocks):
             gradient.add(block.term.scale, by_amplitudes[place] * self.shares[place])
             for leaf, j in block.harmonics:
@@ -188,9 +188,9 @@ class StateVectors:
             adjoint = by_cross[:, block.states]
             crosses = [atom.series(0, *arguments)[1] for atom in block.atoms]
             along = (adjoint * reduce(_kronecker_series, crosses)[0]).sum(axis=1)
-            by_amplitudes.append(float(narrow(dot(along, loading))))
+            by_amplitudes.append(float(as_doubles(dot(along, loading))))
             by_loading = along * amplitude + by_read[:, block.states.start]
-            by_loadings[block.term.index][:, block.feature] += narrow(by_loading)
+            by_loadings[block.term.index][:, block.feature] += as_doubles(by_loading)
             for place, atom in enumerate(block.atoms):
                 if isinstance(atom, Drift):
                     slopes = [
@@ -199,7 +199,7 @@ class StateVectors:
                         *crosses[place + 1 :],
                     ]
                     along = (adjoint * reduce(_kronecker_series, slopes)[0]).sum(axis=1)
-                    by_elapsed = narrow(along) * amplitude * loading
+                    by_elapsed = as_doubles(along) * amplitude * loading
                     gradient.add(atom.origin_slot, -by_elapsed.sum())
                     by_times = by_times + by_elapsed
         for index, adjoint in by_loadings.items():

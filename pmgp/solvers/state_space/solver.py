@@ -16,9 +16,9 @@ from pmgp.algebra.form import Kind, Term, leaves_of
 from pmgp.algebra.integrals import Integrals
 from pmgp.algebra.points import Gradient, Points, Target, distinct
 from pmgp.errors import NotPositiveDefiniteError
-from pmgp.jit.extended import narrow, widen
+from pmgp.jit.extended import as_doubles, as_extended
 from pmgp.solvers.memory import require_memory
-from pmgp.solvers.seam import BLOCK_ENTRIES, Declined, Job, Plan, Score, Solver, Spread
+from pmgp.solvers.seam import BLOCK_ENTRIES, Declined, Plan, PlanRequest, Score, Solver, Spread
 from pmgp.solvers.state_space import blocks
 from pmgp.solvers.state_space.model import TIMED, StateModel, StateVectors, state_size
 from pmgp.solvers.state_space.sweep import Sweep
@@ -29,7 +29,7 @@ Array = np.ndarray
 # How far rounding error may grow in doubles: in a pivot, in a variance, and in a prior draw.
 PIVOT_LOSS, _VARIANCE_LOSS, _DRAW_LOSS = 1e7, 1e8, 1e11
 # What `PIVOT_FLOOR` and `_VARIANCE_LOSS` are to doubles, these are to double-doubles.
-_WIDE_FLOOR, _WIDE_LOSS = 1e-26, 1e24
+_EXTENDED_FLOOR, _EXTENDED_LOSS = 1e-26, 1e24
 
 _FEWEST_INTERVALS = 16
 _SWAPS = {
@@ -58,25 +58,25 @@ def check_applies(terms: tuple[Term, ...]) -> None:
 class StateSpacePlan(Plan):
     is_linear = True
 
-    def __init__(self, terms: tuple[Term, ...], job: Job) -> None:
+    def __init__(self, terms: tuple[Term, ...], request: PlanRequest) -> None:
         check_applies(terms)
-        n, self.size = len(job.points), state_size(terms, job.points, job.harmonics)
-        self.terms, self.harmonics, self.repeats = terms, job.harmonics, job.repeats
+        n, self.size = len(request.points), state_size(terms, request.points, request.harmonics)
+        self.terms, self.harmonics, self.evaluations = terms, request.harmonics, request.evaluations
         self.groups = leaves_of(terms, Kind.GROUP)
         self.name, self.detail = "state_space", f"a state of size {self.size}"
         if self.groups:
-            self.name, self.block_of = "grouped", self.group_of(job.points)
+            self.name, self.block_of = "grouped", self.group_of(request.points)
             self.detail = f"{self.block_of.max() + 1:,} groups, each {self.detail}"  # type: ignore[union-attr]
         self.operations = n * (40.0 * self.size**2 + 100)
         self.memory = 8.0 * n * (3 * self.size + 8) + 8 * self.size**2 * min(n, n**0.5 + 10)
-        self.tabulate = not leaves_of(terms, Kind.BROWNIAN) and job.varying.isdisjoint(
+        self.tabulate = not leaves_of(terms, Kind.BROWNIAN) and request.varying.isdisjoint(
             leaf.slot for leaf in leaves_of(terms, *TIMED)
         )
         self._model: StateModel | None = None
         self._timelines: dict[tuple[bool, float], Timeline] = {}
 
     def least_jitter(self, noise: Array) -> float:
-        return _WIDE_FLOOR
+        return _EXTENDED_FLOOR
 
     def model(self, points: Points) -> StateModel:
         # Not built until the plan is chosen: a declined one may have a huge state.
@@ -99,7 +99,7 @@ class StateSpacePlan(Plan):
         return timeline
 
     def solver(self, points: Points, noise: Array) -> StateSpace:
-        return StateSpace(self, points.narrowed(), noise)
+        return StateSpace(self, points.in_doubles(), noise)
 
     def block_size(self, n: int) -> int:
         # Each block filters all the data again, so a block is never much smaller than they are.
@@ -115,13 +115,15 @@ class StateSpacePlan(Plan):
         fresh = fresh[timeline.gap_of] | by_row
         fresh[0] = True
         observed = timeline.unsort(fresh.astype(float))
-        for number in (np.asarray, widen):
+        for number in (np.asarray, as_extended):
             vectors = StateVectors(model, points, number, by_row)
-            prior = np.abs(np.einsum("ij,ij->i", narrow(vectors.read), narrow(vectors.cross)))
+            prior = np.abs(
+                np.einsum("ij,ij->i", as_doubles(vectors.read), as_doubles(vectors.cross))
+            )
             # Without this much noise, a row that earlier ones determine would divide by zero.
-            noise = np.broadcast_to(100 * _WIDE_FLOOR * prior + 1e-300, n)
-            sweep = Sweep(vectors, timeline, noise, self.repeats, observed)
-            variances = narrow(sweep.filter(np.empty((n, 0))).variances)
+            noise = np.broadcast_to(100 * _EXTENDED_FLOOR * prior + 1e-300, n)
+            sweep = Sweep(vectors, timeline, noise, self.evaluations, observed)
+            variances = as_doubles(sweep.filter(np.empty((n, 0))).variances)
             if np.all((variances * _DRAW_LOSS >= timeline.sort(prior)) | ~fresh):
                 break
             sweep.check_finite()
@@ -136,18 +138,18 @@ class StateSpace(Solver):
 
     def _precisely[T](self, attempt: Callable[[Number], T | None]) -> T:
         """Return what `attempt` gives in doubles, or in double-doubles if it gives nothing."""
-        for number in (np.asarray, widen):
+        for number in (np.asarray, as_extended):
             if (result := attempt(number)) is not None:
                 return result
         raise NotPositiveDefiniteError("The covariance does not factor.")
 
     def _is_sound(self, sweep: Sweep, rows: Array | slice = slice(None)) -> bool:
         """Whether these rows' pivots can be trusted in the sweep's precision."""
-        prior, variances = sweep.prior_variances(), narrow(sweep.filtered.variances)[rows]
+        prior, variances = sweep.prior_variances(), as_doubles(sweep.filtered.variances)[rows]
         prior = prior if len(prior) == 1 else prior[rows]
-        if sweep.number is widen:
-            precisions = narrow(sweep.filtered.precisions)[rows]
-            return bool(np.all((precisions > 0) & (precisions * prior * _WIDE_FLOOR < 1)))
+        if sweep.number is as_extended:
+            precisions = as_doubles(sweep.filtered.precisions)[rows]
+            return bool(np.all((precisions > 0) & (precisions * prior * _EXTENDED_FLOOR < 1)))
         if len(prior) == 1 and variances.min() * PIVOT_LOSS > prior[0]:
             return True
         finite = np.isfinite(sweep.filtered.precisions[rows])
@@ -161,7 +163,7 @@ class StateSpace(Solver):
 
         def attempt(number: Number) -> Sweep | None:
             vectors = StateVectors(self.model, self.points, number, self.model.by_row)
-            sweep = Sweep(vectors, timeline, self.noise, self.plan.repeats)
+            sweep = Sweep(vectors, timeline, self.noise, self.plan.evaluations)
             sweep.filter(R, record)
             return sweep if self._is_sound(sweep) else None
 
@@ -169,7 +171,10 @@ class StateSpace(Solver):
 
     @staticmethod
     def _evidence(sweep: Sweep) -> tuple[Array, float]:
-        errors, precisions = narrow(sweep.filtered.errors), narrow(sweep.filtered.precisions)
+        errors, precisions = (
+            as_doubles(sweep.filtered.errors),
+            as_doubles(sweep.filtered.precisions),
+        )
         return np.einsum("ij,ij->j", errors * precisions[:, None], errors), -np.log(
             precisions
         ).sum()
@@ -179,23 +184,23 @@ class StateSpace(Solver):
 
     def whiten(self, R: Array) -> tuple[Array, float]:
         filtered = self._filter(R).filtered
-        white, precisions = narrow(filtered.errors), narrow(filtered.precisions)
+        white, precisions = as_doubles(filtered.errors), as_doubles(filtered.precisions)
         white *= np.sqrt(precisions)[:, None]
         return white, -np.log(precisions).sum()
 
-    def score(self, R: Array, copies: float, gradient: Gradient) -> Score:
+    def score(self, R: Array, replicates: float, gradient: Gradient) -> Score:
         sweep = self._filter(R, record=True)
-        return Score(*self._evidence(sweep), *sweep.reverse(copies, gradient))
+        return Score(*self._evidence(sweep), *sweep.reverse(replicates, gradient))
 
     def solve(self, R: Array) -> Array:
         sweep = self._filter(R)
-        solved = narrow(sweep.smooth()[1]) * narrow(sweep.filtered.precisions)[:, None]
+        solved = as_doubles(sweep.smooth()[1]) * as_doubles(sweep.filtered.precisions)[:, None]
         return sweep.timeline.unsort(solved)
 
     def precision_diagonal(self) -> Array:
         sweep = self._filter(np.empty((len(self.points), 0)))
-        precisions = narrow(sweep.filtered.precisions)
-        return sweep.timeline.unsort(precisions * (1 + precisions * narrow(sweep.smooth()[0])))
+        precisions = as_doubles(sweep.filtered.precisions)
+        return sweep.timeline.unsort(precisions * (1 + precisions * as_doubles(sweep.smooth()[0])))
 
     def precision_blocks(self, groups: list[Array]) -> list[Array]:
         n, size = len(self.points), self.model.size
@@ -231,12 +236,12 @@ class StateSpace(Solver):
             sweep.filter(padded)
             if not self._is_sound(sweep, data):
                 return None
-            if number is not widen and _filter_loss(sweep, data) > _VARIANCE_LOSS:
+            if number is not as_extended and _filter_loss(sweep, data) > _VARIANCE_LOSS:
                 return None
-            means = -narrow(sweep.smooth(keep_tails=True)[1][places]) * weights[:, None]
+            means = -as_doubles(sweep.smooth(keep_tails=True)[1][places]) * weights[:, None]
             posterior = sweep.variances_of_sums(places, weights, owners, m)
             sweep.forget_the_data()
-            removed = narrow(sweep.variances_of_sums(places, weights, owners, m) - posterior)
+            removed = as_doubles(sweep.variances_of_sums(places, weights, owners, m) - posterior)
             return np.column_stack([np.bincount(owners, each, m) for each in means.T]), removed
 
         means, removed = self._precisely(attempt)
@@ -251,7 +256,9 @@ class StateSpace(Solver):
         if not in_order:
             raise Declined("The rows are not in the order of the state's own input.")
         errors, precisions = sweep.filtered.errors, sweep.filtered.precisions
-        return sweep.timeline.unsort(narrow(errors)), sweep.timeline.unsort(1 / narrow(precisions))
+        return sweep.timeline.unsort(as_doubles(errors)), sweep.timeline.unsort(
+            1 / as_doubles(precisions)
+        )
 
     def _joint_sweep(
         self, target: Target, noise: Array, number: Number, direction: float = 1.0
@@ -264,7 +271,7 @@ class StateSpace(Solver):
         joint_noise, observed = number(np.ones(len(joint))), np.zeros(len(joint))
         joint_noise[:n], observed[:n] = noise, 1.0
         timeline = self.plan.timeline(joint, True, direction)
-        sweep = Sweep(vectors, timeline, joint_noise, self.plan.repeats, observed)
+        sweep = Sweep(vectors, timeline, joint_noise, self.plan.evaluations, observed)
         return sweep, timeline.unsort(np.arange(len(joint)))[n:]
 
     def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
@@ -276,17 +283,20 @@ class StateSpace(Solver):
             if not self._is_sound(sweep, data):
                 return None
             explained, misses = sweep.smooth(keep_tails=spread == "full")
-            means = -narrow(misses[places])
+            means = -as_doubles(misses[places])
             if spread == "none":
                 return means, np.zeros(())
-            variances = narrow(filtered.variances[places] - explained[places])
+            variances = as_doubles(filtered.variances[places] - explained[places])
             loss = _smoother_loss(sweep, data, places, variances)
-            if number is not widen and max(loss.max(), _filter_loss(sweep, data)) > _VARIANCE_LOSS:
+            if (
+                number is not as_extended
+                and max(loss.max(), _filter_loss(sweep, data)) > _VARIANCE_LOSS
+            ):
                 return None
-            if spread == "diagonal" and loss.max() > _WIDE_LOSS and not self.model.drifts:
+            if spread == "diagonal" and loss.max() > _EXTENDED_LOSS and not self.model.drifts:
                 # Just before dense data, 32 digits may not do. Seen from the far side, they do.
                 back, places = self._joint_sweep(target, self.noise, number, direction=-1.0)
-                other = narrow(back.filter(values).variances[places] - back.smooth()[0][places])
+                other = as_doubles(back.filter(values).variances[places] - back.smooth()[0][places])
                 data = back.system.observed > 0
                 return means, np.where(
                     _smoother_loss(back, data, places, other) < loss, other, variances
@@ -302,13 +312,16 @@ class StateSpace(Solver):
         # It is the slope of the posterior variance along the true noise. In 32 digits, a step of
         # 1e-12 of the smallest pivot leaves both the curvature and the rounding at that level.
         nothing = np.empty((len(self.points) + len(target.points), 0))
-        pivot = 1 / narrow(self._filter(nothing[: len(self.points)]).filtered.precisions).max()
+        pivot = 1 / as_doubles(self._filter(nothing[: len(self.points)]).filtered.precisions).max()
         step, variances = 1e-12 * pivot / (true_noise.max() or 1.0), []
-        for noise in (widen(self.noise), widen(self.noise) + widen(true_noise) * step):
-            sweep, places = self._joint_sweep(target, noise, widen)
+        for noise in (
+            as_extended(self.noise),
+            as_extended(self.noise) + as_extended(true_noise) * step,
+        ):
+            sweep, places = self._joint_sweep(target, noise, as_extended)
             before = sweep.filter(nothing).variances[places]
             variances.append(before - sweep.smooth()[0][places])
-        return narrow(variances[1] - variances[0]) / step
+        return as_doubles(variances[1] - variances[0]) / step
 
 
 def _filter_loss(sweep: Sweep, data: Array) -> float:
@@ -326,6 +339,6 @@ def _smoother_loss(sweep: Sweep, data: Array, places: Array, variances: Array) -
 
     The smoother subtracts terms of size (variance given earlier rows)²/(the least such variance).
     """
-    before = narrow(sweep.filtered.variances)
+    before = as_doubles(sweep.filtered.variances)
     least = before[data & (before > 0)].min(initial=np.inf)
     return before[places] ** 2 / least / np.maximum(variances, 1e-300)

@@ -12,7 +12,7 @@ import numpy as np
 from pmgp.algebra.atoms import Number
 from pmgp.algebra.points import Gradient
 from pmgp.errors import InvalidKernelError
-from pmgp.jit.extended import narrow
+from pmgp.jit.extended import as_doubles
 from pmgp.jit.unroll import Unrollable
 from pmgp.solvers.state_space import kalman
 from pmgp.solvers.state_space.model import StateVectors
@@ -35,10 +35,10 @@ class Sweep:
         vectors: StateVectors,
         timeline: Timeline,
         noise: Array,
-        repeats: int,
+        evaluations: int,
         observed: Array | None = None,
     ) -> None:
-        self.vectors, self.timeline, self.repeats = vectors, timeline, repeats
+        self.vectors, self.timeline, self.evaluations = vectors, timeline, evaluations
         self.model, self.count = vectors.model, len(timeline.gap_of)
         self.number: Number = vectors.number
         self.dtype = vectors.cross.dtype
@@ -74,11 +74,11 @@ class Sweep:
     def prior_variances(self) -> Array:
         """Return each row's variance without noise, or one value for all."""
         system = self.system
-        variances = np.einsum("ij,ij->i", narrow(system.read), narrow(system.cross))
+        variances = np.einsum("ij,ij->i", as_doubles(system.read), as_doubles(system.cross))
         return np.abs(variances)
 
     def check_finite(self) -> None:
-        if not all(np.isfinite(narrow(each)).all() for each in self.system):
+        if not all(np.isfinite(as_doubles(each)).all() for each in self.system):
             raise InvalidKernelError("The covariance holds NaN or infinity.")
 
     def _state(self, width: int) -> kalman.State:
@@ -99,7 +99,7 @@ class Sweep:
     ) -> None:
         size, width = state.vectors.shape
         step = size * (size + width)
-        worth = step <= NEVER_UNROLL and step * self.count * self.repeats >= _WORTH_UNROLLING
+        worth = step <= NEVER_UNROLL and step * self.count * self.evaluations >= _WORTH_UNROLLING
         # A Periodic's series changes length as its lengthscale moves, and each would compile.
         unroll = (step <= _ALWAYS_UNROLL or worth) and not self.model.harmonics
         run = kernel.unrolled if unroll else kernel
@@ -136,7 +136,7 @@ class Sweep:
         self._filter_piece(self.pieces[-1], state, record)
         return self.filtered
 
-    def reverse(self, copies: float, gradient: Gradient) -> tuple[Array, Array]:
+    def reverse(self, replicates: float, gradient: Gradient) -> tuple[Array, Array]:
         """Add to `gradient`, and return the gradients in R and the noise in the caller's order."""
         system, timeline, points = self.system, self.timeline, self.vectors.points
         sums = [
@@ -150,7 +150,7 @@ class Sweep:
                 self._filter_piece(rows, self.checkpoints.pop(), True)
             given = self._piece(system, rows), self._piece(self.filtered, rows), self.tape
             count, out = rows.stop - rows.start, self._piece(adjoints, rows)
-            self._run(kalman.reverse_rows, count, state, False, *given, float(copies), out)
+            self._run(kalman.reverse_rows, count, state, False, *given, float(replicates), out)
         by_times = self.vectors.pull(
             timeline.unsort(adjoints.read), timeline.unsort(adjoints.cross), gradient
         )
@@ -161,7 +161,9 @@ class Sweep:
         if time is not None and time.slot in gradient.wanted:
             by_times = by_times + timeline.unsort(self._by_times(adjoints.basis))
             gradient.add_rows(points, time, by_times[:, None])
-        return timeline.unsort(narrow(adjoints.values)), timeline.unsort(narrow(adjoints.noise))
+        return timeline.unsort(as_doubles(adjoints.values)), timeline.unsort(
+            as_doubles(adjoints.noise)
+        )
 
     def _by_times(self, adjoint: Array) -> Array:
         values, by_gaps = self.vectors.points.values, self.zeros(self.count + 1)
@@ -169,7 +171,7 @@ class Sweep:
             for a, b, slope in atom.slopes(values):
                 product = adjoint[functions][a] * self.system.basis[functions][b]
                 by_gaps[:-1] += product * slope * atom.rate(values)
-        return narrow(by_gaps[:-1] - by_gaps[1:])
+        return as_doubles(by_gaps[:-1] - by_gaps[1:])
 
     def smooth(self, keep_tails: bool = False) -> tuple[Array, Array]:
         """After `filter`: the variance that later rows remove, and each value less its mean."""
@@ -186,7 +188,7 @@ class Sweep:
         lower, carried = self.zeros(m, m), self.empty(m, size)
         rest = self.system, self.filtered, self.tails, places, carried, lower
         kalman.covary_rows(self._pattern(False), self._state(size), self._scratch(size), rest)
-        lower = narrow(lower)
+        lower = as_doubles(lower)
         return lower + np.tril(lower, -1).T
 
     def transitions(self) -> Array:
@@ -218,4 +220,4 @@ class Sweep:
         """After `filter`: the values whose one-step errors are these."""
         values, state = self.number(errors), self._state(errors.shape[1])
         self._run(kalman.colour_rows, self.count, state, False, self.system, self.filtered, values)
-        return narrow(values)
+        return as_doubles(values)

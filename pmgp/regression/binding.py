@@ -20,12 +20,11 @@ from pmgp.data.labels import axis_labels, common_rows, covers, row_labels
 from pmgp.data.observed import check_observed, warn_of_missing
 from pmgp.data.tables import Table, is_counted, numbers, read_table
 from pmgp.data.times import parse_time_unit
-from pmgp.gp.groups import GroupBinder, check_positions
 from pmgp.graphs.evaluator import unknowns
 from pmgp.graphs.tensors import as_tensor
 from pmgp.graphs.typical import TrialValues, typical
-from pmgp.posterior.noise import noise_sd
 from pmgp.regression.functions import UserFunctions, mean_summands
+from pmgp.regression.groups import GroupBinder, check_positions
 from pmgp.regression.regression import Regression, tensor_table
 from pmgp.structure.reader import read
 
@@ -179,6 +178,27 @@ def symbolic_inputs(name: str, X: Variable) -> Any:
     X = X[:, None] if X.ndim == 1 else X
     X = pt.cast(X, "int64" if X.dtype.startswith("int") else "float64")
     return pt.specify_shape(X, (None, typical(X).shape[1]))
+
+
+def check_sd(name: str, sd: Array) -> None:
+    if np.any(sd < 0) or np.isinf(sd).any() or np.isnan(sd).all():
+        bad = sd[~(sd >= 0) | np.isinf(sd)].flat[0]
+        raise ValueError(f"{name} holds {bad}, but it is an sd. Pass finite values of 0 or more.")
+    if name == "sigma_new" and np.isnan(sd).any():
+        raise ValueError("sigma_new holds NaN. Pass an sd for every new point.")
+
+
+def noise_sd(name: str, sigma: Any) -> Any:
+    """Return a noise sd as a scalar or a vector. Fixed ones must not be negative."""
+    if isinstance(sigma, Variable):
+        return sigma
+    if isinstance(sigma, list | tuple) and any(isinstance(each, Variable) for each in sigma):
+        return as_tensor(name, sigma)
+    sd = numbers(name, sigma)
+    if sum(size > 1 for size in sd.shape) > 1 or not sd.size:
+        raise ValueError(f"{name} has shape {sd.shape}. Pass one sd, or one for each row.")
+    check_sd(name, sd)
+    return sd.ravel() if sd.size > 1 else sd.reshape(())
 
 
 def noise_kernel(sigma: Any, n: int) -> Any:
