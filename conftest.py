@@ -9,12 +9,21 @@ from hypothesis import settings
 from threadpoolctl import threadpool_limits
 
 import pmgp
+from pmgp.gp.evidence import Evidence
 
 matplotlib.use("Agg")
 # The tests run in two processes, and their matrices are small.
 threadpool_limits(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def python_calls(monkeypatch):
+    """A list that grows whenever a log density runs its formulas in Python."""
+    calls, formulas = [], Evidence.formulas
+    monkeypatch.setattr(Evidence, "formulas", lambda *args: calls.append(1) or formulas(*args))
+    return calls
 
 
 @pytest.fixture(autouse=True)

@@ -48,6 +48,10 @@ class NotPositiveDefiniteError(InvalidKernelError):
     """The covariance of the observations does not factor."""
 
 
+class Declined(Exception):
+    """A solver, or a kind of kernel, does not offer this. The message says why, and what to do."""
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the line of the user's code that called pmgp."""
     warnings.warn(message, category, skip_file_prefixes=(str(Path(__file__).parent),))

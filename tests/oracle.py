@@ -202,11 +202,14 @@ class Oracle:
         ] @ weights
 
 
-def logp_and_gradient(model):
-    """Return a function of the point that gives the likelihood and its gradient, uncompiled."""
+def logp_and_gradient(model, mode=QUICK):
+    """Return a function of the point that gives the likelihood and its gradient.
+
+    "NUMBA" compiles it as for NUTS. By default the graph around pmgp's own code is interpreted.
+    """
     value = model.observedlogp
     outputs = [value, *pt.grad(value, model.value_vars, disconnected_inputs="ignore")]
-    return pytensor.function(model.value_vars, outputs, mode=QUICK, on_unused_input="ignore")
+    return pytensor.function(model.value_vars, outputs, mode=mode, on_unused_input="ignore")
 
 
 def slopes(function, at, step=1e-5):

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from pmgp.algebra.derivatives import derivative_covariance
-from pmgp.algebra.form import Leaf, Term, leaves_of
-from pmgp.algebra.pairs import Evaluated, PairList, evaluate
+from pmgp.algebra.form import Term, leaves_of
+from pmgp.algebra.leaf import Evaluated, Leaf
+from pmgp.algebra.pairs import PairList
 from pmgp.algebra.points import Gradient, Points
-from pmgp.jit.extended import dot
+from pmgp.jit.arrays import dot
 
 Array = np.ndarray
 
@@ -24,7 +25,7 @@ class Covariance:
     ) -> None:
         self.terms, self.points, self.size = terms, right, pairs.size
         self.leaves: dict[Leaf, Evaluated] = {
-            leaf: evaluate(leaf, left, right, pairs) for leaf in leaves_of(terms)
+            leaf: leaf.evaluate(left, right, pairs) for leaf in leaves_of(terms)
         }
 
     def _product(self, leaves: tuple[Leaf, ...], start: Any) -> Array:
@@ -36,7 +37,7 @@ class Covariance:
     def values(self) -> Array:
         if len(self.terms) == 1 and self.terms[0].leaves:
             return self._product(self.terms[0].leaves, self._scale(self.terms[0]))
-        total = self.points.number(np.zeros(self.size))
+        total = self.points.number.zeros(self.size)
         for term in self.terms:
             total += self._product(term.leaves, self._scale(term))
         return total
@@ -51,7 +52,7 @@ class Covariance:
                 others = self._product(leaves[:place] + leaves[place + 1 :], adjoint)
                 if place == 0 and term.scale in gradient.wanted:
                     gradient.add(term.scale, dot(others, self.leaves[leaf][0]))
-                if not gradient.wanted.isdisjoint((leaf.slot, *leaf.parameters)):
+                if gradient.wants(leaf):
                     share = scale * others
                     by_leaf[leaf] = by_leaf[leaf] + share if leaf in by_leaf else share
         for leaf, share in by_leaf.items():
@@ -60,7 +61,7 @@ class Covariance:
 
 def on_pairs(terms: tuple[Term, ...], left: Points, right: Points, pairs: PairList) -> Array:
     """Return the covariance of each pair."""
-    flat = right.number(np.zeros(pairs.size))
+    flat = right.number.zeros(pairs.size)
     for place, panel in pairs.panels if terms and pairs.size else ():
         if left.orders is None and right.orders is None:
             flat[place] = Covariance(terms, left, right, panel).values()
@@ -92,7 +93,8 @@ class Matrix:
         n = len(points)
         panels = PairList.all(n, n).panels
         self.panels = [(place, Covariance(terms, points, points, each)) for place, each in panels]
-        flat = np.concatenate([each.values() for _, each in self.panels])
+        pieces = [each.values() for _, each in self.panels]
+        flat = np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
         self.values = points.number(flat).reshape(n, n)
 
     def pull(self, adjoint: Array, gradient: Gradient) -> None:

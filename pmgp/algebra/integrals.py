@@ -11,14 +11,9 @@ import numpy as np
 
 from pmgp.algebra.covariance import matrix, on_pairs
 from pmgp.algebra.features import Loadings, width
-from pmgp.algebra.form import Kind, Leaf, Term
-from pmgp.algebra.lines import (
-    Line,
-    double_integral,
-    is_stationary,
-    line_of,
-    single_integral,
-)
+from pmgp.algebra.form import DOT_PRODUCTS, OPAQUE, Term
+from pmgp.algebra.leaf import Leaf
+from pmgp.algebra.lines import Line, double_integral, line_of, single_integral
 from pmgp.algebra.pairs import PairList
 from pmgp.algebra.points import Points
 from pmgp.algebra.quadrature import average, grain_of
@@ -152,7 +147,7 @@ class _OfFeatures:
     """Integrates a term that varies along the column only through its features."""
 
     def __init__(self, term: Term, totals: Array, new: Points) -> None:
-        self.leaves, self.totals = term.of_kind(Kind.FEATURES), totals
+        self.leaves, self.totals = term.having(DOT_PRODUCTS), totals
         # Any derivative falls on the features alone.
         self.rest, self.new = _without(term, list(self.leaves)), replace(new, orders=None)
 
@@ -172,7 +167,7 @@ class _Numerical:
         self.origin = origin
         self.spans = spans.between(spans.lower - origin, spans.upper - origin)
         self.spans = replace(self.spans, breaks=spans.breaks - origin)
-        self.term, self.source, self.opaque = term, source, term.of_kind(Kind.OPAQUE)
+        self.term, self.source, self.opaque = term, source, term.having(OPAQUE)
         self.known = _without(term, list(self.opaque))
 
     def _kernel(self, others: Array, derivative: bool, rows: Array, nodes: Array) -> Array:
@@ -269,16 +264,16 @@ class Integrals:
     def _choose(self, term: Term, data: Points) -> _OnLine | _OfFeatures | _Numerical:
         spans, column, origin = self.spans, self.spans.column, 0.0
         along = [leaf for leaf in term.leaves if column in leaf.columns]
-        if not term.of_kind(Kind.OPAQUE):
+        if not term.having(OPAQUE):
             new = self.source.points(spans.X, True)
             if line := line_of(along, data, column):
                 return _OnLine(term, line, spans, new)
             moved = {column} if new.orders is None else {column, new.column}
-            if all(leaf.kind is Kind.FEATURES for leaf in term.leaves if moved & set(leaf.columns)):
-                totals = self.features(term.of_kind(Kind.FEATURES), term.name, data, {})
+            if all(leaf.is_dot_product for leaf in term.leaves if moved & set(leaf.columns)):
+                totals = self.features(term.having(DOT_PRODUCTS), term.name, data, {})
                 return _OfFeatures(term, totals, new)
             # Nodes near zero keep their digits.
-            origin = spans.lower[0] if all(map(is_stationary, along)) else 0.0
+            origin = spans.lower[0] if all(x.is_stationary and not x.slot for x in along) else 0.0
         return _Numerical(term, self.source, spans, origin)
 
     def cross(self, terms: tuple[Term, ...], data: Points) -> Array:

@@ -16,26 +16,19 @@ import pandas as pd
 from numpy.polynomial import polynomial
 from scipy import special
 
-from pmgp.algebra.atoms import elapsed, matern_weights
-from pmgp.algebra.features import MOST_HARMONICS, harmonic_weights, harmonics_needed
-from pmgp.algebra.form import Kind, Leaf
-from pmgp.algebra.pairs import oscillate, parameter, shape_of
+from pmgp.algebra.features import MOST_HARMONICS
+from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.points import Points
-from pmgp.algebra.profiles import profile
 from pmgp.algebra.quadrature import average, grain_of, unit_gauss
 
 Array = np.ndarray
 # (λ, p) for the function p(τ) exp(−λτ), with p's coefficients from the constant up.
 type Mode = tuple[complex, Array]
 
-# Within this of critical damping an oscillator's two exponentials cancel, so a series is used.
-_NEAR_CRITICAL = 1e-3
 # Over this many lengthscales or fewer, eight Gauss nodes leave an error below 1e-18 for a function
 # with no pole within one lengthscale of the real line.
 _SHORT = 0.25
 _NODES, _WEIGHTS = unit_gauss(8)
-# RatQuad's tail has no finite area at alpha = 1/2.
-_LEAST_ALPHA = 0.55
 
 
 class Line(Protocol):
@@ -120,32 +113,13 @@ class Exponentials:
 
 
 class Bell:
-    """ExpQuad, or RatQuad with a finite `alpha`, by differences of the areas under its tail."""
+    """A smooth, bell-shaped kernel, by differences of the areas under its tail.
 
-    def __init__(self, ls: float, alpha: float = math.inf) -> None:
-        self.ls, self.alpha = ls, alpha
+    `tail(0, t)` is k at t lengthscales. The derivative of each higher level is minus the last.
+    """
 
-    def _tail(self, level: int, t: Array) -> Array:
-        """Return k at level 0. Each higher level has minus the one below as its derivative."""
-        alpha = self.alpha
-        if alpha == math.inf:
-            if not level:
-                return np.exp(-(t**2) / 2)
-            area = math.sqrt(math.pi / 2) * special.erfc(t / math.sqrt(2))
-            return area if level == 1 else np.exp(-(t**2) / 2) - t * area
-        u = t**2 / (2 * alpha)
-        logarithm = np.log1p(u)
-        if not level:
-            return np.exp(-alpha * logarithm)
-        share = np.where(
-            u < 1,
-            special.betaincc(0.5, alpha - 0.5, u / (1 + u)),
-            special.betainc(alpha - 0.5, 0.5, 1 / (1 + u)),
-        )
-        area = math.sqrt(math.pi * alpha / 2) / special.poch(alpha - 0.5, 0.5) * share
-        if level == 1:
-            return area
-        return -alpha * logarithm * special.exprel((1 - alpha) * logarithm) - t * area
+    def __init__(self, ls: float, tail: Callable[[int, Array], Array]) -> None:
+        self.ls, self._tail = ls, tail
 
     def _mean(self, level: int, gap: Array, *lengths: Array) -> Array:
         """Return the mean of a level at `gap` plus a uniform step over each of the lengths."""
@@ -176,26 +150,6 @@ class Bell:
         return self._mean(0, gap / self.ls, first / self.ls, second / self.ls)
 
 
-class Walk:
-    """Brownian motion, or for order 2 its integral."""
-
-    def __init__(self, origin: Array, order: int) -> None:
-        self.origin, self.order = origin, order
-
-    def within(self, start: Array, length: Array) -> Array:
-        t = elapsed(start, self.origin)
-        if self.order == 1:
-            return t + length / 3
-        return t**3 / 3 + t**2 * length / 2 + t * length**2 / 4 + length**3 / 20
-
-    def apart(self, start: Array, first: Array, gap: Array, second: Array) -> Array:
-        early = elapsed(start, self.origin) + first / 2
-        if self.order == 1:
-            return early
-        late = early + gap + (first + second) / 2
-        return (early**2 + first**2 / 12) * late / 2 - early * (early**2 + first**2 / 4) / 6
-
-
 class Lagged:
     """Any other stationary kernel, by quadrature in the lag. Its kink is then at an end."""
 
@@ -222,72 +176,22 @@ class Lagged:
         return (rise + level + _weighted(short, self._ramp, gap + long, short, 1.0, 0.0)) / long
 
 
-def _along(points: Points, leaf: Leaf, place: int, column: int) -> float:
-    return abs(float(parameter(points, leaf, place)[leaf.columns.index(column)]))
-
-
-def _oscillator_modes(rate: float, damping: float) -> list[Mode]:
-    q = (1 - damping) * (1 + damping)
-    if abs(q) < _NEAR_CRITICAL:
-        j = np.arange(12)
-        series = (-q) ** (j // 2) * damping ** (j % 2) * rate**j / special.factorial(j)
-        return [(rate * damping, series)]
-    root = np.emath.sqrt(-q)
-    fast = damping + root
-    weight = fast / (2 * root)
-    return [(rate / fast, np.array([weight])), (rate * fast, np.array([-weight / fast**2]))]
-
-
-def _modes(leaf: Leaf, points: Points, column: int) -> list[Mode] | None:
-    first = _along(points, leaf, 0, column)
-    if leaf.kind is Kind.MATERN:
-        rate, weights = math.sqrt(2 * leaf.order - 1) / first, matern_weights(leaf.order)
-        return [(rate, np.array([u * rate**j / math.factorial(j) for j, u in enumerate(weights)]))]
-    if leaf.kind is Kind.COSINE:
-        return [(sign * 2j * math.pi / first, np.array([0.5])) for sign in (1, -1)]
-    if leaf.kind is Kind.OSCILLATOR:
-        return _oscillator_modes(2 * math.pi / first, _along(points, leaf, 1, column))
-    if leaf.kind is not Kind.PERIODIC or (cut := harmonics_needed(first)) > MOST_HARMONICS:
-        return None
-    shares, turn = harmonic_weights(first, cut)[0], 2j * math.pi / _along(points, leaf, 1, column)
-    return [(j * turn, shares[[abs(j)]] / (2 if j else 1)) for j in range(-cut, cut + 1)]
-
-
 def _product(left: list[Mode], right: list[Mode]) -> list[Mode]:
     return [(a + b, np.convolve(p, q)) for a, p in left for b, q in right]
 
 
-def _at_lags(leaf: Leaf, points: Points, column: int, lags: Array) -> Array:
-    if leaf.kind is Kind.OSCILLATOR:
-        return oscillate(leaf, points, lags)[2][0]
-    if leaf.kind is Kind.PERIODIC:
-        lags = np.sin(np.pi * lags / _along(points, leaf, 1, column))
-    return profile(leaf, (lags / _along(points, leaf, 0, column)) ** 2, shape_of(points, leaf))[0]
-
-
-def is_stationary(leaf: Leaf) -> bool:
-    moving = (Kind.BROWNIAN, Kind.FEATURES, Kind.GROUP, Kind.COREGION, Kind.OPAQUE)
-    return not leaf.slot and leaf.kind not in moving
-
-
 def line_of(leaves: list[Leaf], points: Points, column: int) -> Line | None:
     """Return the product of the leaves along `column`, if the other columns only scale it."""
-    kinds = [leaf.kind for leaf in leaves]
-    if kinds == [Kind.BROWNIAN] and not leaves[0].slot:
-        return Walk(points.values[leaves[0].parameters[0]], leaves[0].order)
-    if not all(
-        is_stationary(leaf) and (leaf.width == 1 or leaf.kind in (Kind.EXP_QUAD, Kind.PERIODIC))
-        for leaf in leaves
-    ):
+    if any(leaf.slot or not leaf.is_product_of_columns for leaf in leaves):
         return None
-    if set(kinds) == {Kind.EXP_QUAD}:
-        return Bell(1 / math.hypot(*(1 / _along(points, leaf, 0, column) for leaf in leaves)))
-    if kinds == [Kind.RAT_QUAD] and (alpha := shape_of(points, leaves[0])) >= _LEAST_ALPHA:
-        return Bell(_along(points, leaves[0], 0, column), alpha)
-    known = [modes for leaf in leaves if (modes := _modes(leaf, points, column))]
+    if leaves and (line := leaves[0].line(points, column, leaves[1:])):
+        return line
+    if not all(leaf.is_stationary for leaf in leaves):
+        return None
+    known = [modes for leaf in leaves if (modes := leaf.modes(points, column))]
     if len(known) == len(leaves) and math.prod(map(len, known)) <= 2 * MOST_HARMONICS + 1:
         return Exponentials(reduce(_product, known, [(0.0, np.ones(1))]))
     return Lagged(
-        lambda lags: np.prod([_at_lags(leaf, points, column, lags) for leaf in leaves], axis=0),
+        lambda lags: np.prod([leaf.at_lags(points, column, lags) for leaf in leaves], axis=0),
         " × ".join(leaf.name for leaf in leaves),
     )

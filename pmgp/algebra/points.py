@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
-from pmgp.algebra.form import Leaf, Role, Term
-from pmgp.jit.extended import as_doubles, as_extended, is_extended
+from pmgp.algebra.form import Role, Term
+from pmgp.algebra.leaf import Leaf
+from pmgp.jit.arrays import DOUBLE, EXTENDED, Precision, as_doubles, peek
+from pmgp.jit.extended import as_extended, is_extended
+from pmgp.jit.recording import stop_recording
 
 Array = np.ndarray
+
+type InValues = Literal["rows", "total", "none"]
 
 
 @dataclass
@@ -34,7 +39,7 @@ class Points:
     # For each mapped slot, its Taylor coefficients from the first on: (order, n, p).
     slopes: Mapping[int, Array] = field(default_factory=dict)
     # The precision that kernels are evaluated in, where these are the right-hand points.
-    number: Callable[[Any], Array] = np.asarray
+    number: Precision = DOUBLE
     memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __len__(self) -> int:
@@ -46,23 +51,28 @@ class Points:
 
     @property
     def is_extended(self) -> bool:
-        return self.number is as_extended
+        return self.number is EXTENDED
 
     def in_extended(self) -> Points:
-        return replace(self, number=as_extended)
+        stop_recording("Double-double arithmetic stays in NumPy.")
+        return replace(self, number=EXTENDED)
 
     def in_doubles(self) -> Points:
-        return replace(self, number=np.asarray) if self.is_extended else self
+        return replace(self, number=DOUBLE) if self.is_extended else self
 
     def like(self, other: Points) -> Points:
         """Return these points in the precision of the others."""
         return self.in_extended() if other.is_extended else self
 
+    def peeked(self) -> Points:
+        """Return the present values, to plan with."""
+        return replace(self, values=[peek(each) for each in self.values])
+
     def places(self, rows: Array) -> Array:
         return rows if self.index is None else self.index[rows]
 
     def scale(self, term: Term) -> float:
-        return 1.0 if term.scale < 0 else float(self.values[term.scale])
+        return 1.0 if term.scale < 0 else self.values[term.scale].item()
 
     def inputs(self, leaf: Leaf) -> Array:
         """Return the leaf's inputs, n × p."""
@@ -136,14 +146,20 @@ class Target:
 
 
 class Gradient:
-    """Gathers the gradient in each wanted slot. Everything added is multiplied by `weight`.
+    """Gathers the gradient in each wanted slot.
 
-    Unless `in_values`, nobody reads the gradient in R, and a solver may leave it at zero.
+    `in_values` says what is read of the gradient in R: its "rows", only their "total", or "none".
+    A solver may return just that total, as a 1 × 1 matrix.
     """
 
-    def __init__(self, points: Points, wanted: frozenset[int], in_values: bool = True) -> None:
-        self.wanted, self.weight, self.in_values = wanted, 1.0, in_values
-        self.slots = {slot: np.zeros(points.values[slot].shape) for slot in wanted}
+    def __init__(
+        self, points: Points, wanted: frozenset[int], in_values: InValues = "rows"
+    ) -> None:
+        self.wanted, self.in_values = wanted, in_values
+        self.slots = {slot: DOUBLE.zeros(points.values[slot].shape) for slot in wanted}
+
+    def wants(self, leaf: Leaf) -> bool:
+        return not self.wanted.isdisjoint((leaf.slot, *leaf.parameters))
 
     @contextmanager
     def in_precision_of(self, points: Points) -> Iterator[Gradient]:
@@ -157,8 +173,8 @@ class Gradient:
         for slot, total in self.slots.items():
             total += as_doubles(own.slots[slot])
 
-    def _weighted(self, slot: int, amount: Any) -> Any:
-        return self.weight * (amount if is_extended(self.slots[slot]) else as_doubles(amount))
+    def _in_precision(self, slot: int, amount: Any) -> Any:
+        return amount if is_extended(self.slots[slot]) else as_doubles(amount)
 
     def add(self, slot: int, amount: Any, component: int = -1) -> None:
         """Add to a parameter. One that was broadcast takes the sum."""
@@ -167,9 +183,12 @@ class Gradient:
         total = self.slots[slot]
         if total.size == 1 or component >= 0:
             total = total.reshape(-1)[max(component, 0) * (total.size > 1) :][:1]
-            total += self._weighted(slot, amount.sum() if np.ndim(amount) else amount)
+            amount = self._in_precision(
+                slot, amount.sum() if getattr(amount, "size", 1) > 1 else amount
+            )
+            total += amount.reshape(-1)
         else:
-            total += self._weighted(slot, amount).reshape(total.shape)
+            total += self._in_precision(slot, amount).reshape(total.shape)
 
     def add_rows(self, points: Points, leaf: Leaf, amount: Array) -> None:
         """Add to the leaf's inputs, given n × p for the rows of `points`."""
@@ -177,10 +196,10 @@ class Gradient:
             return
         total, rows = self.slots[leaf.slot], slice(None) if points.index is None else points.index
         if leaf.slot:
-            total[rows] += self._weighted(leaf.slot, amount)
+            total[rows] += self._in_precision(leaf.slot, amount)
         else:
             for place, column in enumerate(leaf.columns):
-                total[rows, column] += self._weighted(0, amount[:, place])
+                total[rows, column] += self._in_precision(0, amount[:, place])
 
 
 def distinct(columns: Iterable[Array], size: int) -> tuple[Array, Array]:

@@ -5,18 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from pmgp.algebra.covariance import matrix
-from pmgp.algebra.form import Kind, Role, Term, leaves_of
+from pmgp.algebra.form import Role, Term, leaves_of
 from pmgp.algebra.points import Points
 from pmgp.errors import InvalidKernelError
 
-_NAMES = {
-    Kind.PERIODIC: ("ls", "period"),
-    Kind.OSCILLATOR: ("period", "damping"),
-    Kind.BESSEL: ("ls", "nu"),
-    Kind.RAT_QUAD: ("ls", "alpha"),
-    Kind.BROWNIAN: ("origin",),
-    Kind.COREGION: ("B",),
-}
 # An eigenvalue below this share of the mean variance is no rounding error.
 CLEARLY_NEGATIVE = -1e-6
 
@@ -30,10 +22,10 @@ def check_shapes(terms: tuple[Term, ...], points: Points) -> None:
                 f"A function inside {leaf.name} returned {len(points.values[leaf.slot])} rows for "
                 f"{n} inputs. Return one row for each input."
             )
-        for name, slot in zip(_NAMES.get(leaf.kind, ("ls",)), leaf.parameters, strict=False):
+        for name, slot in zip(leaf.parameter_names, leaf.parameters, strict=True):
             size = points.values[slot].size
-            allowed = (1, leaf.width) if name in ("ls", "period") else (1,)
-            if name != "B" and size not in allowed:
+            allowed = (1, leaf.width) if name in leaf.by_column else (1,)
+            if name not in leaf.matrices and size not in allowed:
                 raise ValueError(
                     f"{leaf.name} has {size} values of {name} for {leaf.width} column(s). Pass "
                     f"one value{', or one for each active column' * (len(allowed) > 1)}."
@@ -51,9 +43,9 @@ def check_values(terms: tuple[Term, ...], points: Points) -> None:
                 f"{leaf.name} gives NaN or infinity at these inputs. Check its hyperparameters, "
                 "and that any group is a position in the vectors that go by group."
             )
-        for name, slot in zip(_NAMES.get(leaf.kind, ("ls",)), leaf.parameters, strict=False):
+        for name, slot in zip(leaf.parameter_names, leaf.parameters, strict=True):
             value = points.values[slot]
-            if np.isnan(value).any() or (name not in ("B", "origin") and not value.all()):
+            if np.isnan(value).any() or (name not in leaf.may_be_zero and not value.all()):
                 raise InvalidKernelError(f"{leaf.name} has {name}={value}. Pass a positive number.")
 
 
@@ -66,9 +58,7 @@ def check_semidefinite(terms: tuple[Term, ...], points: Points, most_rows: int =
 
     Sums and products of valid leaves with positive scales need no look.
     """
-    doubtful = leaves_of(terms, Kind.OPAQUE, Kind.COREGION) or any(
-        leaf.width > 1 for leaf in leaves_of(terms, Kind.COSINE)
-    )
+    doubtful = not all(leaf.is_always_valid for leaf in leaves_of(terms))
     if not doubtful and not has_negative_scale(terms, points):
         return
     rows = points.take(np.unique(np.linspace(0, len(points) - 1, most_rows).astype(np.intp)))

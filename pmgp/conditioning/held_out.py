@@ -11,11 +11,11 @@ from scipy import linalg
 
 from pmgp.algebra.points import Target
 from pmgp.conditioning.conditioned import BatchSolver, Conditioned
-from pmgp.errors import InvalidKernelError
+from pmgp.errors import Declined, InvalidKernelError
 from pmgp.solvers.dense.solver import DensePlan
 from pmgp.solvers.memory import require_memory
 from pmgp.solvers.observations import Batch
-from pmgp.solvers.seam import BLOCK_ENTRIES, Declined, Solver
+from pmgp.solvers.seam import BLOCK_ENTRIES, Solver
 
 Array = np.ndarray
 

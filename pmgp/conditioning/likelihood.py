@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -10,13 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from pmgp.algebra.covariance import pull_mean_variance
-from pmgp.algebra.points import Gradient, Points
+from pmgp.algebra.points import Gradient, InValues, Points
 from pmgp.errors import (
     InvalidKernelError,
     JitterWarning,
     NotPositiveDefiniteError,
     warn,
 )
+from pmgp.jit.arrays import DOUBLE, all_finite, contiguous
+from pmgp.jit.recording import stop_recording
 from pmgp.solvers.escalation import in_enough_digits, jitter_ladder, rounded_variance
 from pmgp.solvers.observations import Batch, Observations
 from pmgp.solvers.planner import Planner
@@ -28,11 +29,15 @@ Array = np.ndarray
 _HOPELESS = 1e6
 
 
+# Past these, Python's share of the time is nothing, and a recording would only hold memory.
+_MOST_RECORDED_OPERATIONS, _MOST_RECORDED_BYTES = 2e9, 2**29
+
+
 class EvidenceGradient(NamedTuple):
     """The log evidence of each replicate, and the gradient of their weighted sum."""
 
     log_evidence: Array
-    by_residuals: Array
+    by_residuals: Array  # (k, n), or (k, 1) unless the rows were asked for
     by_noise: Array
     by_scale_prior: Array
     by_slot: dict[int, Array]
@@ -40,7 +45,7 @@ class EvidenceGradient(NamedTuple):
 
 def log_evidence(planner: Planner, observations: Observations) -> Array:
     """Return each replicate's log evidence."""
-    result = np.empty(len(observations.y))
+    result = DOUBLE.empty(len(observations.y))
     for batch in planner.batches(observations):
         terms = _solved(planner, batch, partial(_evidence, batch))
         result[batch.replicates] = observations.log_evidence(*terms, len(batch.points))
@@ -52,60 +57,60 @@ def score(
     observations: Observations,
     wanted: frozenset[int],
     weights: Array,
-    in_residuals: bool = True,
+    in_values: InValues = "rows",
 ) -> EvidenceGradient:
     """Return the log evidence, and its gradient in the wanted slots and everything else."""
-    gradient, (k, n) = Gradient(observations.points, wanted, in_residuals), observations.y.shape
-    batches = planner.batches(observations)
-    if k == 1 and batches[0].rows is None:
-        return _score_batch(planner, observations, batches[0], gradient, weights.item())
+    (k, n), batches = observations.y.shape, planner.batches(observations)
+
+    def score_of(batch: Batch) -> EvidenceGradient:
+        return _solved(planner, batch, partial(_score, observations, batch, wanted, in_values))
+
+    # Replicates share a pass if they have the same weight and no scale of their own.
+    alike = k == 1 or not (observations.scale_prior.size or np.any(weights != weights[:1]))
+    if alike and batches[0].rows is None and np.all(weights == 1):
+        return score_of(batches[0])
     total = EvidenceGradient(
-        np.empty(k),
-        np.zeros((k, n)),
-        np.zeros_like(observations.noise),
-        np.zeros_like(observations.scale_prior),
-        gradient.slots,
+        DOUBLE.empty(k),
+        DOUBLE.zeros((k, n if in_values == "rows" else 1)),
+        *(DOUBLE.zeros(each.shape) for each in (observations.noise, observations.scale_prior)),
+        Gradient(observations.points, wanted).slots,
     )
     for batch in batches:
-        _add_batch(planner, observations, batch, gradient, weights, total)
+        replicates, rows = (
+            np.arange(k)[batch.replicates],
+            np.arange(n) if batch.rows is None else batch.rows,
+        )
+        for columns in (
+            [slice(None)] if alike else [slice(j, j + 1) for j in range(len(replicates))]
+        ):
+            part = score_of(batch._replace(residuals=contiguous(batch.residuals[:, columns])))
+            _add(
+                total,
+                part,
+                weights[replicates[columns][0] % len(weights)],
+                replicates[columns],
+                rows,
+            )
     return total
 
 
-def _add_batch(
-    planner: Planner,
-    observations: Observations,
-    batch: Batch,
-    gradient: Gradient,
-    weights: Array,
-    total: EvidenceGradient,
+def _add(
+    total: EvidenceGradient, part: EvidenceGradient, weight: float, replicates: Array, rows: Array
 ) -> None:
-    k, n = observations.y.shape
-    replicates = np.arange(k)[batch.replicates]
-    rows = np.arange(n) if batch.rows is None else batch.rows
-    # Replicates share a pass if they have the same weight and no scale of their own.
-    alike = replicates if observations.scale_prior.size else weights[replicates]
-    for columns in (alike == value for value in np.unique(alike)):
-        part = batch._replace(residuals=np.require(batch.residuals[:, columns], None, "C"))
-        weight = weights[replicates[columns][0]]
-        scored = _score_batch(planner, observations, part, gradient, weight)
-        total.log_evidence[replicates[columns]] = scored.log_evidence
-        total.by_residuals[np.ix_(replicates[columns], rows)] = scored.by_residuals
-        total.by_noise[rows if len(total.by_noise) > 1 else 0] += scored.by_noise.squeeze()
-        total.by_scale_prior[:] += scored.by_scale_prior
-
-
-def _score_batch(
-    planner: Planner, observations: Observations, batch: Batch, gradient: Gradient, weight: float
-) -> EvidenceGradient:
-    scored = _solved(planner, batch, partial(_score, observations, batch, gradient, weight))
-    for slot, total in gradient.slots.items():
-        total += scored.by_slot[slot]
-    return scored._replace(by_slot=gradient.slots)
+    total.log_evidence[replicates] = part.log_evidence
+    columns = rows if total.by_residuals.shape[1] > 1 else [0]
+    total.by_residuals[np.ix_(replicates, columns)] = weight * part.by_residuals
+    total.by_noise[rows if len(total.by_noise) > 1 else slice(None)] += weight * part.by_noise
+    total.by_scale_prior[:] += weight * part.by_scale_prior
+    for slot, by_slot in total.by_slot.items():
+        by_slot += weight * part.by_slot[slot]
 
 
 def _solved[T](planner: Planner, batch: Batch, work: Callable[[Solver, Plan, float], T]) -> T:
     """Return `work` of the solver, its plan and the relative jitter that it had to be given."""
     points, plan = batch.points, planner.choice(batch.points, batch.noise).plan
+    if plan.operations > _MOST_RECORDED_OPERATIONS or plan.memory > _MOST_RECORDED_BYTES:
+        stop_recording("The problem is large.")
     ladder, relative, noise = jitter_ladder(plan, batch.noise), 0.0, batch.noise
 
     def attempt(points: Points) -> T:
@@ -118,6 +123,7 @@ def _solved[T](planner: Planner, batch: Batch, work: Callable[[Solver, Plan, flo
         except NotPositiveDefiniteError:
             if not planner.adds_jitter:
                 raise
+        stop_recording("Jitter must be reported.")
         relative = next(ladder)
         noise = batch.noise + relative * rounded_variance(plan, points)
 
@@ -131,32 +137,36 @@ def _evidence(batch: Batch, solver: Solver, plan: Plan, jitter: float) -> tuple[
 def _score(
     observations: Observations,
     batch: Batch,
-    like: Gradient,
-    weight: float,
+    wanted: frozenset[int],
+    in_values: InValues,
     solver: Solver,
     plan: Plan,
     jitter: float,
 ) -> EvidenceGradient:
-    # An attempt that fails half-way must leave nothing behind.
-    gradient = Gradient(observations.points, like.wanted, like.in_values)
-    R, (n, k), stretch = batch.residuals, batch.residuals.shape, 1.0
-    by_prior = observations.scale_prior
+    R, (n, k), by_prior = batch.residuals, batch.residuals.shape, observations.scale_prior
+    gradient = Gradient(observations.points, wanted, in_values)
     if by_prior.size:
         # The gradient is the normal one, with the residuals in units of the fitted scale.
         quadratic = solver.evidence(R)[0]
-        stretch = observations.scale(quadratic, n)[0].item() ** -0.5
-        R, by_prior = R * stretch, weight * observations.by_scale_prior(quadratic.item(), n)
-    gradient.weight = weight
-    score = solver.score(R, k, gradient)
+        sd = np.sqrt(observations.scale(quadratic, n)[0])
+        found, by_prior = (
+            solver.score(R / sd, k, gradient),
+            observations.by_scale_prior(quadratic, n),
+        )
+        by_values = found.by_values / sd
+    else:
+        found = solver.score(R, k, gradient)
+        quadratic, by_values = found.quadratic, found.by_values
     if jitter:
         terms = plan.rounded_terms or plan.terms
-        pull_mean_variance(terms, batch.points, jitter * score.by_noise.sum(), gradient)
-    _report(batch, solver, score.quadratic, jitter)
-    values = observations.log_evidence(score.quadratic / stretch**2, score.log_determinant, n)
-    by_values = score.by_values if weight * stretch == 1 else score.by_values * (weight * stretch)
-    return EvidenceGradient(
-        _finite(values), by_values.T, weight * score.by_noise, by_prior, gradient.slots
-    )
+        pull_mean_variance(terms, batch.points, jitter * found.by_noise.sum(), gradient)
+    _report(batch, solver, found.quadratic, jitter)
+    if in_values != "rows":
+        by_values = (
+            by_values.sum(axis=0, keepdims=True) if in_values == "total" else np.zeros((1, k))
+        )
+    values = _finite(observations.log_evidence(quadratic, found.log_determinant, n))
+    return EvidenceGradient(values, by_values.T, found.by_noise, by_prior, gradient.slots)
 
 
 def _report(batch: Batch, solver: Solver, quadratic: Array, jitter: float) -> None:
@@ -176,6 +186,6 @@ def _report(batch: Batch, solver: Solver, quadratic: Array, jitter: float) -> No
 
 
 def _finite(values: Array) -> Array:
-    if not math.isfinite(values.sum()):
+    if not all_finite(values):
         raise InvalidKernelError("The log evidence is not finite. Check the hyperparameters.")
     return values

@@ -8,14 +8,16 @@ from contextlib import suppress
 
 import numpy as np
 
-from pmgp.algebra.features import MOST_HARMONICS, Loadings, is_finite, width
-from pmgp.algebra.form import Kind, Leaf, Term, leaves_of
+from pmgp.algebra.features import MOST_HARMONICS, Loadings, width
+from pmgp.algebra.form import DOT_PRODUCTS, GROUPS, OPAQUE, SERIES, Term, leaves_of
+from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.points import Points, distinct, keys_of
+from pmgp.errors import Declined
 from pmgp.solvers.dense.solver import DensePlan
 from pmgp.solvers.kronecker.solver import along, axis_terms, on_axis, separate
 from pmgp.solvers.memory import require_memory
 from pmgp.solvers.planner import Planner
-from pmgp.solvers.seam import BLOCK_ENTRIES, Declined, PlanRequest
+from pmgp.solvers.seam import BLOCK_ENTRIES, PlanRequest
 from pmgp.solvers.state_space.solver import StateSpacePlan
 
 Array = np.ndarray
@@ -46,7 +48,7 @@ class PriorSampler:
         for term in terms:
             draws = self._by_structure(term, request, count, rng)
             if draws is None:
-                left.setdefault(term.of_kind(Kind.GROUP), []).append(term)
+                left.setdefault(term.having(GROUPS), []).append(term)
             else:
                 total += draws
         for together in left.values():
@@ -57,16 +59,16 @@ class PriorSampler:
         self, term: Term, request: PlanRequest, count: int, rng: np.random.Generator
     ) -> Array | None:
         points, n = request.points, len(request.points)
-        series = [request.harmonics.get(leaf, math.inf) for leaf in term.of_kind(Kind.PERIODIC)]
+        series = [request.harmonics.get(leaf, math.inf) for leaf in term.having(SERIES)]
         if max(series, default=0) > MOST_HARMONICS:
             return None
-        if is_finite(term) and width(term.leaves, points, request.harmonics) <= max(n, 100):
+        if term.is_finite and width(term.leaves, points, request.harmonics) <= max(n, 100):
             features = Loadings(term.leaves, points, points, request.harmonics).values
             weights = rng.standard_normal((features.shape[1], count))
             return features @ (math.sqrt(points.scale(term)) * weights)
         with suppress(Declined):
             # A plan may outlive its model, as PyTensor takes Ops of the same form for one.
-            key = term.index, *series, width(term.of_kind(Kind.FEATURES), points, {})
+            key = term.index, *series, width(term.having(DOT_PRODUCTS), points, {})
             plan = self._recursions.get(key) or StateSpacePlan((term,), request)
             self._recursions[key] = plan
             if plan.size < max(n / 10, 20):
@@ -75,7 +77,7 @@ class PriorSampler:
 
 
 def _dense_plan(terms: Terms, points: Points) -> DensePlan:
-    common = [leaf for leaf in terms[0].of_kind(Kind.GROUP) if all(leaf in t.leaves for t in terms)]
+    common = [leaf for leaf in terms[0].having(GROUPS) if all(leaf in t.leaves for t in terms)]
     keys = [points.inputs(leaf)[:, 0] for leaf in common]
     plan = DensePlan(terms, len(points), distinct(keys, len(points))[0] if common else None)
     require_memory(
@@ -88,7 +90,7 @@ def _dense_plan(terms: Terms, points: Points) -> DensePlan:
 
 def _by_factoring(terms: Terms, points: Points, count: int, rng: np.random.Generator) -> Array:
     codes = first = np.arange(len(points))
-    if not leaves_of(terms, Kind.OPAQUE):
+    if not leaves_of(terms, OPAQUE):
         codes, first = distinct(keys_of(points, leaves_of(terms)), len(points))
     rows = points.take(first)
     return _dense_plan(terms, rows).draw(rows, rng.standard_normal((len(first), count)))[codes]
@@ -98,7 +100,7 @@ def _on_a_grid(term: Term, points: Points, count: int, rng: np.random.Generator)
     """Draw on the grid that the points span and pick them out, if that is cheaper."""
     axes, n = separate(term), len(points)
     moved = any(points.column in leaf.columns for leaf in term.leaves) or not points.order
-    if len(axes) < 2 or term.of_kind(Kind.OPAQUE, Kind.GROUP) or not moved:
+    if len(axes) < 2 or term.having(lambda x: x.is_opaque or x.splits_groups) or not moved:
         return None
     terms = axis_terms(term, axes)
     views = [on_axis(points, own) for own in terms]

@@ -1,5 +1,6 @@
 """The Matérn kernel of any smoothness."""
 
+import math
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,8 +16,7 @@ from pytensor.graph.op import Op
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_default_op_cache_key
 from pytensor.tensor import TensorVariable
 
-from pmgp.cov import _matern_numba
-from pmgp.cov._matern_numba import correlation_and_slopes
+from pmgp.cov import matern_loops
 from pmgp.cov.arguments import (
     ActiveDims,
     check_columns,
@@ -25,6 +25,7 @@ from pmgp.cov.arguments import (
     ones_for_rows,
     parameter,
 )
+from pmgp.cov.matern_loops import TABLE_SHAPE, correlation_and_slopes, correlation_in_place
 from pmgp.graphs.tensors import as_tensor
 
 
@@ -41,7 +42,8 @@ def matern_with_slopes(nu: ArrayLike, square_distance: ArrayLike) -> tuple[np.nd
     shape = np.broadcast_shapes(nus.shape, distances.shape)
     if nus.size != 1:
         nus = np.broadcast_to(nus, shape)
-    flat = correlation_and_slopes(nus.flatten(), np.broadcast_to(distances, shape).flatten())
+    flat = np.broadcast_to(distances, shape).flatten(), *np.empty((2, math.prod(shape)))
+    correlation_in_place(nus.flatten(), *flat)
     return tuple(result.reshape(shape) for result in flat)
 
 
@@ -103,11 +105,13 @@ def _numba_matern(op: MaternOp, node: Apply, **kwargs: Any) -> tuple[Callable, i
     @numba_njit
     def matern(nu: np.ndarray, square_distance: np.ndarray) -> tuple[np.ndarray, ...]:
         shape = square_distance.shape
-        value, by_nu, by_distance = correlation_and_slopes(nu.flatten(), square_distance.flatten())
+        value = square_distance.flatten()
+        by_nu, by_distance = np.empty_like(value), np.empty_like(value)
+        correlation_and_slopes(nu.flatten(), value, by_nu, by_distance, np.empty(TABLE_SHAPE))
         return value.reshape(shape), by_nu.reshape(shape), by_distance.reshape(shape)
 
     # PyTensor's cache holds a copy of the compiled loop, so its key follows the source.
-    sources = (Path(path).read_bytes() for path in (__file__, _matern_numba.__file__))
+    sources = (Path(path).read_bytes() for path in (__file__, matern_loops.__file__))
     return matern, zlib.crc32(b"".join(sources))
 
 

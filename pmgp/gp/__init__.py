@@ -2,7 +2,6 @@
 
 from pmgp.gp import batched as batched
 from pmgp.gp import jax as jax
-from pmgp.gp import native as native
 from pmgp.gp.conjugate import ConjugateGP
 
 __all__ = ["ConjugateGP"]

@@ -97,7 +97,7 @@ class Trials:
             except InvalidKernelError as error:
                 errors.append(error)
                 continue
-            lengths = [leaf.parameters[0] for leaf in self.planner.harmonics(observations.points)]
+            lengths = [leaf.slot_of("ls") for leaf in self.planner.harmonics(observations.points)]
             for shortest in self.extremes(
                 [s for s in lengths if s in self.options.random_slots], (1,)
             ):

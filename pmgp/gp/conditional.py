@@ -12,7 +12,8 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
-from pmgp.algebra.form import NOISE, Form, Kind, Leaf, Role, Term
+from pmgp.algebra.form import NOISE, Form, Role, Term
+from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.points import Points, Target
 from pmgp.conditioning.conditioned import Conditioned
 from pmgp.errors import JitterWarning, warn
@@ -26,6 +27,7 @@ from pmgp.posterior.quantity import Quantity, white_at
 from pmgp.regression.functions import mean_at
 from pmgp.regression.regression import Regression
 from pmgp.solvers.observations import EvidenceInputs, Observations
+from pmgp.structure.leaves.dot_product import DotProduct
 
 Array = np.ndarray
 
@@ -149,9 +151,11 @@ class ConditionalLaw(Law):
 
     def log_density(self, parameters: Tensors, rows: TensorVariable) -> TensorVariable:
         # log p(new | y) = log p(y, new) − log p(y), and both are evidences.
-        joint = Evidence(self._joint_options)(*self._joint(parameters, rows, self._relative_jitter))
-        data = Evidence(self.options)(
-            *ConditionalInputs.of(self.options.form, parameters).data.flat()
+        joint = Evidence.of(
+            self._joint_options, self._joint(parameters, rows, self._relative_jitter)
+        )
+        data = Evidence.of(
+            self.options, ConditionalInputs.of(self.options.form, parameters).data.flat()
         )
         data = stretched(data, (rows.shape[0],)) if self.replicated else data[0]
         return pt.switch(pt.isinf(data), -np.inf, joint - data)
@@ -164,7 +168,7 @@ class ConditionalLaw(Law):
         correlated noise, and its fresh copy there by one that is 0 at the data.
         """
         form = self.options.form
-        old, new = (Leaf(Kind.FEATURES, "a mask", (), len(form.roles) + i) for i in range(2))
+        old, new = (DotProduct("a mask", (), len(form.roles) + i) for i in range(2))
         terms: list[Term] = []
         for term in form.terms:
             masks: list[tuple[Leaf, ...]] = [(old,)]

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,10 +16,12 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.rewriting.basic import register_specialize
 
 from pmgp.algebra.form import Form, Role
+from pmgp.algebra.points import InValues
 from pmgp.conditioning import likelihood
 from pmgp.errors import InvalidKernelError
-from pmgp.graphs.evaluator import sources
-from pmgp.graphs.host_op import HostOp
+from pmgp.graphs.evaluator import sources, unknowns
+from pmgp.graphs.host_op import HostOp, ReplayedOp
+from pmgp.jit.arrays import all_finite, contiguous
 from pmgp.solvers.observations import EvidenceInputs, InputKey, Observations
 from pmgp.solvers.planner import Planner
 
@@ -40,6 +41,7 @@ class PlannerOptions:
     solver: str
     random_slots: tuple[int, ...]
     merge_repeats: bool = True
+    steady: tuple[str, ...] = ()  # the other inputs that depend on no random variable
 
     def planner(
         self, also_varying: frozenset[int] = frozenset(), evaluations: int = _SAMPLER_CALLS
@@ -48,7 +50,17 @@ class PlannerOptions:
         return Planner(self.form, self.solver, varying, evaluations, self.merge_repeats)
 
 
-class Evidence(HostOp):
+@lru_cache(maxsize=16)
+def kept_planner(
+    options: PlannerOptions,
+    also_varying: frozenset[int] = frozenset(),
+    evaluations: int = _SAMPLER_CALLS,
+) -> Planner:
+    """Return a planner for an Op. Ops are never freed, and plans hold copies of the data."""
+    return options.planner(also_varying, evaluations)
+
+
+class Evidence(ReplayedOp):
     """Each replicate's log evidence, from the `EvidenceInputs`.
 
     With `wanted`, it takes weights as a last input, and also returns the gradient of the weighted
@@ -64,9 +76,16 @@ class Evidence(HostOp):
     def __str__(self) -> str:
         return "GPEvidence"
 
-    @cached_property
+    @classmethod
+    def of(cls, options: PlannerOptions, inputs: Sequence[Variable]) -> Variable:
+        """Return the log evidence, from an Op that knows which of its inputs are data."""
+        named = EvidenceInputs.of(inputs).keyed().items()
+        steady = tuple(key for key, each in named if isinstance(key, str) and not unknowns([each]))
+        return cls(replace(options, steady=steady))(*inputs)
+
+    @property
     def planner(self) -> Planner:
-        return self.options.planner(self.slots)
+        return kept_planner(self.options, self.slots)
 
     def keyed[T](self, inputs: Sequence[T]) -> dict[InputKey, T]:
         """Return a node's inputs, or anything that goes with them, without the weights."""
@@ -84,7 +103,16 @@ class Evidence(HostOp):
     def infer_shape(self, node: Apply, shapes: Sequence[Any]) -> list[Any]:
         return [shapes[0][:1], *self.of_wanted(shapes)]
 
-    def compute(self, *arrays: Array) -> Sequence[Array]:
+    def steady(self) -> list[bool]:
+        changing = {*self.options.random_slots, *self.wanted}
+        keys = EvidenceInputs.of(range(4 + len(self.options.form.roles))).keyed()
+        steady = [
+            key not in changing and (isinstance(key, int) or key in self.options.steady)
+            for key in keys
+        ]
+        return steady + [False] * bool(self.wanted)
+
+    def formulas(self, *arrays: Array) -> Sequence[Array]:
         observations = Observations.of(self.options.form, arrays[:-1] if self.wanted else arrays)
         try:
             with np.errstate(all="ignore"):
@@ -96,8 +124,10 @@ class Evidence(HostOp):
             return [np.full(len(observations.y), -np.inf), *nothing]
 
     def _score(self, observations: Observations, weights: Array) -> list[Array]:
-        in_residuals = not {"y", "mean"}.isdisjoint(self.wanted)
-        scored = likelihood.score(self.planner, observations, self.slots, weights, in_residuals)
+        in_values: InValues = "total" if "mean" in self.wanted else "none"
+        if "y" in self.wanted or ("mean" in self.wanted and observations.mean.shape[1] > 1):
+            in_values = "rows"
+        scored = likelihood.score(self.planner, observations, self.slots, weights, in_values)
         results = [scored.log_evidence]
         for key in self.wanted:
             if isinstance(key, int):
@@ -107,9 +137,9 @@ class Evidence(HostOp):
                 gradient = -scored.by_residuals.sum(axis=summed, keepdims=True)
             else:
                 gradient = scored.by_residuals if key == "y" else getattr(scored, f"by_{key}")
-            if not math.isfinite(gradient.sum()):
+            if not all_finite(gradient):
                 raise InvalidKernelError("The gradient is not finite.")
-            results.append(gradient if gradient.flags.c_contiguous else gradient.copy())
+            results.append(contiguous(gradient))
         return results
 
     def pullback(

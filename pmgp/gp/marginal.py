@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from pmgp.algebra.points import Points
 from pmgp.algebra.validity import check_shapes, check_values
 from pmgp.conditioning.prior import PriorSampler
 from pmgp.data.observed import ObservedValues, check_inputs
-from pmgp.gp.evidence import Evidence, PlannerOptions
+from pmgp.gp.evidence import Evidence, PlannerOptions, kept_planner
 from pmgp.gp.variable import Law, Tensors, length_of
 from pmgp.graphs.evaluator import Evaluator, sources, unknowns, unmasked
 from pmgp.graphs.host_op import HostOp
@@ -35,9 +34,9 @@ class DrawOp(HostOp):
 
     options: PlannerOptions
 
-    @cached_property
+    @property
     def planner(self) -> Planner:
-        return self.options.planner(evaluations=_PREDICTIVE_CALLS)
+        return kept_planner(self.options, evaluations=_PREDICTIVE_CALLS)
 
     def make_node(self, count: Any, seed: Any, *arrays: Any) -> Apply:
         whole = [pt.cast(pt.as_tensor(each), "int64") for each in (count, seed)]
@@ -94,7 +93,7 @@ class MarginalLaw(Law):
         self._check_data(rows, EvidenceInputs.of([rows, *parameters]).X)
         if mean.type.shape[0] != 1:
             mean = stretched(mean, (rows.shape[0], mean.shape[1]))
-        return Evidence(self.options)(rows, mean, *rest)
+        return Evidence.of(self.options, [rows, mean, *rest])
 
     def _check_data(self, y: TensorVariable, X: TensorVariable) -> None:
         """Treat data that were set after the model was built as those that it was built with."""

@@ -1,8 +1,7 @@
-"""PyTensor Ops that hand their arrays to Python.
+"""PyTensor Ops whose work is NumPy code. The graph has one node, whatever the model.
 
-The solvers choose a route from the data, sort once, and raise their precision when they must.
-That is plain Python around compiled kernels which release the GIL, so compiled graphs call back
-into it. The graph stays a single node, and compiles in the same time whatever the model.
+A compiled graph calls back into Python for a `HostOp`. For a `ReplayedOp` it does so only when it
+meets new data or a new path through the code.
 """
 
 from __future__ import annotations
@@ -17,6 +16,7 @@ import numba
 import numpy as np
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
+from pytensor.link.numba.cache import compile_numba_function_src
 from pytensor.link.numba.dispatch.basic import (
     get_numba_type,
     numba_njit,
@@ -24,6 +24,8 @@ from pytensor.link.numba.dispatch.basic import (
 )
 
 from pmgp.errors import shown_if_swallowed
+from pmgp.jit import replay
+from pmgp.jit.compiled import SOURCE_DIGEST
 from pmgp.jit.threads import one_blas_thread
 
 # Cached machine code outlives the process, so it finds its Op by name.
@@ -48,6 +50,25 @@ class HostOp(Op):
     def perform(self, node: Apply, inputs: Sequence[np.ndarray], outputs: list[Any]) -> None:
         for cell, value in zip(outputs, self.compute(*map(np.asarray, inputs)), strict=True):
             cell[0] = value
+
+
+class ReplayedOp(HostOp):
+    """An Op of doubles, with an `infer_shape`, whose `formulas` are recorded and then replayed."""
+
+    def formulas(self, *arrays: np.ndarray) -> Sequence[np.ndarray]:
+        raise NotImplementedError
+
+    def steady(self) -> Sequence[bool]:
+        """Return which inputs keep their values from one call to the next, as data do."""
+        raise NotImplementedError
+
+    @cached_property
+    def number(self) -> int:
+        return int(self.key[:15], 16)
+
+    def compute(self, *arrays: np.ndarray) -> Sequence[np.ndarray]:
+        shapes = self.infer_shape(None, [each.shape for each in arrays])
+        return replay.run(self.number, self.formulas, arrays, self.steady(), shapes)
 
 
 def _call(key: str, arrays: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
@@ -77,3 +98,27 @@ def compile_call(op: HostOp, node: Apply, **_: Any) -> tuple[Callable[..., Any],
 
     label = hashlib.sha256(f"{key}{results}{_CALL_VERSION}".encode()).hexdigest()
     return single_host_call if single else host_call, label
+
+
+@register_funcify_and_cache_key(ReplayedOp)
+def _compile_replay(op: ReplayedOp, node: Apply, **_: Any) -> tuple[Callable[..., Any], str]:
+    in_python, label = compile_call(op, node)
+    names = [f"x{i}" for i in range(len(node.inputs))]
+    sizes = [
+        tuple(f"{name}.shape[{axis}]" for axis in range(each.ndim))
+        for name, each in zip(names, node.inputs, strict=True)
+    ]
+    shapes = ("".join(f"{size}, " for size in shape) for shape in op.infer_shape(node, sizes))
+    inputs = ", ".join(names)
+    source = f"""
+def replay_or_call({inputs}):
+    outputs = {"".join(f"np.empty(({shape})), " for shape in shapes)}
+    if replayed({op.number}, ({inputs},), outputs):
+        return outputs{"[0]" if len(node.outputs) == 1 else ""}
+    return in_python({inputs})
+"""
+    scope = globals() | {"replayed": replay.replayed, "in_python": in_python}
+    function = compile_numba_function_src(source, "replay_or_call", scope)
+    return numba_njit(function), hashlib.sha256(
+        f"{label}{source}{SOURCE_DIGEST}".encode()
+    ).hexdigest()

@@ -3,30 +3,49 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import threading
 from collections.abc import Callable, Hashable
+from functools import cached_property
 from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
+from numba.extending import register_jitable
 
+from pmgp.jit.addresses import adapter
 from pmgp.jit.cache import cached
 from pmgp.jit.extended_type import DOUBLE_DOUBLE
 
-# Numba watches only the file that defines a function, and these call across files.
-_SOURCE_DIGEST = hashlib.sha256(
-    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+# Numba watches only the file that defines a function, and compiled functions call across files.
+_SOURCES = (path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+SOURCE_DIGEST = hashlib.sha256(
+    b"".join(
+        source for source in _SOURCES if re.search(rb"numba|inlined|unroll|from_compiled", source)
+    )
 ).hexdigest()
+
 _COMPILING = threading.RLock()
-_KEPT_ALIVE: list[Any] = []
+
+# For a function that compiled ones call. A real call would copy every array of its tuples.
+inlined = register_jitable(forceinline=True, _nrt=False)
+callable_from_compiled = register_jitable(error_model="numpy", fastmath={"contract"}, _nrt=False)
+
+
+class _Active(threading.local):
+    recording: Any = None
+
+
+active = _Active()
 
 
 def describe(value: Any) -> Hashable:
     """Return a cheap, printable stand-in for the Numba types of a tuple of arguments."""
     if not isinstance(value, tuple):
-        return type(value).__name__
+        return "float" if isinstance(value, float) else type(value).__name__
     return tuple(
         [
             (item.dtype.char, item.ndim, item.flags.c_contiguous)
@@ -51,45 +70,69 @@ def numba_type(value: Any) -> Any:
 
 def variant_of(function: Any, variant: Hashable, **names: Any) -> Any:
     """Return a copy of `function` with `names` among its globals, and its own cache file."""
-    label = hashlib.sha256(repr((_SOURCE_DIGEST, numba.__version__, variant)).encode())
+    label = hashlib.sha256(repr((SOURCE_DIGEST, numba.__version__, variant)).encode())
     copy = FunctionType(function.__code__, function.__globals__ | names, function.__name__)
     copy.__qualname__ = f"{function.__name__}_{label.hexdigest()[:20]}"
     return copy
 
 
-def compile_for(
-    function: Any, arguments: tuple[Any, ...], fastmath: tuple[str, ...] = ("contract",)
-) -> Callable[..., Any]:
-    """Compile `function` for these arguments alone. Calls to the result skip type checks."""
-    signature = tuple(numba_type(argument) for argument in arguments)
-    # Double-double arithmetic recovers each rounding error, so nothing in it may be fused.
-    flags = False if DOUBLE_DOUBLE.name in str(signature) else set(fastmath)
-    with _COMPILING:
+class MachineCode:
+    """`function`, compiled for these arguments alone. Calls to `entry` skip type checks."""
+
+    def __init__(
+        self, function: Any, arguments: tuple[Any, ...], fastmath: tuple[str, ...] = ("contract",)
+    ) -> None:
+        signature = tuple(numba_type(argument) for argument in arguments)
+        # Double-double arithmetic recovers each rounding error, so nothing in it may be fused.
+        flags = False if DOUBLE_DOUBLE.name in str(signature) else set(fastmath)
         options = {"nogil": True, "error_model": "numpy", "fastmath": flags, "_nrt": False}
-        dispatcher = cached(numba.njit(**options)(function), function)
-        entry = dispatcher.compile(signature)
-    _KEPT_ALIVE.append(dispatcher)
-    return entry
+        with _COMPILING:
+            self._dispatcher = cached(
+                numba.njit(no_cfunc_wrapper=True, **options)(function), function
+            )
+            self.entry = self._dispatcher.compile(signature)
+
+    @cached_property
+    def addresses(self) -> tuple[int, int]:
+        """Return its adapter and its own address, for `invoke`."""
+        [result] = self._dispatcher.overloads.values()
+        own, convention = result.fndesc, result.target_context.call_conv
+        kinds = convention.get_function_type(own.restype, own.argtypes).args[2:]
+        names = tuple("ptr" if isinstance(each, ir.PointerType) else str(each) for each in kinds)
+        with _COMPILING:
+            address = result.library.get_pointer_to_function(own.llvm_func_name)
+        return adapter(names, "numba"), address
 
 
 class Compiled:
-    """A function of arrays that allocates nothing and runs without the GIL."""
+    """A function of arrays that allocates nothing and runs without the GIL.
+
+    It returns nothing, a truth value or a whole number. Each of `names` becomes a global of it, and
+    `variant` must tell those apart.
+    """
 
     def __init__(
-        self, function: Callable[..., Any], fastmath: tuple[str, ...] = ("contract",)
+        self,
+        function: Callable[..., Any],
+        fastmath: tuple[str, ...] = ("contract",),
+        variant: Hashable = None,
+        **names: Any,
     ) -> None:
-        self.function = function
-        self.fastmath = fastmath
+        self.function, self.fastmath, self.variant, self.names = function, fastmath, variant, names
         self.__doc__ = function.__doc__
-        self._entries: dict[Hashable, Callable[..., Any]] = {}
+        self._codes: dict[Hashable, MachineCode] = {}
+
+    def code_for(self, arguments: tuple[Any, ...]) -> MachineCode:
+        key = describe(arguments)
+        if (code := self._codes.get(key)) is None:
+            function = variant_of(self.function, (key, self.variant), **self.names)
+            code = self._codes[key] = MachineCode(function, arguments, self.fastmath)
+        return code
 
     def __call__(self, *arguments: Any) -> Any:
-        key = describe(arguments)
-        entry = self._entries.get(key)
-        if entry is None:
-            entry = compile_for(variant_of(self.function, key), arguments, self.fastmath)
-            self._entries[key] = entry
-        return entry(*arguments)
+        if active.recording is not None:
+            return active.recording.call(self.code_for, arguments)
+        return self.code_for(arguments).entry(*arguments)
 
 
 def compiled_sums(function: Callable[..., Any]) -> Compiled:

@@ -61,16 +61,9 @@ def as_extended(values: Any) -> ExtendedArray:
     return np.asarray(values, dtype=complex).view(ExtendedArray)
 
 
-def as_doubles(values: Any) -> np.ndarray:
+def rounded(values: Any) -> np.ndarray:
     """Return doubles or double-doubles as doubles."""
     return np.asarray(values).real
-
-
-def dot(a: np.ndarray, b: np.ndarray) -> Any:
-    """Return Σ a · b. It avoids BLAS, whose threads chains would fight over."""
-    if is_extended(a) or is_extended(b):
-        return (a * b).sum()
-    return np.einsum("i,i", a, b)
 
 
 def _sum(values: ExtendedArray, axis: int | None) -> ExtendedArray:
@@ -103,19 +96,6 @@ def _add_products(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
                 weight, row = left[matrix, i, k], right[matrix, k]
                 for j in range(total.size):
                     total[j] += weight * row[j]
-
-
-def sums_by(codes: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
-    """Return the sum of the values for each code, in their own precision."""
-    totals = np.zeros_like(values, shape=count)
-    _add_by(codes, np.ascontiguousarray(values), totals)
-    return totals
-
-
-@Compiled
-def _add_by(codes: np.ndarray, values: np.ndarray, totals: np.ndarray) -> None:
-    for i in range(codes.size):
-        totals[codes[i]] += values[i]
 
 
 def is_extended(values: np.ndarray) -> bool:

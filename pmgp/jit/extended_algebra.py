@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from pmgp.jit.compiled import Compiled
-from pmgp.jit.extended import as_doubles, as_extended
+from pmgp.jit.extended import as_extended, rounded
 from pmgp.jit.extended_type import double_double
 
 Array = np.ndarray
@@ -112,7 +112,7 @@ def _rotate_rows(A: Array, V: Array, negligible: float, start: int, stop: int) -
 def eigh(K: Array) -> tuple[Array, Array]:
     """Return the eigenvalues of a symmetric matrix, and its eigenvectors as columns."""
     A, V, n = as_extended(np.array(K, order="C")), as_extended(np.eye(len(K))), len(K)
-    negligible = 1e-31 * float(np.abs(as_doubles(K)).max())
+    negligible = 1e-31 * float(np.abs(rounded(K)).max())
     for _ in range(_MOST_SWEEPS):
         if not sum(_rotate_rows(A, V, negligible, *step) for step in _steps(n, 8 * n * n)):
             break

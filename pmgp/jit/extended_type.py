@@ -49,6 +49,8 @@ class _DoubleDoubleModel(models.StructModel):
 
 make_attribute_wrapper(DoubleDoubleType, "hi", "hi")
 make_attribute_wrapper(DoubleDoubleType, "lo", "lo")
+# As for a double, so that one source can branch in both precisions.
+make_attribute_wrapper(DoubleDoubleType, "hi", "real")
 
 
 def _pack(context: Any, builder: Any, hi: Any, lo: Any) -> Any:

@@ -2,97 +2,149 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import get_cython_function_address, intrinsic
+from numba.extending import get_cython_function_address
+from scipy.linalg import cython_blas, cython_lapack
 
-from pmgp.jit.compiled import Compiled
+from pmgp.jit.addresses import adapter, ints_at, invoke, stack_words, words_at
+from pmgp.jit.compiled import Compiled, active, inlined
+from pmgp.jit.threads import Switch, one_blas_thread
 
-_MOST_ARGUMENTS = 12
+Array = np.ndarray
+
+# Stands for a routine's last argument, by which it reports a failure.
+INFO = object()
+
+_MOST_ARGUMENTS, _MOST_ARRAYS = 13, 4
 # A call on a matrix of more rows may take seconds.
 _LONG_ROWS = 3000
-_BLAS = "dtrsm", "dtrsv", "dtrmm", "dsyrk", "dsymm"
+_DTYPES = {"char": "S1", "int": "i4", "d": "f8"}
+_UNUSED = np.empty(0)
+
+
+class _Routine(NamedTuple):
+    adapter: int
+    address: int
+    dtypes: tuple[np.dtype, ...]  # of what each argument points to
 
 
 @cache
-def _routine(name: str) -> int:
+def _routine(name: str) -> _Routine:
+    """Find a routine, with the signature that SciPy declares for it."""
+    module = cython_blas if name in cython_blas.__pyx_capi__ else cython_lapack
+    declared = repr(module.__pyx_capi__[name])
+    kinds = re.findall(r"(char|int|d|\w+?_t) \*", declared)
     blas = scipy.show_config(mode="dicts").get("Build Dependencies", {}).get("blas", {})
-    if blas.get("cython blas ilp64"):
+    if blas.get("cython blas ilp64") or not set(kinds) <= set(_DTYPES):
         raise RuntimeError(
             "This SciPy was built with 64-bit BLAS integers, and pmgp calls LAPACK with 32-bit "
             "ones. Install a usual build of SciPy, such as PyPI's or conda-forge's."
         )
-    module = "cython_blas" if name in _BLAS else "cython_lapack"
-    return get_cython_function_address(f"scipy.linalg.{module}", name)
+    address = get_cython_function_address(module.__name__, name)
+    return _Routine(
+        adapter(("ptr",) * len(kinds)), address, tuple(np.dtype(_DTYPES[k]) for k in kinds)
+    )
 
 
-@intrinsic
-def _call(typingctx: Any, routine: Any, addresses: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        data = context.make_array(addresses)(context, builder, values[1]).data
-        arguments = [
-            builder.inttoptr(builder.load(cgutils.gep(builder, data, column)), cgutils.voidptr_t)
-            for column in range(_MOST_ARGUMENTS)
-        ]
-        # A C routine ignores arguments past its own, so one signature serves all.
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t] * _MOST_ARGUMENTS)
-        builder.call(builder.inttoptr(values[0], kind.as_pointer()), arguments)
-        return context.get_dummy_value()
-
-    return types.none(types.intp, addresses), emit
+@inlined
+def _set_threads(switch: Switch, count: int) -> None:
+    argument = stack_words(1)
+    words_at(argument)[0] = count
+    invoke(switch.set_adapter, switch.set, argument)
 
 
 @Compiled
-def _call_each(routine: int, places: np.ndarray, owners: np.ndarray, work: np.ndarray) -> None:
-    """`work` has room for one call's addresses, then each array's address and item size."""
+def _call_each(
+    routine: tuple[int, int], switch: Switch, places: Array, owners: Array, arrays: Any
+) -> bool:
+    """Return whether all succeeded. Argument j of call i is `places[i, j]` bytes into its owner."""
+    words, info, succeeded = stack_words(_MOST_ARGUMENTS), stack_words(1), True
+    words_at(info)[0] = 0
     for call in range(places.shape[0]):
-        for column in range(_MOST_ARGUMENTS):
-            at = _MOST_ARGUMENTS + 2 * owners[column]
-            work[column] = work[at] + work[at + 1] * places[call, column]
-        _call(routine, work)
+        for j in range(owners.size):
+            start = info if owners[j] < 0 else np.int64(arrays[owners[j]].ctypes.data)
+            words_at(words)[j] = start + places[call, j]
+        threads = invoke(switch.get_adapter, switch.get, words) if switch.get else 1
+        if threads > 1:
+            _set_threads(switch, 1)
+        invoke(routine[0], routine[1], words)
+        if threads > 1:
+            _set_threads(switch, threads)
+        succeeded &= ints_at(info)[0] == 0
+    return succeeded
 
 
 class Calls:
-    """A routine's arguments, laid out once. Fortran takes each of them by reference.
+    """A routine's arguments, checked against its signature and laid out once.
 
     A letter or a number serves every call, and a vector of whole numbers has one for each. A pair
-    says which of the arrays given later is meant, and each call's place in it.
+    says which of the arrays given later is meant, and each call's place in it. Those arrays hold
+    doubles: where the routine wants integers, they only give it the room.
     """
 
     def __init__(self, name: str, *arguments: Any) -> None:
-        count = next(len(each[1]) for each in arguments if isinstance(each, tuple))
-        self.name, constants = name, b""
-        sizes = (each for each in arguments if isinstance(each, np.ndarray) and each.size)
-        self.is_long = max((each.max() for each in sizes), default=0) > _LONG_ROWS
-        self.owners = np.zeros(_MOST_ARGUMENTS, np.intp)
-        self.places = np.zeros((count, _MOST_ARGUMENTS), np.intp)
-        for column, argument in enumerate(arguments):
-            if isinstance(argument, tuple):
-                self.owners[column], self.places[:, column] = argument[0] + 1, argument[1]
-                continue
-            kind = {str: "S1", float: "d"}.get(type(argument), "i")
-            value = np.array(argument, kind)
-            self.places[:, column] = len(constants) + np.arange(value.size) * value.itemsize
-            constants += value.tobytes() + bytes(-value.nbytes % 8)
-        self.constants = np.frombuffer(constants, np.uint8).copy()
+        self.routine, constants = _routine(name), b""
+        count = next(np.size(each[1]) for each in arguments if isinstance(each, tuple))
+        self.owners = np.zeros(len(arguments), np.intp)
+        self.places = np.zeros((count, len(arguments)), np.intp)
+        self.is_long = False
+        for j, (argument, dtype) in enumerate(zip(arguments, self.routine.dtypes, strict=True)):
+            if argument is INFO:
+                self.owners[j] = -1
+            elif isinstance(argument, tuple):
+                self.owners[j], self.places[:, j] = argument[0] + 1, argument[1] * dtype.itemsize
+            else:
+                given, value = np.asarray(argument), np.asarray(argument).astype(dtype)
+                if given.dtype.kind != dtype.kind.replace("S", "U") or (
+                    dtype.kind == "i" and np.any(value != given)
+                ):
+                    raise TypeError(f"Argument {j} of {name} is {argument!r}, but must be {dtype}.")
+                self.is_long |= value.ndim > 0 and bool(np.any(value > _LONG_ROWS))
+                self.places[:, j] = len(constants) + np.arange(value.size) * dtype.itemsize
+                constants += value.tobytes() + bytes(-value.nbytes % 8)
+        self.constants = np.frombuffer(constants, float).copy()
 
-    def __call__(self, *arrays: np.ndarray) -> None:
-        work = [0] * _MOST_ARGUMENTS
-        for array in (self.constants, *arrays) if len(self.places) else ():
-            work += array.ctypes.data, array.itemsize
-        arguments = _routine(self.name), self.places, self.owners, np.array(work, np.intp)
-        if not self.is_long:
-            return _call_each(*arguments)
-        # Python hears Ctrl-C only between calls, or while it waits. The thread holds the arrays.
-        _call_each(arguments[0], self.places[:0], *arguments[2:])
-        held = self, arrays
-        worker = threading.Thread(target=lambda: (_call_each(*arguments), held), daemon=True)
+    def __call__(self, *arrays: Array) -> bool:
+        """Make the calls, and say whether all succeeded."""
+        if not all(each.flags.c_contiguous and each.dtype == float for each in arrays):
+            raise TypeError("LAPACK takes C-contiguous arrays of doubles.")
+        flat = self.constants, *(x.reshape(-1) for x in arrays), *(_UNUSED,) * _MOST_ARRAYS
+        recording = active.recording is not None
+        switch = one_blas_thread.switch if recording and one_blas_thread.is_held else Switch()
+        arguments = self.routine[:2], switch, self.places, self.owners, flat[: _MOST_ARRAYS + 1]
+        if recording or not self.is_long:
+            return bool(_call_each(*arguments))
+        # Python hears Ctrl-C only between calls, or while it waits.
+        entry, results = _call_each.code_for(arguments).entry, []
+        worker = threading.Thread(target=lambda: results.append(entry(*arguments)), daemon=True)
         worker.start()
-        return worker.join()
+        worker.join()
+        return results[0]
+
+
+def _as_fortran_sees(matrix: Array) -> tuple[Array, bool]:
+    """Return C-contiguous memory, and whether BLAS must transpose it to find matrixᵀ."""
+    if matrix.flags.f_contiguous:
+        return matrix.T, True
+    return matrix if matrix.flags.c_contiguous else matrix.copy(), False
+
+
+def product(a: Array, b: Array, out: Array) -> None:
+    """out = a b."""
+    (first, flip_first), (second, flip_second) = _as_fortran_sees(b), _as_fortran_sees(a)
+    flips, sizes = ("NT"[flip_first], "NT"[flip_second]), (out.shape[1], len(out), len(b))
+    operands = (0, 0), first.shape[1], (1, 0), second.shape[1]
+    Calls("dgemm", *flips, *sizes, 1.0, *operands, 0.0, (2, 0), sizes[0])(first, second, out)
+
+
+def upper_gram(a: Array, out: Array) -> None:
+    """Write the upper triangle of a aᵀ."""
+    rows, flipped = _as_fortran_sees(a)
+    operands = 1.0, (0, 0), rows.shape[1], 0.0, (1, 0), len(a)
+    Calls("dsyrk", "L", "TN"[flipped], *a.shape, *operands)(rows, out)

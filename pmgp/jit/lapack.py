@@ -7,12 +7,13 @@ LAPACK reads as a lower one. A full matrix is a single block.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from functools import cached_property, wraps
+from functools import cached_property, lru_cache, wraps
 from typing import Any
 
 import numpy as np
 
-from pmgp.jit.fortran import Calls
+from pmgp.jit.arrays import DOUBLE, contiguous
+from pmgp.jit.fortran import INFO, Calls
 
 Array = np.ndarray
 
@@ -65,13 +66,11 @@ class Blocks:
 
     @_kept
     def _in_place(self, name: str) -> Calls:
-        return Calls(name, "L", self.sizes, *self._matrix(0), (1, np.arange(len(self.sizes))))
+        return Calls(name, "L", self.sizes, *self._matrix(0), INFO)
 
     def factor(self, buffer: Array) -> bool:
         """Overwrite each block with its Cholesky factor L, and say whether all exist."""
-        failed = np.zeros(len(self.sizes), np.int32)
-        self._in_place("dpotrf")(buffer, failed)
-        return not failed.any()
+        return self._in_place("dpotrf")(buffer)
 
     @cached_property
     def _inversion(self) -> list[Calls]:
@@ -90,13 +89,13 @@ class Blocks:
         A, B, C, stride, first, second = np.hstack(cuts)[:, ::-1]
         multiply = Calls("dtrmm", *"LLNN", second, first, 1.0, (0, B), stride, (0, C), stride)
         A, stride, size = np.hstack(small)
-        return [divide, Calls("dtrtri", *"LN", size, (0, A), stride, (1, 0 * A)), multiply]
+        every = [divide, Calls("dtrtri", *"LN", size, (0, A), stride, INFO), multiply]
+        return [calls for calls in every if len(calls.places)]
 
     def invert(self, factors: Array) -> None:
         """Overwrite each factor with the inverse of its matrix."""
-        unread = np.zeros(len(self.sizes), np.int32)
         for calls in (*self._inversion, self._in_place("dlauum")):
-            calls(factors, unread)
+            calls(factors)
 
     @_kept
     def _triangular(self, name: str, transposed: bool, k: int) -> Calls:
@@ -108,7 +107,7 @@ class Blocks:
         return Calls(name, "R", "L", *shape, 1.0, *self._matrix(0), columns, width)
 
     def _apply(self, name: str, factors: Array, R: Array, transposed: bool = False) -> Array:
-        out = np.array(R, dtype=float, order="C")
+        out = DOUBLE.copy(R)
         if out.size:
             self._triangular(name, transposed, R.shape[1])(factors, out)
         return out
@@ -131,7 +130,7 @@ class Blocks:
 
     def add_outer(self, buffer: Array, keep: float, A: Array) -> None:
         """Overwrite each block M with keep · M + A Aᵀ, summed over its copies."""
-        self._outer(float(keep), A.shape[1])(buffer, np.ascontiguousarray(A))
+        self._outer(float(keep), A.shape[1])(buffer, contiguous(A))
 
     @_kept
     def _symmetric(self, side: str) -> Calls:
@@ -140,7 +139,7 @@ class Blocks:
 
     def sandwich(self, outer: Array, inner: Array) -> None:
         """Overwrite each block M of `inner`, which holds both triangles, with outer · M · outer."""
-        half = np.empty(self.length)
+        half = DOUBLE.empty(self.length)
         self._symmetric("L")(outer, inner, half)
         self._symmetric("R")(outer, half, inner)
 
@@ -150,12 +149,50 @@ class Blocks:
         A pivoted Cholesky factor stops where what is left is rounding error.
         """
         n, each = len(self.block_of), np.arange(len(self.sizes))
-        pivots, ranks = np.zeros(n, np.int32), np.zeros(len(each), np.int32)
-        results = (1, self.starts), (2, each), -1.0, (3, 2 * self.starts), (4, each)
+        room = np.zeros(n), np.zeros(len(each))
+        results = (1, self.starts), (2, each), -1.0, (3, 2 * self.starts), INFO
         calls = Calls("dpstrf", "L", self.sizes, *self._matrix(0), *results)
-        calls(buffer, pivots, ranks, np.empty(2 * n), np.zeros_like(ranks))
+        calls(buffer, *room, np.empty(2 * n))
+        pivots, ranks = (x.view(np.int32)[: len(x)] for x in room)
         first = self.starts[self.block_of]
         inside = np.arange(n) - first < ranks[self.block_of]
         draws = np.empty_like(normals)
         draws[first + pivots - 1] = self._apply("dtrmm", buffer, normals * inside[:, None])
         return draws
+
+
+@lru_cache(maxsize=64)
+def one_block(size: int) -> Blocks:
+    return Blocks(np.array([size]))
+
+
+def upper_triangle(matrix: Array) -> Array:
+    """Return a copy with zeros below the diagonal, whatever was there."""
+    out, upper = DOUBLE.zeros(matrix.shape), np.triu_indices(len(matrix))
+    out[upper] = matrix[upper]
+    return out
+
+
+def qr(matrix: Array) -> tuple[Array, Array]:
+    """Return Q, with the shape of this tall matrix, and the square upper triangle."""
+    (n, m), columns = matrix.shape, DOUBLE.copy(matrix.T)
+    scales, work = DOUBLE.empty(m), DOUBLE.empty(64 * m)
+    rest = (0, 0), n, (1, 0), (2, 0), len(work), INFO
+    Calls("dgeqrf", n, m, *rest)(columns, scales, work)
+    triangle = upper_triangle(columns[:, :m].T)
+    Calls("dorgqr", n, m, m, *rest)(columns, scales, work)
+    return columns.T, triangle
+
+
+@lru_cache(maxsize=64)
+def _eigen_calls(n: int) -> tuple[Calls, int, int]:
+    reals, wholes = 1 + 6 * n + 2 * n * n, 3 + 5 * n
+    work = (2, 0), reals, (3, 0), wholes
+    return Calls("dsyevd", "V", "L", np.array([n]), (0, 0), n, (1, 0), *work, INFO), reals, wholes
+
+
+def eigh(matrix: Array) -> tuple[Array, Array] | None:
+    """Return the eigenvalues and eigenvectors from the upper triangle, if they converge."""
+    (calls, *room), values = _eigen_calls(len(matrix)), DOUBLE.empty(len(matrix))
+    rows = DOUBLE.copy(matrix)
+    return (values, rows.T) if calls(rows, values, *map(DOUBLE.empty, room)) else None

@@ -2,44 +2,113 @@
 
 from __future__ import annotations
 
+import ctypes
 import threading
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+from scipy.linalg import cython_blas
 from threadpoolctl import ThreadpoolController
+
+from pmgp.jit.addresses import adapter
+
+# How to read and set the number of threads in OpenBLAS, in SciPy's build of it, and in MKL.
+_SYMBOLS = (
+    ("openblas_get_num_threads", "openblas_set_num_threads"),
+    ("scipy_openblas_get_num_threads", "scipy_openblas_set_num_threads"),
+    ("MKL_Get_Max_Threads", "MKL_Set_Num_Threads_Local"),
+)
+
+
+class Switch(NamedTuple):
+    """What compiled code, which cannot call threadpoolctl, invokes to set the limit itself."""
+
+    get_adapter: int = 0
+    get: int = 0
+    set_adapter: int = 0
+    set: int = 0
+
+
+class _Limit:
+    """Holds some libraries to one thread for as long as any caller is inside."""
+
+    def __init__(self, libraries: list[Any]) -> None:
+        self.libraries, self.lock, self.inside = libraries, threading.Lock(), 0
+        self.before: dict[Any, int] = {}
+
+    @staticmethod
+    def _set(library: Any, count: int) -> None:
+        # OpenBLAS takes limits from one thread only, and pm.sample has made that the main one.
+        release = getattr(library, "clear_controlling_thread", lambda force: None)
+        release(force=True)
+        library.set_num_threads(count)
+        release(force=True)
+
+    def enter(self) -> None:
+        with self.lock:
+            self.inside += 1
+            if self.inside == 1:
+                counts = ((each, each.get_num_threads()) for each in self.libraries)
+                self.before = {each: count for each, count in counts if count and count > 1}
+                for library in self.before:
+                    self._set(library, 1)
+
+    def exit(self) -> None:
+        with self.lock:
+            self.inside -= 1
+            for library, count in () if self.inside else self.before.items():
+                self._set(library, count)
+
+
+def _goes_by_thread(library: Any) -> bool:
+    return library.internal_api == "mkl" or (
+        library.internal_api == "openblas" and library.threading_layer == "openmp"
+    )
 
 
 class _OneBlasThread:
-    """Holds BLAS to one thread for as long as any caller is inside."""
-
     def __init__(self) -> None:
-        self.lock, self.inside = threading.Lock(), 0
-        self.before: list[int] = []
+        self._own, self._lock = threading.local(), threading.Lock()
 
     @cached_property
     def libraries(self) -> list[Any]:
         return ThreadpoolController().select(user_api="blas").lib_controllers
 
-    def _set(self, counts: list[int]) -> None:
-        if max(self.before, default=1) == 1:
-            return
-        for library, count in zip(self.libraries, counts, strict=True):
-            # threadpoolctl 3.8 takes OpenBLAS limits from one thread only, and pm.sample has made
-            # that the main one. The lock here does the same job of keeping callers apart.
-            getattr(library, "_real_set_num_threads", library.set_num_threads)(count)
+    @cached_property
+    def _shared(self) -> _Limit:
+        return _Limit([each for each in self.libraries if not _goes_by_thread(each)])
+
+    @property
+    def _limits(self) -> tuple[_Limit, _Limit]:
+        if not hasattr(self._own, "limits"):
+            with self._lock:
+                own = _Limit(list(filter(_goes_by_thread, self.libraries)))
+                self._own.limits = own, self._shared
+        return self._own.limits
+
+    @property
+    def is_held(self) -> bool:
+        """Whether this thread is inside."""
+        return self._limits[0].inside > 0
+
+    @cached_property
+    def switch(self) -> Switch:
+        library = ctypes.CDLL(cython_blas.__file__)
+        for names in _SYMBOLS:
+            if all(hasattr(library, name) for name in names):
+                get, put = (
+                    ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names
+                )
+                return Switch(adapter((), "i32"), get, adapter(("i32",)), put)
+        return Switch()
 
     def __enter__(self) -> None:
-        with self.lock:
-            self.inside += 1
-            if self.inside == 1:
-                self.before = [library.get_num_threads() for library in self.libraries]
-                self._set([1] * len(self.before))
+        for limit in self._limits:
+            limit.enter()
 
     def __exit__(self, *_: Any) -> None:
-        with self.lock:
-            self.inside -= 1
-            if not self.inside:
-                self._set(self.before)
+        for limit in self._limits:
+            limit.exit()
 
 
 one_blas_thread = _OneBlasThread()

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, overload
 
-from pmgp.jit.compiled import Compiled, compile_for, describe, variant_of
+from pmgp.errors import warn
+from pmgp.jit.compiled import Compiled, MachineCode
 
 # Replaced in each unrolled variant's copy of this module's globals.
 _BODY: Any = None
@@ -161,36 +163,53 @@ class Unrollable(Compiled):
 
     def unrolled(self, *arguments: Any) -> None:
         """Run a variant that is compiled for these constants and these small arrays' shapes."""
-        _, constants, carried, scratch, rest = arguments
-        key = (
-            self.function.__name__,
-            tuple([each.tobytes() if isinstance(each, np.ndarray) else each for each in constants]),
-            tuple([each.shape for each in (*carried, *scratch)]),
-            carried[0].itemsize,
-            describe(rest),
-        )
-        self._entry(key, arguments)(arguments)
+        _, constants, carried, scratch, _ = arguments
+        shapes = tuple([tuple([each.shape for each in group]) for group in (carried, scratch)])
+        known = tuple([x.tobytes() if isinstance(x, np.ndarray) else x for x in constants])
+        key = self.function.__name__, known, shapes
+        if key not in self._unrolled:
+            body = trace(self.function, constants, shapes)
+            self._unrolled[key] = Specialised(_run_body, variant=key, _BODY=body)
+        if not self._unrolled[key].runs(arguments):
+            self(*arguments)
 
-    def _entry(self, key: Hashable, arguments: tuple[Any, ...]) -> Callable[..., Any]:
-        if key not in self._entries:
-            variant = variant_of(_run_body, key, _BODY=self.body(*arguments[1:4]))
-            self._entries[key] = compile_for(variant, (arguments,))
-        return self._entries[key]
+    @cached_property
+    def _unrolled(self) -> dict[Hashable, Specialised]:
+        return {}
 
-    def body(self, constants: Any, carried: Any, scratch: Any) -> Any:
-        """Return the unrolled code as a function, for Numba, of one tuple of all the arguments."""
-        return trace(
-            self.function,
-            constants,
-            [[each.shape for each in group] for group in (carried, scratch)],
-        )
+
+class Specialised(Compiled):
+    """Code that only saves time. It rests on Numba's internals, so it may fail to compile."""
+
+    failed = False
+
+    def code_for(self, arguments: tuple[Any, ...]) -> MachineCode:
+        try:
+            return super().code_for(arguments)
+        except Exception as error:
+            self.failed = True
+            warn(
+                f"pmgp's unrolled loops did not compile, so slower ones run: {error}",
+                RuntimeWarning,
+            )
+            raise
+
+    def runs(self, *arguments: Any) -> bool:
+        """Make the call, or say that the caller must use plain loops."""
+        try:
+            if not self.failed:
+                self(*arguments)
+        except Exception:
+            if not self.failed:
+                raise
+        return not self.failed
 
 
 def _run_body(arguments: tuple[Any, ...]) -> None:
     _BODY(arguments)
 
 
-def trace(function: Callable[..., Any], constants: Any, shapes: list[list[Any]]) -> Any:
+def trace(function: Callable[..., Any], constants: Any, shapes: Any) -> Any:
     """Return `function` unrolled, given the shapes of its carried and its scratch arrays."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -205,7 +224,9 @@ def trace(function: Callable[..., Any], constants: Any, shapes: list[list[Any]])
         count, _, *small, rest = stand_in(values[0], signature.args[0])
         for position, kept in enumerate((True, False)):
             pairs = zip(small[position], shapes[position], strict=True)
-            small[position] = type(small[position])(*(_Registers(*each, kept) for each in pairs))
+            small[position] = getattr(small[position], "_make", tuple)(
+                _Registers(*x, kept) for x in pairs
+            )
         function(count, constants, *small, rest)
         for registers in emitter.registers:
             registers.write_back()

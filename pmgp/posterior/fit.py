@@ -74,7 +74,7 @@ class Fit:
     def choice(self) -> Choice:
         """Return the solver for the draw that costs the most."""
         hardest, points = 0, self.first.points
-        lengths = [leaf.parameters[0] for leaf in self.planner.harmonics(points)]
+        lengths = [leaf.slot_of("ls") for leaf in self.planner.harmonics(points)]
         if not self.varying.isdisjoint(lengths):
             graphs = [self.regression.inputs.slots[slot] for slot in lengths]
             values = Evaluator(graphs, self.draws.fixed, self.draws.drawn)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from pytensor.graph.basic import Variable
 
-from pmgp.algebra.form import Kind, leaves_of
+from pmgp.algebra.form import leaves_of
 from pmgp.cov import ByGroup
 from pmgp.data.columns import Inputs
 from pmgp.data.labels import label_array, label_index, places_of, some_of
@@ -111,7 +111,7 @@ def _active(fit: Fit, quantities: Sequence[Quantity]) -> set[int]:
     whites = [
         leaf for white in fit.structure.whites if white.summand in chosen for leaf in white.leaves
     ]
-    leaves = (*leaves_of(terms), *(leaf for leaf in whites if leaf.kind is not Kind.GROUP))
+    leaves = (*leaves_of(terms), *(leaf for leaf in whites if not leaf.splits_groups))
     return {column for leaf in leaves for column in leaf.columns}
 
 

@@ -12,7 +12,7 @@ from pymc.gp.cov import BaseCovariance
 from pymc.gp.gp import Base
 
 from pmgp.algebra.derivatives import smoothness
-from pmgp.algebra.form import Kind, leaves_of
+from pmgp.algebra.form import leaves_of
 from pmgp.algebra.points import Points
 from pmgp.graphs.evaluator import Evaluator, same_graphs
 from pmgp.posterior import levels
@@ -74,9 +74,7 @@ def grouped_summands(fit: Fit) -> frozenset[int]:
     kinds: dict[int, set[bool]] = {}
     for each in everything:
         if each.summand >= 0:
-            kinds.setdefault(each.summand, set()).add(
-                any(x.kind is Kind.GROUP for x in each.leaves)
-            )
+            kinds.setdefault(each.summand, set()).add(any(x.splits_groups for x in each.leaves))
     if any(len(found) > 1 for found in kinds.values()):
         raise ValueError(
             "A product in cov_func mixes shared and ByGroup terms, so they cannot be told apart. "
@@ -104,7 +102,7 @@ def derivative(fit: Fit, quantity: Quantity, dim: int | str, order: int) -> Quan
         )
     for leaf in leaves_of(quantity.terms(fit.structure)):
         count = smoothness(leaf, _roughest(fit, leaf), column)
-        if count < total and leaf.kind is Kind.OPAQUE:
+        if count < total and leaf.is_opaque:
             raise ValueError(
                 f"pmgp knows of 0 derivatives of {leaf.name}, which it can only evaluate. Take "
                 "post.component of the other terms, or build that term from known kernels."
@@ -129,8 +127,8 @@ def derivative(fit: Fit, quantity: Quantity, dim: int | str, order: int) -> Quan
 
 def _roughest(fit: Fit, leaf: Any) -> Points:
     """Return the data's points at the draw where the leaf is least smooth."""
-    if leaf.kind is not Kind.BESSEL or leaf.parameters[1] not in fit.varying:
+    if fit.varying.isdisjoint(leaf.smoothness_slots):
         return fit.first.points
-    graph = fit.regression.inputs.slots[leaf.parameters[1]]
+    graph = fit.regression.inputs.slots[leaf.smoothness_slots[0]]
     nu = Evaluator([graph], fit.draws.fixed, fit.draws.drawn)
     return fit.observations(min(range(fit.draws.count), key=lambda draw: nu(draw)[0])).points

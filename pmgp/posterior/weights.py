@@ -11,7 +11,7 @@ import pytensor.tensor as pt
 import xarray as xr
 from pymc.gp.cov import Linear
 
-from pmgp.algebra.form import Kind, leaves_of
+from pmgp.algebra.form import GROUPS, leaves_of
 from pmgp.graphs.evaluator import Evaluator
 from pmgp.posterior import levels, results
 from pmgp.posterior.execution import Execution
@@ -19,6 +19,7 @@ from pmgp.posterior.fit import Fit
 from pmgp.posterior.quantity import Quantity
 from pmgp.posterior.summands import component
 from pmgp.posterior.summaries import Query
+from pmgp.structure.leaves.dot_product import GroupAmplitude
 
 Array = np.ndarray
 
@@ -51,8 +52,8 @@ def _weights(fit: Fit, quantity: Quantity) -> PosedWeights:
     structure, terms = fit.structure, quantity.terms(fit.structure)
     leaves = leaves_of(terms)
     linear = [leaf for leaf in leaves if leaf in structure.finite]
-    amplitudes = [leaf for leaf in leaves if leaf.name == "ByGroup's amplitude"]
-    by_group = leaves_of(terms, Kind.GROUP)
+    amplitudes = [leaf for leaf in leaves if isinstance(leaf, GroupAmplitude)]
+    by_group = leaves_of(terms, GROUPS)
     simple = len(terms) == 1 and len(terms[0].leaves) == len(linear) + len(amplitudes) + len(
         by_group
     )

@@ -14,9 +14,12 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
-from pmgp.algebra.form import Kind, Leaf, Role
+from pmgp.algebra.form import Role
+from pmgp.algebra.leaf import Leaf
 from pmgp.cov import Fourier
 from pmgp.search.series import Series
+from pmgp.structure.leaves.dot_product import DotProduct
+from pmgp.structure.leaves.matern import HalfIntegerMatern
 
 Array = np.ndarray
 type Bounds = list[tuple[float | None, float | None]]
@@ -39,7 +42,7 @@ class Factor(ABC):
     role = Role.ROWS
 
     def leaf(self, slot: int) -> Leaf:
-        return Leaf(Kind.FEATURES, self.name, (0,), slot)
+        return DotProduct(self.name, (0,), slot)
 
     @abstractmethod
     def bounds(self, series: Series) -> Bounds: ...
@@ -87,7 +90,7 @@ class Wander(Factor):
         return f"Matern{2 * self.order - 1}2"
 
     def leaf(self, slot: int) -> Leaf:
-        return Leaf(Kind.MATERN, self._stock, (0,), 0, (slot,), self.order, 1)
+        return HalfIntegerMatern(self._stock, (0,), 0, (slot,), 1, order=self.order)
 
     def bounds(self, series: Series) -> Bounds:
         return [(np.log(series.spacing), np.log(20.0))]

@@ -8,16 +8,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pmgp.algebra.features import MOST_HARMONICS, is_finite, width
-from pmgp.algebra.form import Kind, Leaf, Term, leaves_of
+from pmgp.algebra.features import MOST_HARMONICS, width
+from pmgp.algebra.form import GROUPS, SERIES, Term, leaves_of
+from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.points import distinct, keys_of
+from pmgp.errors import Declined
 from pmgp.solvers.dense.solver import DensePlan
 from pmgp.solvers.grouped.panel import PanelPlan
-from pmgp.solvers.grouped.shared import Repeats, SharedPlan
+from pmgp.solvers.grouped.shared import SharedPlan
 from pmgp.solvers.kronecker.solver import KroneckerPlan
 from pmgp.solvers.low_rank.solver import LowRankPlan
 from pmgp.solvers.memory import format_bytes
-from pmgp.solvers.seam import Declined, Plan, PlanRequest
+from pmgp.solvers.repeats import Repeats
+from pmgp.solvers.seam import Plan, PlanRequest
 from pmgp.solvers.state_space.diagonal import DiagonalPlan
 from pmgp.solvers.state_space.solver import StateSpacePlan
 
@@ -78,19 +81,21 @@ def _obstacle(own: Terms, inner: Terms, request: PlanRequest) -> str:
     """Return why `own` cannot sit on top of a solver for `inner`, or nothing."""
     if any(request.points.scale(term) < 0 for term in (*own, *inner)):
         return "A term has a negative scale."
-    if not request.noise.min() > 0 and not leaves_of(inner, Kind.MATERN, Kind.OSCILLATOR):
+    if not request.noise.min() > 0 and not leaves_of(inner, lambda leaf: leaf.is_invertible):
         return "Without noise, the rest of the model has no inverse of its own."
     return ""
 
 
 def _split_finite(terms: Terms) -> tuple[Terms, Terms]:
-    return tuple(filter(is_finite, terms)), tuple(term for term in terms if not is_finite(term))
+    return tuple(term for term in terms if term.is_finite), tuple(
+        term for term in terms if not term.is_finite
+    )
 
 
 def _state_space(terms: Terms, request: PlanRequest, forced: bool) -> Plan:
     if not terms:
         return DiagonalPlan(len(request.points))
-    if leaves_of(terms, Kind.GROUP):
+    if leaves_of(terms, GROUPS):
         raise Declined("ByGroup is the grouped solver's, which runs a state for each group.")
     plan = StateSpacePlan(terms, request)
     _check_series(terms, request)
@@ -104,7 +109,7 @@ def _state_space(terms: Terms, request: PlanRequest, forced: bool) -> Plan:
 def _few_phases(term: Term, request: PlanRequest) -> Repeats | None:
     """Return a Periodic term's distinct phases, if there are fewer of them than features."""
     with suppress(Declined):
-        if term.of_kind(Kind.PERIODIC):
+        if term.having(SERIES):
             repeats = Repeats(term.leaves, request)
             features = width(term.leaves, request.points, request.harmonics)
             if len(repeats.first) <= min(features / 2, len(request.points) / 2):
@@ -135,7 +140,7 @@ def _grouped(terms: Terms, request: PlanRequest, forced: bool) -> Plan:
     partitions = dict.fromkeys(
         leaves
         for term in terms
-        for leaves in (term.of_kind(Kind.GROUP), term.of_kind(Kind.GROUP)[:1])
+        for leaves in (term.having(GROUPS), term.having(GROUPS)[:1])
         if leaves
     )
     if not partitions:
@@ -157,8 +162,8 @@ def _grouped_by(leaves: tuple[Leaf, ...], terms: Terms, request: PlanRequest, fo
     block_of = distinct(keys_of(points, leaves), n)[0]
 
     def stays_within(term: Term) -> bool:
-        codes, first = distinct(keys_of(points, term.of_kind(Kind.GROUP)), n)
-        return bool(term.of_kind(Kind.GROUP)) and np.array_equal(block_of[first][codes], block_of)
+        codes, first = distinct(keys_of(points, term.having(GROUPS)), n)
+        return bool(term.having(GROUPS)) and np.array_equal(block_of[first][codes], block_of)
 
     within = tuple(filter(stays_within, terms))
     plan: Plan = DensePlan(within, n, block_of)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import numpy as np
-from scipy import linalg
 
 from pmgp.errors import InvalidKernelError, NotPositiveDefiniteError
-from pmgp.jit import extended_algebra
-from pmgp.jit.extended import as_doubles, is_extended
+from pmgp.jit import extended_algebra, lapack
+from pmgp.jit.arrays import all_finite, as_doubles
+from pmgp.jit.extended import is_extended
 from pmgp.solvers.seam import EXTENDED_LOSS
 
 Array = np.ndarray
@@ -22,10 +22,9 @@ _ROUNDING = 32 * np.finfo(float).eps
 
 
 def _whole(K: Array) -> tuple[Array, Array]:
-    values, vectors, failed = linalg.lapack.dsyevd(K.T, lower=1)
-    if failed:
+    if (found := lapack.eigh(K)) is None:
         raise NotPositiveDefiniteError("The kernel matrix's eigenvalues did not converge.")
-    return values, vectors
+    return found
 
 
 def _by_parity(K: Array) -> tuple[Array, Array]:
@@ -42,16 +41,20 @@ def _by_parity(K: Array) -> tuple[Array, Array]:
     return np.concatenate([even_values, odd_values]), vectors
 
 
-def eigen(K: Array) -> tuple[Array, Array]:
+def eigen(K: Array, may_mirror: bool = False) -> tuple[Array, Array]:
     """Return the eigenvalues, in no order, and the eigenvectors."""
-    if not np.isfinite(as_doubles(K)).all():
+    if not all_finite(K):
         raise InvalidKernelError("The covariance holds NaN or infinity.")
     if is_extended(K):
         values, vectors = extended_algebra.eigh(K)
         _check_sign(as_doubles(values))
         return values * (as_doubles(values) > 0), vectors
     # A stationary kernel on evenly spaced inputs is mirrored.
-    mirrored = len(K) >= _WORTH_SPLITTING and np.abs(K - K[::-1, ::-1]).max() <= _ROUNDING * K.max()
+    mirrored = (
+        may_mirror
+        and len(K) >= _WORTH_SPLITTING
+        and np.abs(K - K[::-1, ::-1]).max() <= _ROUNDING * K.max()
+    )
     values, vectors = _by_parity(K) if mirrored else _whole(K)
     _check_sign(values)
     return np.maximum(values, 0.0), vectors

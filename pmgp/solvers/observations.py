@@ -14,6 +14,7 @@ from pmgp.algebra.form import Form, Term, leaves_of
 from pmgp.algebra.pairs import PairList
 from pmgp.algebra.points import Points, distinct
 from pmgp.errors import InvalidKernelError
+from pmgp.jit.arrays import all_finite, contiguous, pinned
 
 Array = np.ndarray
 
@@ -90,15 +91,11 @@ class Observations:
     def batches(self, terms: tuple[Term, ...], merge_repeats: bool) -> list[Batch]:
         """Leave out the rows that are not observed, and those that only repeat another."""
         residuals = self.y - self.mean
-        least = self.noise.min()
-        if least > 0 and np.isfinite(residuals).all():
-            return [
-                Batch(
-                    slice(None), None, self.points, self.noise, np.require(residuals.T, None, "C")
-                )
-            ]
-        seen = ~np.isnan(self.y)
-        if not np.isfinite(residuals[seen]).all():
+        is_noisy = bool(self.noise.min() > 0)
+        if is_noisy and all_finite(self.y) and all_finite(self.mean):
+            return [Batch(slice(None), None, self.points, self.noise, contiguous(residuals.T))]
+        seen = pinned(np.isnan(self.y)) == 0
+        if not all_finite(residuals[seen]):
             raise InvalidKernelError("y holds infinity, or mean_func gave NaN or infinity.")
         if not np.all(np.broadcast_to(self.noise, seen.shape)[seen] >= 0):
             raise InvalidKernelError("The noise variance is negative or NaN. Check sigma.")
@@ -110,7 +107,7 @@ class Observations:
             replicates, rows = np.flatnonzero(pattern_of == number), np.flatnonzero(pattern)
             if not len(rows):
                 raise ValueError("Every value of y is NaN. Pass at least one observation.")
-            if merge_repeats and not least > 0:
+            if merge_repeats and not is_noisy:
                 rows = self._without_repeats(terms, replicates, rows, residuals)
             noise = self.noise if len(self.noise) == 1 else self.noise[rows]
             chosen = residuals[np.ix_(replicates, rows)].T.copy()
@@ -163,8 +160,8 @@ class Observations:
         constant = special.gammaln(a + n / 2) - special.gammaln(a) - n / 2 * np.log(2 * np.pi * b)
         return constant - 0.5 * log_determinant - (a + n / 2) * np.log1p(quadratic / (2 * b))
 
-    def by_scale_prior(self, quadratic: float, n: int) -> Array:
-        """Return the gradient of `log_evidence` in (a, b)."""
+    def by_scale_prior(self, quadratic: Array, n: int) -> Array:
+        """Return the gradient of one replicate's `log_evidence` in (a, b)."""
         a, b = self.scale_prior
         by_a = special.digamma(a + n / 2) - special.digamma(a) - np.log1p(quadratic / (2 * b))
-        return np.array([by_a, a / b - (2 * a + n) / (2 * b + quadratic)])
+        return np.concatenate([by_a, a / b - (2 * a + n) / (2 * b + quadratic)])

@@ -10,17 +10,20 @@ from typing import Any
 import numpy as np
 
 from pmgp.algebra.covariance import diagonal
-from pmgp.algebra.features import harmonics_needed, is_finite
-from pmgp.algebra.form import Form, Kind, Leaf, leaves_of
+from pmgp.algebra.form import GROUPS, SERIES, Form, leaves_of
+from pmgp.algebra.leaf import Cuts, Leaf
 from pmgp.algebra.points import Points
 from pmgp.algebra.validity import check_semidefinite, check_shapes, has_negative_scale
 from pmgp.errors import (
+    Declined,
     TooLargeError,
 )
+from pmgp.jit.arrays import peek, pinned
+from pmgp.jit.recording import recording_by
 from pmgp.solvers.choice import Choice, choose
 from pmgp.solvers.memory import require_memory
 from pmgp.solvers.observations import Batch, Observations
-from pmgp.solvers.seam import Declined, PlanRequest
+from pmgp.solvers.seam import PlanRequest
 
 Array = np.ndarray
 
@@ -52,12 +55,9 @@ class Planner:
             evaluations,
         )
         self.merge_repeats = merge_repeats and 0 not in varying
-        # glibc hands freed memory back to the system until it has seen one large block freed.
-        # Faulting it in again took a third of a dense gradient at n = 500. No page is touched here.
-        np.empty(31 * 2**20, np.uint8)
-        self._periodic = [leaf for leaf in leaves_of(form.terms, Kind.PERIODIC) if leaf.width == 1]
-        self._groups = [leaf.columns[0] for leaf in leaves_of(form.terms, Kind.GROUP)]
-        self._finite, self.adds_jitter = tuple(filter(is_finite, form.terms)), True
+        self._periodic = leaves_of(form.terms, SERIES)
+        self._groups = [leaf.columns[0] for leaf in leaves_of(form.terms, GROUPS)]
+        self._finite, self.adds_jitter = tuple(term for term in form.terms if term.is_finite), True
         self._plans: dict[Hashable, tuple[Array, Choice]] = {}
         self.plans_for_draws: dict[Hashable, Any] = {}
 
@@ -73,13 +73,12 @@ class Planner:
     def harmonics(
         self, points: Points, noise: Array | None = None, stretch: float = 1.0
     ) -> dict[Leaf, int]:
-        """Return where to cut each Periodic's series, rounded up so that plans can be reused."""
+        """Return where to cut each series."""
         cuts = {}
         for leaf in self._periodic:
-            scale = max(points.scale(term) for term in self.form.terms if leaf in term.leaves)
-            tiny = noise is not None and scale > _VAGUE * noise.min()
-            needed = harmonics_needed(stretch * points.values[leaf.parameters[0]].item(), tiny)
-            cuts[leaf] = needed + -needed % 2 ** max(needed.bit_length() - 4, 0)
+            scales = (points.scale(term) for term in self.form.terms if leaf in term.leaves)
+            tiny = noise is not None and any(each > _VAGUE * noise.min() for each in scales)
+            cuts[leaf] = leaf.cut(points, tiny, stretch)
         return cuts
 
     def choice(self, points: Points, noise: Array) -> Choice:
@@ -92,19 +91,29 @@ class Planner:
     def _choice(self, points: Points, noise: Array, vague: bool) -> Choice:
         X, harmonics = points.values[0], self.harmonics(points, noise)
         # Random inputs change every time, and a plan for them rests on their groups alone.
-        inputs = X[:, self._groups] if 0 in self.varying else X
+        inputs = pinned(X[:, self._groups] if 0 in self.varying else X)
         key = (
             X.shape,
             inputs[:: len(X) // 4 + 1].tobytes(),
             tuple(harmonics.values()),
             tuple([value.shape for value in points.values]),
-            noise.min() > 0,
+            bool(noise.min() > 0),
             has_negative_scale(self.form.terms, points),
             vague,
         )
         known = self._plans.get(key)
         if known and np.array_equal(known[0], inputs) and known[1].plan.fits(points, noise):
             return known[1]
+        with recording_by(None):
+            choice = self._choose(points.peeked(), peek(noise), harmonics, vague)
+        # A replay must check what the plan found in these values.
+        choice.plan.fits(points, noise)
+        if (len(self._plans) + 1) * max(len(X), 5000) > _KEPT_ROWS:
+            self._plans = {}
+        self._plans[key] = inputs.copy(), choice
+        return choice
+
+    def _choose(self, points: Points, noise: Array, harmonics: Cuts, vague: bool) -> Choice:
         check_shapes(self.form.terms, points)
         request = PlanRequest(points, noise, self.varying, self.evaluations, harmonics, vague)
         try:
@@ -114,9 +123,6 @@ class Planner:
                 f'solver="{self.requested}" cannot be used. {reason} Pass solver="auto".'
             ) from None
         self._require_room(choice, request)
-        if (len(self._plans) + 1) * max(len(X), 5000) > _KEPT_ROWS:
-            self._plans = {}
-        self._plans[key] = inputs.copy(), choice
         return choice
 
     def _require_room(self, choice: Choice, request: PlanRequest) -> None:
@@ -136,7 +142,7 @@ class Planner:
 
     def _longer_lengthscale(self, request: PlanRequest) -> str:
         """Return the bound on Periodic's lengthscale at which the problem would fit, if any."""
-        lengths = [abs(request.points.values[leaf.parameters[0]].item()) for leaf in self._periodic]
+        lengths = [abs(leaf.scalar(request.points, "ls")) for leaf in self._periodic]
         shortest, stretch = min(lengths, default=math.inf), 1.0
         while stretch * shortest < 10:
             stretch = max(1.5 * stretch, 1e-4 / shortest)

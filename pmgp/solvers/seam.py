@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import numpy as np
 
 from pmgp.algebra.covariance import matrix
-from pmgp.algebra.form import Kind, Leaf, Term, leaves_of
+from pmgp.algebra.form import Term, leaves_of
+from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.points import Gradient, Points, Target
-from pmgp.errors import NotPositiveDefiniteError
-from pmgp.jit.extended import as_doubles, is_extended
+from pmgp.errors import Declined, NotPositiveDefiniteError
+from pmgp.jit.arrays import as_doubles
+from pmgp.jit.extended import is_extended
 from pmgp.jit.threads import one_blas_thread
 
 if TYPE_CHECKING:
@@ -31,10 +33,6 @@ PIVOT_FLOOR = 1e-13
 # doubles, and in double-doubles.
 DOUBLE_LOSS, EXTENDED_LOSS = 1e8, 1e20
 _LONG_CALLS = 1e11
-
-
-class Declined(Exception):
-    """A solver does not apply. The message says why, and what to change."""
 
 
 @dataclass(frozen=True)
@@ -203,7 +201,7 @@ def explained(rows: Array, spread: Spread) -> Array:
 
 def extendable(terms: tuple[Term, ...]) -> bool:
     """Whether these terms can be evaluated to 32 digits."""
-    return not leaves_of(terms, Kind.OPAQUE, Kind.BESSEL)
+    return not leaves_of(terms, lambda leaf: not leaf.can_extend)
 
 
 def unexplained(prior: Array, removed: Array, can_extend: bool) -> Array:

@@ -17,7 +17,8 @@ from pymc.gp import cov as stock
 from pytensor.tensor import TensorVariable
 
 from pmgp import cov
-from pmgp.algebra.form import NOISE, Form, Kind, Leaf, Role, Term
+from pmgp.algebra.form import NOISE, Form, Role, Term
+from pmgp.algebra.leaf import Leaf
 from pmgp.cov.approximations import Approximation
 from pmgp.cov.by_group import ByGroup, SizedByGroup
 from pmgp.data.columns import Encoding
@@ -26,24 +27,14 @@ from pmgp.data.tables import is_counted
 from pmgp.graphs.internals import factors_of, with_exact_distances
 from pmgp.graphs.interpreter import fixed_value
 from pmgp.graphs.tensors import as_tensor
+from pmgp.structure.leaves import KIND_OF
+from pmgp.structure.leaves.dot_product import DotProduct, GroupAmplitude
+from pmgp.structure.leaves.opaque import Opaque
+from pmgp.structure.leaves.same_group import SameGroup
 from pmgp.structure.structure import Grouping, Structure, White, summands_of
 from pmgp.structure.views import ByLabel, Pairs, Rows, View
 
-_MATERN_ORDERS = {stock.Matern12: 1, stock.Exponential: 1, stock.Matern32: 2, stock.Matern52: 3}
-_RADIAL = {
-    stock.ExpQuad: (Kind.EXP_QUAD, ()),
-    stock.Cosine: (Kind.COSINE, ()),
-    stock.RatQuad: (Kind.RAT_QUAD, ("alpha",)),
-    stock.Periodic: (Kind.PERIODIC, ("period",)),
-    cov.Matern: (Kind.BESSEL, ("nu",)),
-}
-_ON_ACTIVE_COLUMNS = {
-    *_MATERN_ORDERS,
-    *_RADIAL,
-    *(cov.DampedOscillator, cov.Brownian, cov.IntegratedBrownian),
-    *(stock.Coregion, stock.Linear, stock.Polynomial, stock.WarpedInput, stock.ScaledCov),
-}
-_LARGEST_ORDER = 5
+_ON_ACTIVE_COLUMNS = {*KIND_OF, stock.Linear, stock.Polynomial, stock.WarpedInput, stock.ScaledCov}
 _LARGEST_POWER = 8
 # Past this, multiplying out a product of sums costs more than evaluating it as written.
 _MOST_TERMS = 512
@@ -56,7 +47,7 @@ class _Product:
     white: bool = False
 
     def __mul__(self, other: _Product) -> _Product:
-        repeats = [leaf for leaf in other.leaves if leaf.kind is Kind.GROUP and leaf in self.leaves]
+        repeats = [leaf for leaf in other.leaves if leaf.splits_groups and leaf in self.leaves]
         leaves = (*self.leaves, *(leaf for leaf in other.leaves if leaf not in repeats))
         return _Product(leaves, (*self.scales, *other.scales), self.white or other.white)
 
@@ -213,17 +204,8 @@ class _Reader:
 
     def _on_active_columns(self, kernel: Any, whole: View) -> _Sum | None:
         kind, view = type(kernel), whole.select(kernel.active_dims)
-        if kind in _MATERN_ORDERS or kind in _RADIAL:
-            return self._stationary(kernel, view)
-        if kind is cov.DampedOscillator:
-            view = replace(view, centred=bool(view.stretches))
-            return self._leaf(Kind.OSCILLATOR, kernel, view, [kernel.period, kernel.damping])
-        if kind in (cov.Brownian, cov.IntegratedBrownian):
-            order = 1 if kind is cov.Brownian else 2
-            return self._leaf(Kind.BROWNIAN, kernel, view, [kernel.origin], order, whole)
-        if kind is stock.Coregion and view.plain:
-            self.groupings.append(Grouping(kernel, view.columns[0], {}, {"B": kernel.B}))
-            return self._leaf(Kind.COREGION, kernel, view, [kernel.B], whole=whole)
+        if kind in KIND_OF:
+            return self._leaf(kernel, view, whole)
         if kind in (stock.Linear, stock.Polynomial):
             return self._polynomial(kernel, view)
         if kind is stock.WarpedInput:
@@ -237,48 +219,37 @@ class _Reader:
     def _product(self, sums: list[_Sum]) -> _Sum | None:
         return _multiply(sums) if math.prod(map(len, sums)) <= _MOST_TERMS else None
 
-    def _leaf(
-        self,
-        kind: Kind,
-        kernel: Any,
-        view: View,
-        parameters: list[Any],
-        order: int = 0,
-        whole: View | None = None,
-    ) -> _Sum:
-        """Make a leaf. `whole`, the view before slicing, is for one whose diagonal is not 1."""
-        name = type(kernel).__name__
+    def _leaf(self, kernel: Any, view: View, whole: View) -> _Sum | None:
+        """Make a leaf. `whole` is the view before the kernel's own columns were picked."""
+        (kind, given, fields), name = KIND_OF[type(kernel)].read(kernel), type(kernel).__name__
+        parameters = list(map(as_tensor, kind.parameter_names, given))
+        if kind.reads_positions:
+            if not view.plain:
+                return None
+            indexed = dict(zip(kind.parameter_names, given, strict=True))
+            self.groupings.append(Grouping(kernel, view.columns[0], {}, indexed))
+        if kind.is_stationary:
+            moving = [i for i, column in enumerate(view.columns) if column not in view.groups]
+            if not view.warps and 0 < len(moving) < (size := len(view.columns)):
+                # Within a group, the group's own column adds no distance.
+                parameters = [
+                    (p.ravel() * np.ones(size))[moving] if p.ndim else p for p in parameters
+                ]
+                view = view.select(moving)
+            view = replace(view, centred=bool(view.stretches))
         slot = 0 if view.plain else self.parameter(Rows(view))
-        slots = tuple(self.parameter(as_tensor(name, each)) for each in parameters)
         width = len(view.warps[-1] if view.warps else view.columns)  # type: ignore[arg-type]
-        leaf = Leaf(kind, name, view.sources, slot, slots, order, width)
-        if whole is not None:
+        leaf = kind(
+            name, view.sources, slot, tuple(map(self.parameter, parameters)), width, **fields
+        )
+        if not kind.is_stationary:
             self.diagonals[leaf] = Pairs(whole, kernel)
         return [_Product((leaf,))]
 
-    def _stationary(self, kernel: Any, view: View) -> _Sum:
-        kind, extras = _RADIAL.get(type(kernel), (Kind.MATERN, ()))
-        order = _MATERN_ORDERS.get(type(kernel), 0)
-        ls = as_tensor("ls", kernel.ls)
-        parameters = [2 * ls if type(kernel) is stock.Exponential else ls]
-        parameters += [as_tensor(name, getattr(kernel, name)) for name in extras]
-        if kind is Kind.BESSEL:
-            nu = fixed_value(parameters[1])
-            if nu is not None and nu.item() + 0.5 in range(1, _LARGEST_ORDER + 1):
-                kind, order, parameters = Kind.MATERN, int(nu.item() + 0.5), parameters[:1]
-        moving = [i for i, column in enumerate(view.columns) if column not in view.groups]
-        if not view.warps and 0 < len(moving) < len(view.columns):
-            # Within a group, the group's own column adds no distance.
-            size = len(view.columns)
-            parameters = [(p.ravel() * np.ones(size))[moving] if p.ndim else p for p in parameters]
-            view = view.select(moving)
-        return self._leaf(
-            kind, kernel, replace(view, centred=bool(view.stretches)), parameters, order
-        )
-
     def _features(self, kernel: Any, recipe: Rows, columns: tuple[int, ...]) -> _Sum:
-        name = "ByGroup's amplitude" if isinstance(kernel, ByGroup) else type(kernel).__name__
-        leaf = Leaf(Kind.FEATURES, name, columns, self.parameter(recipe))
+        leaf = DotProduct(type(kernel).__name__, columns, self.parameter(recipe))
+        if isinstance(kernel, ByGroup):
+            leaf = GroupAmplitude("ByGroup's amplitude", columns, leaf.slot)
         self.diagonals[leaf] = recipe
         if isinstance(kernel, cov.FiniteFeatures | stock.Linear):
             self.finite[leaf] = kernel
@@ -313,7 +284,7 @@ class _Reader:
         }
         indexed = {name: each.values for name, each in values.items()}
         self.groupings.append(Grouping(kernel, column, values, indexed))
-        factors = [[_Product((Leaf(Kind.GROUP, "ByGroup", (column,), width=1),))]]
+        factors = [[_Product((SameGroup("ByGroup", (column,), width=1),))]]
         if "amplitude" in values:
             whole = View(tuple(range(column + 1)))
             recipe = Rows(whole, values["amplitude"], "amplitude")
@@ -344,6 +315,6 @@ class _Reader:
             recipe = Pairs(view, with_exact_distances(kernel))
         else:
             recipe, name = Pairs(view, as_tensor("cov_func", kernel)), "an array"
-        leaf = Leaf(Kind.OPAQUE, name, columns, self.parameter(recipe))
+        leaf = Opaque(name, columns, self.parameter(recipe))
         self.diagonals[leaf] = recipe
         return [_Product((leaf,))]

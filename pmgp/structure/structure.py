@@ -11,7 +11,8 @@ import pytensor.tensor as pt
 from pymc.gp.cov import Add, Linear
 from pytensor.tensor import TensorVariable
 
-from pmgp.algebra.form import NOISE, Form, Kind, Leaf, Role, leaves_of
+from pmgp.algebra.form import NOISE, Form, Role, leaves_of
+from pmgp.algebra.leaf import Leaf
 from pmgp.graphs.evaluator import same_graphs
 from pmgp.graphs.internals import factors_of
 from pmgp.graphs.tensors import as_tensor
@@ -140,7 +141,7 @@ class Structure:
             for leaf in leaves_of(self.form.terms)
             if leaf.slot == 0 or isinstance(self.finite.get(leaf), Linear)
         )
-        numeric = (leaf for leaf in plain if leaf.kind not in (Kind.GROUP, Kind.COREGION))
+        numeric = (leaf for leaf in plain if not (leaf.splits_groups or leaf.reads_positions))
         return {column: leaf.name for leaf in numeric for column in leaf.columns}
 
     @property

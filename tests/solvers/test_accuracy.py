@@ -1,8 +1,9 @@
-"""The state-space solver at its edges, against 60 digits and against double-double arithmetic."""
+"""The solvers at their edges, against 60 digits and against double-double arithmetic."""
 
 import mpmath
 import numpy as np
 import pymc as pm
+import pytensor
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,6 +12,7 @@ from numpy.testing import assert_allclose
 import pmgp
 from pmgp.jit.extended import as_extended
 from tests.oracle import Kernels, Oracle, logp_and_gradient, slopes
+from tests.solvers.sixty_digits import MODELS
 
 RNG = np.random.default_rng(6)
 T = np.cumsum(RNG.uniform(0.5, 1.5, 25))
@@ -46,31 +48,60 @@ def in_sixty_digits(name, ls, y, sigma):
     )
 
 
+@pytest.fixture(scope="module", params=["Matern12", "Matern32", "Matern52"])
+def one_term(request):
+    with pm.Model() as model:
+        cov = getattr(pm.gp.cov, request.param)(1, ls=pm.LogNormal("ls", 0, 0.01))
+        gp, y = pmgp.ConjugateGP(cov_func=cov), pytensor.shared(np.zeros(len(T)), "values")
+        gp.marginal_likelihood("y", T, y, pm.Data("sigma", 0.1))
+    return request.param, model, gp, logp_and_gradient(model, "NUMBA")
+
+
 @pytest.mark.filterwarnings("error::pmgp.JitterWarning")
-@pytest.mark.parametrize("name", ["Matern12", "Matern32", "Matern52"])
 @pytest.mark.parametrize(
     ("ls", "sigma"),
     [(ls, sigma) for ls in (1e-6, 1, 1e2, 1e4, 1e6) for sigma in (1e-1, 1e-3, 1e-8)] + [(1e4, 0)],
 )
-def test_six_digits_hold_at_any_noise_and_lengthscale(name, ls, sigma):
+def test_six_digits_hold_at_any_noise_and_lengthscale(one_term, ls, sigma):
+    name, model, gp, function = one_term
     y = np.sin(0.5 + T / max(ls, 1)) + sigma * np.cos(9 * T)
     with mpmath.workdps(60):
         evidence, mean, sd = in_sixty_digits(name, mpmath.mpf(ls), y, sigma)
         by_log_ls = (in_sixty_digits(name, ls * mpmath.exp(1e-12), y, sigma)[0] - evidence) / 1e-12
-    with pm.Model() as model:
-        gp = pmgp.ConjugateGP(
-            cov_func=getattr(pm.gp.cov, name)(1, ls=pm.LogNormal("ls", np.log(ls), 0.01))
-        )
-        gp.marginal_likelihood("y", T, y, sigma)
+    gp.y.set_value(y)
+    model["sigma"].set_value(float(sigma))
     found, sd = gp.posterior({"ls": ls}).predict(NEW), np.array(sd, float)
+    function(np.log(ls) + 0.01)
     assert_allclose(
-        logp_and_gradient(model)(np.log(ls)),
-        np.array([evidence, by_log_ls], float),
-        rtol=1e-6,
-        atol=1e-6,
+        function(np.log(ls)), np.array([evidence, by_log_ls], float), rtol=1e-6, atol=1e-6
     )
     assert_allclose(found["sd"], sd, rtol=1e-6)
     assert np.all(np.abs(found["mean"] - np.array(mean, float)) < 1e-6 * sd + 1e-14)
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def any_solver(request):
+    case = MODELS[request.param]
+    with pm.Model() as model:
+        t, y = pm.LogNormal("t", np.log([1, 1, 0.1]), 0.01), pytensor.shared(case.X[:, 0], "values")
+        gp = pmgp.ConjugateGP(cov_func=case.kernel(t[0] ** 2, t[1]), solver=case.solver)
+        gp.marginal_likelihood("y", case.X, y, t[2])
+    return case, gp, logp_and_gradient(model, "NUMBA")
+
+
+@pytest.mark.filterwarnings("error::pmgp.JitterWarning")
+@pytest.mark.parametrize("ratio", [1e2, 3e3, 1e4, 1e5, 1e6, 1e8])
+def test_every_solver_holds_six_digits_at_an_amplitude_far_above_the_noise(any_solver, ratio):
+    (case, gp, function), t = any_solver, np.array([ratio / 10, 1.1, 0.1])
+    with mpmath.workdps(60):
+        y = case.draw(t)
+        evidence, gradient, mean, sd = case.exact(y, t)
+    gp.y.set_value(y)
+    function(np.log(t) + 0.01)
+    found = gp.posterior({"t": t}).predict(case.Xnew)
+    assert_allclose(np.hstack(function(np.log(t))), [evidence, *gradient], rtol=1e-6, atol=1e-6)
+    assert_allclose(found["sd"], sd, rtol=1e-6)
+    assert np.all(np.abs(found["mean"] - mean) < 1e-6 * sd + 1e-13 * np.abs(y).max())
 
 
 @pytest.mark.parametrize(("ls", "sigma"), [(30.0, 0.3), (1e3, 1e-2), (1e6, 0.1)])
@@ -84,7 +115,7 @@ def test_a_million_points_agree_with_extended_precision(ls, sigma, monkeypatch):
         return [post.log_evidence(), *post.predict(new).to_dataarray().values.ravel()]
 
     found = results()
-    monkeypatch.setattr("pmgp.solvers.state_space.solver.PIVOT_LOSS", 0.0)
+    monkeypatch.setattr("pmgp.solvers.state_space.solver.PIVOT_LOSS", 1e-300)
     assert_allclose(found, results(), rtol=1e-6)
 
 

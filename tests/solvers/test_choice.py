@@ -1,16 +1,18 @@
 """Which solver each kernel gets, and what happens where one stops applying."""
 
+import re
+
 import numpy as np
 import pymc as pm
 import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
-from scipy import interpolate, linalg, optimize
+from scipy import interpolate, optimize
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import pmgp
-from pmgp.algebra.features import harmonics_needed
 from pmgp.errors import TooLargeError
+from pmgp.jit import lapack
 from pmgp.jit.lapack import Blocks
 from tests.cov import cases
 from tests.oracle import Kernels, Oracle, Pair, logp_and_gradient, slopes
@@ -33,7 +35,10 @@ def test_each_of_our_kernels_gets_its_solver_and_the_right_answer(case, shift):
 
 @pytest.mark.parametrize(("ls", "count"), [(1, 10), (0.2, 26), (0.05, 85)])
 def test_periodics_series_is_cut_at_rounding_level(ls, count):
-    assert abs(harmonics_needed(ls) - count) <= 2
+    gp = pmgp.ConjugateGP(cov_func=pm.gp.cov.Periodic(1, 2.0, ls=ls))
+    features = int(re.search(r"(\d+) feature", gp.explain())[1])
+    # The cut is rounded up by at most an eighth.
+    assert count - 2 <= features // 2 <= 1.125 * (count + 2)
 
 
 @pytest.mark.parametrize("decaying", [False, True])
@@ -145,12 +150,8 @@ def test_only_large_dense_models_keep_their_blas_threads(n, expected, monkeypatc
 @pytest.mark.parametrize("size", [32, 33])
 @pytest.mark.parametrize("ls", [0.5, 1e5])
 def test_an_evenly_spaced_axis_splits_in_two_and_matches_the_oracle(size, ls, monkeypatch):
-    sizes, decompose = [], linalg.lapack.dsyevd
-    monkeypatch.setattr(
-        linalg.lapack,
-        "dsyevd",
-        lambda K, **options: sizes.append(len(K)) or decompose(K, **options),
-    )
+    sizes, decompose = [], lapack.eigh
+    monkeypatch.setattr(lapack, "eigh", lambda K: sizes.append(len(K)) or decompose(K))
     X = pm.math.cartesian(np.linspace(0, 3, size), np.array([0, 1, 3.0]))
     kernel, y = Kernels(2).radial("ExpQuad", ls, (0, 1)), np.sin(7 * X.sum(axis=1))
     post, oracle = (

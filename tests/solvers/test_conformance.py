@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import pmgp
-from tests.oracle import Oracle, assert_draws_follow, logp_and_gradient, slopes
+from tests.oracle import QUICK, Oracle, assert_draws_follow, logp_and_gradient, slopes
 from tests.solvers.routes import ROUTES, THETA
 
 SIGMA = 0.3
@@ -44,7 +44,7 @@ def test_evidence_and_predictions_match_the_oracle(name, solver):
 
 
 @each_route
-def test_gradient_matches_finite_differences_of_the_oracle(name, solver):
+def test_gradient_matches_finite_differences_of_the_oracle(name, solver, python_calls):
     route = ROUTES[name]
     with pm.Model() as model:
         t, extra = pm.Normal("t", THETA, 0.01), pm.Normal("extra", [SIGMA, 0.2], 0.01)
@@ -55,10 +55,16 @@ def test_gradient_matches_finite_differences_of_the_oracle(name, solver):
     def expected(point):
         return Oracle(route.kernel(point[:6]), route.X, route.y - point[7], point[6]).log_evidence()
 
-    point = np.r_[THETA, SIGMA, 0.2]
-    value, *gradient = logp_and_gradient(model)(point[:6], point[6:])
-    assert value == pytest.approx(expected(point), rel=1e-8)
-    assert_allclose(np.concatenate(gradient), slopes(expected, point), rtol=1e-6, atol=1e-6)
+    function = logp_and_gradient(model, "NUMBA" if solver == "auto" else QUICK)
+    start = np.r_[THETA, SIGMA, 0.2]
+    # The first call records the solver's steps, and the others replay them.
+    for point in (start * 1.001, start * 1.002, start):
+        value, *gradient = function(point[:6], point[6:])
+        assert value == pytest.approx(expected(point), rel=1e-8)
+        assert_allclose(np.concatenate(gradient), slopes(expected, point), rtol=1e-6, atol=1e-6)
+    python_calls.clear()
+    function(start[:6] * 1.0015, start[6:] * 1.0015)
+    assert bool(python_calls) == ("kronecker" in gp.explain().splitlines()[0])
     assert gp.explain().startswith(route.solver if solver == "auto" else "dense")
 
 
@@ -97,9 +103,9 @@ def test_gradient_in_random_inputs_and_noise_by_row_matches_the_oracle(name, sol
         ).log_evidence()
 
     kernel = route.kernel()
-    assert_allclose(
-        logp_and_gradient(model)(*point)[1:], slopes(expected, point), rtol=1e-6, atol=1e-6
-    )
+    function = logp_and_gradient(model)
+    function(*(point + 0.05 * np.array([np.sin(3.0 * rows) ** 2, np.ones(len(rows))])))
+    assert_allclose(function(*point)[1:], slopes(expected, point), rtol=1e-6, atol=1e-6)
 
 
 @each_route
@@ -193,6 +199,7 @@ def test_data_containers_may_change_their_number_of_rows(name):
         def expected(t, rows=rows):
             return Oracle(route.kernel(t), route.X[rows], route.y[rows], SIGMA).log_evidence()
 
+        function(1.001 * THETA)
         value, gradient = function(THETA)
         assert value == pytest.approx(expected(THETA), rel=1e-8)
         along = slopes(lambda step: expected(THETA + step * direction), 0.0)

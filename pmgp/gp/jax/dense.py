@@ -4,58 +4,32 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve, solve_triangular
 
-from pmgp.algebra.atoms import matern_weights
-from pmgp.algebra.form import Form, Kind, Leaf, leaves_of
+from pmgp.algebra.form import Form, leaves_of
+from pmgp.algebra.leaf import Leaf
+from pmgp.algebra.points import Points
+from pmgp.errors import Declined
 from pmgp.solvers.seam import DOUBLE_LOSS
 
 Array = jax.Array
 
-_RADIAL = (Kind.MATERN, Kind.EXP_QUAD, Kind.RAT_QUAD, Kind.COSINE, Kind.PERIODIC)
-KINDS = (*_RADIAL, Kind.FEATURES, Kind.GROUP, Kind.OPAQUE)
+
+def _matrix(leaf: Leaf, points: Points) -> Array:
+    return leaf.matrix_with(jnp, points.inputs(leaf), points)
 
 
-def _square_distances(leaf: Leaf, columns: Array, slots: Sequence[Array]) -> Any:
-    def parameter(place: int, column: int) -> Array:
-        values = slots[leaf.parameters[place]].ravel()
-        return values[0 if values.size == 1 else column if leaf.component < 0 else leaf.component]
-
-    total: Any = 0.0
-    for column, inputs in enumerate(columns):
-        lags = inputs[:, None] - inputs
-        if leaf.kind is Kind.PERIODIC:
-            period = parameter(1, column)
-            lags = jnp.sin(jnp.fmod(lags, period) * (math.pi / period))
-        total += (lags / parameter(0, column)) ** 2
-    return total
-
-
-def _matrix(leaf: Leaf, slots: Sequence[Array]) -> Array:
-    if leaf.kind is Kind.OPAQUE:
-        return slots[leaf.slot]
-    inputs = slots[leaf.slot] if leaf.slot else slots[0][:, list(leaf.columns)]
-    if leaf.kind is Kind.FEATURES:
-        return inputs @ inputs.T
-    if leaf.kind is Kind.GROUP:
-        return (inputs[:, :1] == inputs[:, 0]).astype(inputs.dtype)
-    q = _square_distances(leaf, inputs.T, slots)
-    if leaf.kind in (Kind.EXP_QUAD, Kind.PERIODIC):
-        return jnp.exp(-0.5 * q)
-    if leaf.kind is Kind.RAT_QUAD:
-        alpha = slots[leaf.parameters[1]].reshape(())
-        return jnp.exp(-jnp.where(alpha > 0, alpha, jnp.nan) * jnp.log1p(q / (2 * alpha)))
-    # The root's slope is infinite at distance zero, where no parameter moves the distance.
-    r = jnp.where(q == 0, 0.0, jnp.sqrt(jnp.where(q == 0, 1.0, q)))
-    if leaf.kind is Kind.COSINE:
-        return jnp.cos(2 * math.pi * r)
-    s = math.sqrt(2 * leaf.order - 1) * r
-    weights = enumerate(matern_weights(leaf.order))
-    return jnp.exp(-s) * sum(float(u / math.factorial(j)) * s**j for j, u in weights)
+def takes(form: Form, slots: Sequence[Array]) -> bool:
+    """Whether every leaf has a form in JAX."""
+    try:
+        for leaf in leaves_of(form.terms):
+            jax.eval_shape(lambda *own, leaf=leaf: _matrix(leaf, Points(own, form.roles)), *slots)
+    except Declined:
+        return False
+    return True
 
 
 def _factor(K: Array, R: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
@@ -82,7 +56,7 @@ _deviance_and_pivots.defvjp(_factor, _pull)
 
 def deviance(form: Form, R: Array, noise: Array, slots: Sequence[Array]) -> tuple[Array, Array]:
     """Return rᵀK⁻¹r + log det K for each column r, and whether every pivot keeps enough digits."""
-    matrices = {leaf: _matrix(leaf, slots) for leaf in leaves_of(form.terms)}
+    matrices = {leaf: _matrix(leaf, Points(slots, form.roles)) for leaf in leaves_of(form.terms)}
     K = jnp.diag(noise)
     for term in form.terms:
         scale = 1.0 if term.scale < 0 else slots[term.scale]

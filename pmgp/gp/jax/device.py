@@ -12,13 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from pytensor.graph.basic import Apply
 
-from pmgp.algebra.form import Form, leaves_of
+from pmgp.algebra.form import Form
 from pmgp.algebra.points import Points
 from pmgp.gp.evidence import PlannerOptions
 from pmgp.gp.jax import dense, scan
 from pmgp.graphs.evaluator import Evaluator, unknowns
 from pmgp.solvers.observations import EvidenceInputs, InputKey
-from pmgp.solvers.state_space.chain_layout import chain_layout, time_column
 
 # From the residuals (n, k), the noise (n,) and the slots: rᵀK⁻¹r + log det K for each column r,
 # and whether that is accurate.
@@ -32,9 +31,9 @@ def route(options: PlannerOptions, node: Apply, arrays: Sequence[jax.Array]) -> 
     if given.scale_prior.size:
         return None
     recursive = options.solver in ("auto", "state_space") and all(p.size == 1 for p in parameters)
-    if recursive and (layout := chain_layout(form)) is not None:
-        return partial(scan.deviance, layout, time_column(form))
-    if any(leaf.kind not in dense.KINDS for leaf in leaves_of(form.terms)):
+    if recursive and (model := scan.model_of(form)) is not None:
+        return partial(scan.deviance, model)
+    if not dense.takes(form, given.slots):
         return None
     # Structure beats hardware. Whether there is any rests on X and hardly on the parameters, which
     # are not known yet, so the solvers are asked with ones in their place.

@@ -8,20 +8,22 @@ of Särkkä and García-Fernández's parallel Kalman filter.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pmgp.algebra.transitions import oscillator_entries
-from pmgp.solvers.state_space import chain
+from pmgp.algebra.form import Form, leaves_of
+from pmgp.algebra.points import Points
+from pmgp.errors import Declined
+from pmgp.solvers.state_space.model import StateModel, state_size
+from pmgp.solvers.state_space.solver import check_applies
+from pmgp.solvers.state_space.sweep import NEVER_UNROLL, PIVOT_LOSS
 
 Array = jax.Array
-
-# Nearer than this to critical damping, an oscillator's gradient cancels.
-_CRITICAL = 1e-5
 
 
 class _Run(NamedTuple):
@@ -49,53 +51,43 @@ def _join(first: _Run, second: _Run) -> _Run:
     )
 
 
-def _basis(kind: int, count: int, s: Array, damping: Array) -> list[Array]:
-    """Return what `Atom.fill` writes."""
-    if kind == chain.ROTATION:
-        return [jnp.cos(s), jnp.sin(s), -jnp.sin(s)]
-    if kind == chain.OSCILLATOR:
-        # With a complex root, the overdamped formula holds on both sides of critical damping.
-        root = jnp.sqrt((damping - 1) * (damping + 1) + 0j)
-        slow, fall = jnp.exp(s / -(damping + root)), jnp.expm1(-2 * root * s)
-        even, odd = (slow * (1 + fall / 2)).real, (slow * fall / (-2 * root)).real
-        return list(oscillator_entries(even, odd, damping))
-    functions = [jnp.exp(-s) if kind == chain.DECAY else jnp.ones_like(s)]
-    for j in range(1, count):
-        functions.append(functions[-1] * s / j)
-    return functions
+def model_of(form: Form) -> StateModel | None:
+    """Return the state's layout, if it is small and the same at every row."""
+    leaves, points = leaves_of(form.terms), Points([], form.roles)
+    if not leaves or any(x.slot or x.has_series or not x.is_stationary for x in leaves):
+        return None
+    try:
+        check_applies(form.terms)
+    except Declined:
+        return None
+    size = state_size(form.terms, points, {})
+    return StateModel(form.terms, points, {}) if size * (size + 1) <= NEVER_UNROLL else None
 
 
-def _transitions(layout: chain.Layout, gaps: Array, theta: Array) -> tuple[Array, Array]:
-    """Return A for each gap, and whether the parameters are ones that these formulas hold for."""
-    functions, sound = [], jnp.array(True)
-    for (kind, _, count, length, damping), speed in zip(layout.atoms, layout.speeds, strict=True):
-        s = gaps if kind == chain.CONSTANT else gaps * (speed / jnp.abs(theta[length]))
-        functions += _basis(kind, count, s, theta[damping])
-        if kind == chain.OSCILLATOR:
-            sound &= (theta[length] > 0) & (theta[damping] > 0)
-            sound &= jnp.abs(theta[damping] - 1) > _CRITICAL
-    # A factor of −1 is none, and so finds the ones.
-    functions.append(jnp.ones_like(gaps))
-    pattern, size = layout.pattern, len(layout.cross)
-    entries = [jnp.zeros_like(gaps)] * size**2
-    for row, column, factors in zip(pattern.rows, pattern.columns, pattern.factors, strict=True):
-        entry = functions[factors[0]]
-        for factor in factors[1:]:
-            entry = entry * functions[factor]
-        entries[row * size + column] = entry
-    return jnp.stack(entries, axis=1).reshape(-1, size, size), sound
+def _transitions(model: StateModel, gaps: Array, slots: Sequence[Any]) -> Array:
+    """Return A for each gap."""
+    functions = []
+    for atom in model.basis_of:
+        length = 1.0 if atom.slot < 0 else jnp.abs(slots[atom.slot]).reshape(())
+        functions += atom.basis_with(jnp, gaps * (atom.speed / length), slots)
+    entries = [jnp.zeros_like(gaps)] * model.size**2
+    for row, column, factors in zip(model.rows, model.columns, model.factors, strict=True):
+        entries[row * model.size + column] = math.prod(functions[f] for f in factors if f >= 0)
+    return jnp.stack(entries, axis=1).reshape(-1, model.size, model.size)
 
 
 def deviance(
-    layout: chain.Layout, column: int, R: Array, noise: Array, slots: Sequence[Array]
+    model: StateModel, R: Array, noise: Array, slots: Sequence[Array]
 ) -> tuple[Array, Array]:
     """Return rᵀK⁻¹r + log det K for each column r, and whether doubles were enough."""
-    theta = jnp.concatenate([*(each.ravel() for each in slots[1:]), jnp.ones(1)])
-    order = jnp.argsort(slots[0][:, column])
-    times, y, noise = slots[0][order, column], R[order, None, :], noise[order, None, None]
-    A, sound = _transitions(layout, jnp.diff(times, append=times[-1:]), theta)
-    h = layout.pattern.read[:, None]
-    u = (theta[np.maximum(layout.scales, -1)] * layout.cross)[:, None]
+    times = slots[0][:, leaves_of(model.terms)[0].columns[0]]
+    order = jnp.argsort(times)
+    times, y, noise = times[order], R[order, None, :], noise[order, None, None]
+    A = _transitions(model, jnp.diff(times, append=times[-1:]), slots)
+    amplitudes = jnp.stack(
+        [slots[each.term.scale].reshape(()) / each.divisor for each in model.blocks]
+    )
+    h, u = model.read[:, None], (amplitudes[model.block_of] * model.cross)[:, None]
     prior = (h * u).sum()
     total, moved = prior + noise, A @ u
     gain = moved / total
@@ -108,10 +100,10 @@ def deviance(
 
     # Joining runs can lose more digits than the recursion does. So each state is compared with one
     # plain step from the last, and may miss by what the recursion itself is allowed to lose.
-    allowed = layout.pivot_loss * np.finfo(float).eps
+    allowed = PIVOT_LOSS * np.finfo(float).eps
     miss_S = A @ (S + cross @ cross.mT / pivots) @ A.mT + after.C
     miss_m = A @ (m + cross @ errors / pivots) - after.b
-    sound &= jnp.all(pivots * layout.pivot_loss >= prior)
+    sound = jnp.all(pivots * PIVOT_LOSS >= prior)
     sound &= jnp.all(jnp.abs(miss_S) <= allowed * pivots)
     sound &= jnp.all(jnp.abs(miss_m) <= allowed * (jnp.sqrt(pivots) + jnp.abs(errors)))
     return values, sound

@@ -12,7 +12,8 @@ import numpy as np
 
 from pmgp.algebra.points import Gradient
 from pmgp.jit import extended_algebra
-from pmgp.jit.extended import ExtendedArray, as_doubles, as_extended
+from pmgp.jit.arrays import as_doubles
+from pmgp.jit.extended import ExtendedArray, as_extended
 from pmgp.solvers.dense.solver import Dense
 from pmgp.solvers.seam import EXTENDED_LOSS, PIVOT_FLOOR, Score
 

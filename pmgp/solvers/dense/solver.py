@@ -12,12 +12,12 @@ import numpy as np
 from scipy import sparse
 
 from pmgp.algebra.covariance import Covariance, on_pairs, prior_spread
-from pmgp.algebra.form import Kind, Term, leaves_of
-from pmgp.algebra.pair_loops import copy_runs
+from pmgp.algebra.form import GROUPS, OPAQUE, Term, leaves_of
 from pmgp.algebra.pairs import PairList
 from pmgp.algebra.points import Gradient, Points, Target, distinct
 from pmgp.errors import InvalidKernelError, NotPositiveDefiniteError
-from pmgp.jit.extended import as_doubles, sums_by
+from pmgp.jit.arrays import all_finite, as_doubles, log_sum, sums_by
+from pmgp.jit.compiled import Compiled
 from pmgp.jit.lapack import Blocks
 from pmgp.solvers.memory import require_memory
 from pmgp.solvers.seam import (
@@ -43,6 +43,25 @@ _THREADED_ROWS = 400
 _MOST_EXTENDED_OPERATIONS = 1e12
 
 
+@Compiled
+def copy_runs(places: Array, lengths: Array, flat: Array, buffer: Array, store: bool) -> None:
+    """Copy consecutive runs of `flat` to their `places` in `buffer` if `store`, or back.
+
+    On the way back the first entry of a run, which is on the diagonal, is halved.
+    """
+    at = 0
+    for r in range(places.size):
+        part, kept = flat[at : at + lengths[r]], buffer[places[r] : places[r] + lengths[r]]
+        if store:
+            for j in range(part.size):
+                kept[j] = part[j]
+        else:
+            for j in range(part.size):
+                part[j] = kept[j]
+            part[0] *= 0.5
+        at += part.size
+
+
 class DensePlan(Plan):
     """`block_of` numbers the independent blocks, if there are any."""
 
@@ -53,7 +72,7 @@ class DensePlan(Plan):
         self.order = None if block_of is None else np.argsort(block_of, kind="stable")
         entries = float(self.sizes.astype(float) @ self.sizes)
         self.operations = float(np.sum(self.sizes**3.0)) + 20 * len(leaves_of(terms)) * entries
-        self.memory = 8 * (entries + _OPAQUE_MATRICES * len(leaves_of(terms, Kind.OPAQUE)) * n * n)
+        self.memory = 8 * (entries + _OPAQUE_MATRICES * len(leaves_of(terms, OPAQUE)) * n * n)
         self.can_extend = extendable(terms) and self.operations < _MOST_EXTENDED_OPERATIONS
         if block_of is not None:
             self.detail = f"{len(self.sizes):,} dense blocks of up to {self.sizes.max():,} rows"
@@ -82,7 +101,7 @@ class DensePlan(Plan):
         return ExtendedDense(self, points, noise)
 
     def block_size(self, n: int) -> int:
-        if leaves_of(self.terms, Kind.OPAQUE):
+        if leaves_of(self.terms, OPAQUE):
             return super().block_size(n)
         # Each block of points factors K again for every draw, so blocks are large.
         return super().block_size(max(int(self.sizes.max()) // (4 if self.order is None else 1), 1))
@@ -116,7 +135,7 @@ class Dense(Solver):
         self._kept: list[Covariance] = []
 
     def _build(self, keep: bool) -> Array:
-        buffer = self.points.number(np.empty(self.blocks.length))
+        buffer = self.points.number.empty(self.blocks.length)
         for places, panel in self.plan.triangle:
             covariance = Covariance(self.terms, self.sorted, self.sorted, panel)
             copy_runs(places, panel.lengths, covariance.values(), buffer, True)
@@ -124,7 +143,7 @@ class Dense(Solver):
                 self._kept.append(covariance)
         variances = buffer[self.blocks.diagonal]
         variances += self.noise if len(self.noise) == 1 else self.plan.sort(self.noise)
-        if not np.isfinite(as_doubles(variances)).all():
+        if not all_finite(variances):
             raise InvalidKernelError("The covariance holds NaN or infinity.")
         buffer[self.blocks.diagonal] = variances
         factors = self._factor(buffer, variances)
@@ -144,7 +163,7 @@ class Dense(Solver):
 
     @cached_property
     def log_determinant(self) -> float:
-        return 2 * float(np.log(self.factors[self.blocks.diagonal]).sum())
+        return 2 * log_sum(self.factors[self.blocks.diagonal])
 
     def whiten(self, R: Array) -> tuple[Array, float]:
         return self.blocks.solve(self.factors, self.plan.sort(R)), self.log_determinant
@@ -199,7 +218,7 @@ class Dense(Solver):
         m, found = len(target.points), [np.zeros(0, np.intp)]
         if self.block_of is None:
             return np.arange(m), np.zeros(m, np.intp)
-        for leaves in {term.of_kind(Kind.GROUP) for term in target.among(self.terms)}:
+        for leaves in {term.having(GROUPS) for term in target.among(self.terms)}:
             both = [
                 [each.inputs(leaf)[:, 0] for each in (self.points, target.points)]
                 for leaf in leaves

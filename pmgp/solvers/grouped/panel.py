@@ -15,21 +15,53 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
-from scipy import sparse
 
 from pmgp.algebra.covariance import Matrix
-from pmgp.algebra.form import Kind, Term, leaves_of
-from pmgp.algebra.pair_loops import add_blocks, take_blocks
+from pmgp.algebra.form import GROUPS, Term, leaves_of
 from pmgp.algebra.points import Gradient, Points, Target, distinct, keys_of
+from pmgp.errors import Declined
+from pmgp.jit import lapack
+from pmgp.jit.arrays import DOUBLE, contiguous, log_sum, sums_by
+from pmgp.jit.compiled import Compiled
 from pmgp.jit.lapack import Blocks
-from pmgp.solvers.grouped.shared import Repeats, Shared, SharedPlan
-from pmgp.solvers.seam import Declined, Plan, PlanRequest, Score, Solver, Spread, like_noise
+from pmgp.solvers.grouped.shared import Shared, SharedPlan
+from pmgp.solvers.repeats import Repeats
+from pmgp.solvers.seam import Plan, PlanRequest, Score, Solver, Spread, like_noise
 
 Array = np.ndarray
 
 # The most that a variance may exceed its squared pivot, and the signal its noise.
 _MOST_LOSS = 1e5
 _MOST_SIGNAL = 1e6
+
+
+@Compiled
+def take_blocks(sizes: Array, codes: Array, table: Array, buffer: Array) -> None:
+    """Fill each square block of `buffer` from `table`, at the next `size` of the `codes`."""
+    at = start = 0
+    for size in sizes:
+        own = codes[start : start + size]
+        for i in range(size):
+            row, part = table[own[i]], buffer[at : at + size]
+            for j in range(size):
+                part[j] = row[np.uintp(own[j])]
+            at += size
+        start += size
+
+
+@Compiled
+def add_blocks(sizes: Array, codes: Array, buffer: Array, table: Array) -> None:
+    """Add each block's upper triangle and half its diagonal to `table`, as `take_blocks` reads."""
+    at = start = 0
+    for size in sizes:
+        for i in range(size):
+            own, part = codes[start + i : start + size], buffer[at + i : at + size]
+            row = table[own[0]]
+            row[own[0]] += 0.5 * part[0]
+            for j in range(1, own.size):
+                row[np.uintp(own[j])] += part[j]
+            at += size
+        start += size
 
 
 def _follows(codes: Array, other: Array) -> bool:
@@ -45,11 +77,11 @@ class PanelPlan(SharedPlan):
     ) -> None:
         super().__init__(own, repeats, inner)
         group_of, codes, n = inner.block_of, repeats.codes, len(request.points)
-        groups = distinct(keys_of(request.points, leaves_of(inner.terms, Kind.GROUP)), n)[0]
+        groups = distinct(keys_of(request.points, leaves_of(inner.terms, GROUPS)), n)[0]
         if group_of is None or not _follows(group_of, groups):
             raise Declined("The groups hold smaller ones.")
         self.within = tuple(
-            replace(term, leaves=tuple(x for x in term.leaves if x.kind is not Kind.GROUP))
+            replace(term, leaves=tuple(x for x in term.leaves if not x.splits_groups))
             for term in inner.terms
         )
         self.alike = Repeats(leaves_of(self.within), request)
@@ -69,7 +101,6 @@ class PanelPlan(SharedPlan):
         self.order = rows[np.lexsort((group, visit, block[group]))]
         self.codes = codes[self.order]
         self.block_codes = codes[rows][first[block[group]] == group]
-        self.gather = sparse.csr_array((np.ones(n), (self.codes, np.arange(n))))
         groups_detail = f"{len(sizes):,} groups that share {len(first):,} block(s)"
         self.detail = self.detail.removesuffix(inner.detail) + groups_detail
         cubes = np.sum(sizes[first] ** 3.0) + self.count**3.0
@@ -84,13 +115,13 @@ class PanelPlan(SharedPlan):
 
     def pieces(self, table: Array) -> Array:
         """Return each block's entries of a matrix on the shared inputs."""
-        buffer = np.empty(self.blocks.length)
-        take_blocks(self.blocks.sizes, self.block_codes, table, buffer)
+        buffer = DOUBLE.empty(self.blocks.length)
+        take_blocks(self.blocks.sizes, self.block_codes, contiguous(table), buffer)
         return buffer
 
     def total(self, buffer: Array) -> Array:
         """Return the sum of symmetric blocks, each added where `pieces` takes it."""
-        half = np.zeros((self.count, self.count))
+        half = DOUBLE.zeros((self.count, self.count))
         add_blocks(self.blocks.sizes, self.block_codes, buffer, half)
         return half + half.T
 
@@ -125,14 +156,14 @@ class Panel(Solver):
         self.T = plan.total(self._for_all_copies(self.inverse)).reshape(-1)
         if not _factors_safely(self.latent, self.T):
             return False
-        T = np.triu(self.T.reshape(m, m))
+        T = lapack.upper_triangle(self.T.reshape(m, m))
         self.L = (T @ self.P.values @ T.T).reshape(-1)
         self.L[:: m + 1] += 1.0
         if not (self.L[:: m + 1].max() < _MOST_SIGNAL and _factors_safely(self.latent, self.L)):
             return False
         self.E = self.latent.solve(self.L, T)
         by_row = blocks.copies[blocks.block_of] @ np.log(self.B[blocks.diagonal])
-        self.log_determinant = 2 * float(by_row + np.log(self.L[:: m + 1]).sum())
+        self.log_determinant = 2 * (by_row + log_sum(self.L[:: m + 1]))
         return True
 
     def _for_all_copies(self, buffer: Array) -> Array:
@@ -143,7 +174,7 @@ class Panel(Solver):
         """Return R in the blocks' order, and T⁻ᵀZᵀB⁻¹R."""
         R = R.take(self.plan.order, axis=0)
         solved = self.blocks.solve(self.B, self.blocks.solve(self.B, R), transposed=True)
-        return R, self.latent.solve(self.T, self.plan.gather @ solved)
+        return R, self.latent.solve(self.T, sums_by(self.plan.codes, solved, self.plan.count))
 
     def whiten(self, R: Array) -> tuple[Array, float]:
         if not self.factored:
@@ -172,7 +203,7 @@ class Panel(Solver):
         blocks.add_outer(twice, replicates, solved)
         self.Q.pull(0.5 * plan.total(twice), gradient)
 
-        by_values, by_noise = np.empty_like(R), 0.5 * twice[blocks.diagonal]
+        by_values, by_noise = DOUBLE.empty(R.shape), 0.5 * twice[blocks.diagonal]
         by_values[plan.order] = -solved
         if not plan.one_noise:
             by_noise[plan.order] = by_noise.copy()

@@ -10,55 +10,15 @@ from __future__ import annotations
 import numpy as np
 
 from pmgp.algebra.covariance import Matrix, matrix, prior_spread
-from pmgp.algebra.form import Kind, Leaf, Term, leaves_of
-from pmgp.algebra.points import Gradient, Points, Target, distinct, keys_of
-from pmgp.jit.extended import as_doubles
+from pmgp.algebra.form import GROUPS, Term, leaves_of
+from pmgp.algebra.points import Gradient, Points, Target
+from pmgp.jit.arrays import as_doubles
 from pmgp.solvers.eigen import EIGEN_LOSS, MOST_EXTENDED_ROWS, check_noise_survives, eigen
 from pmgp.solvers.low_rank.solver import LatentPlan, LatentSolver, LeastSquares
-from pmgp.solvers.seam import (
-    Declined,
-    Plan,
-    PlanRequest,
-    Solver,
-    Spread,
-    explained,
-    extendable,
-    unexplained,
-)
+from pmgp.solvers.repeats import Repeats
+from pmgp.solvers.seam import Plan, Solver, Spread, explained, extendable, unexplained
 
 Array = np.ndarray
-
-
-def _cycles(leaf: Leaf, varying: frozenset[int]) -> bool:
-    """Whether the leaf sees only the phase of its inputs."""
-    return leaf.kind is Kind.PERIODIC and not leaf.slot and leaf.parameters[1] not in varying
-
-
-class Repeats:
-    """The distinct inputs of some leaves: `codes` for each row, and the `first` row of each."""
-
-    def __init__(self, leaves: tuple[Leaf, ...], request: PlanRequest) -> None:
-        if 0 in request.varying:
-            raise Declined("X is random, so equal inputs need not stay equal.")
-        for leaf in leaves:
-            if leaf.kind is Kind.OPAQUE:
-                raise Declined(f"{leaf.name} is evaluated only as a whole n × n matrix.")
-        self.cyclic = [leaf for leaf in leaves if _cycles(leaf, request.varying)]
-        self.others = [leaf for leaf in leaves if leaf not in self.cyclic]
-        self.codes, self.first = distinct(self._keys(request.points), len(request.points))
-
-    def _keys(self, points: Points) -> list[Array]:
-        keys = keys_of(points, self.others)
-        for leaf in self.cyclic:
-            keys.extend(np.mod(points.inputs(leaf), points.values[leaf.parameters[1]].ravel()).T)
-        return keys
-
-    def hold(self, points: Points) -> bool:
-        """Whether the same rows are still equal. Only mapped inputs and periods can change."""
-        if not self.cyclic and not any(leaf.slot for leaf in self.others):
-            return True
-        partners = self.first[self.codes]
-        return all(np.array_equal(key[partners], key) for key in self._keys(points))
 
 
 class SharedPlan(LatentPlan):
@@ -70,7 +30,7 @@ class SharedPlan(LatentPlan):
         )
         self.can_extend, self.is_linear = inner.can_extend or self.own_can_extend, False
         self.ample_jitter = max(inner.ample_jitter, len(repeats.codes) / EIGEN_LOSS)
-        self.name = "grouped" if leaves_of(inner.terms, Kind.GROUP) else "low_rank"
+        self.name = "grouped" if leaves_of(inner.terms, GROUPS) else "low_rank"
         names = " + ".join(dict.fromkeys(term.name for term in own))
         self.detail = f"{names} at {self.count:,} distinct input(s), on top of {inner.detail}"
 
@@ -98,7 +58,7 @@ class Shared(LatentSolver):
         self.signal, self.Q = as_doubles(self.exact_signal), as_doubles(self.exact_Q)
         self.total = (1 + self.signal)[:, None]
         self.V = self.reduction.solution(self.Q) * np.sqrt(self.signal / (1 + self.signal))
-        self.log_determinant = inner_determinant + float(np.log1p(self.signal).sum())
+        self.log_determinant = inner_determinant + np.log1p(self.signal).sum()
 
     def load(self, latent: Array) -> Array:
         return latent.take(self.codes, axis=0)

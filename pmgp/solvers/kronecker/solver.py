@@ -15,13 +15,15 @@ from functools import reduce
 import numpy as np
 
 from pmgp.algebra.covariance import Matrix, matrix, prior_spread
-from pmgp.algebra.form import Kind, Leaf, Term
+from pmgp.algebra.form import Term
+from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.points import Gradient, Points, Target, distinct
-from pmgp.jit.extended import as_doubles
+from pmgp.errors import Declined
+from pmgp.jit.arrays import as_doubles
+from pmgp.jit.recording import stop_recording
 from pmgp.solvers.eigen import EIGEN_LOSS, MOST_EXTENDED_ROWS, check_noise_survives, eigen
-from pmgp.solvers.grouped.shared import Repeats
+from pmgp.solvers.repeats import Repeats
 from pmgp.solvers.seam import (
-    Declined,
     Plan,
     PlanRequest,
     Score,
@@ -39,11 +41,7 @@ def separate(term: Term) -> list[tuple[Leaf, ...]]:
     """Return the term's leaves in sets that share no column. An ExpQuad splits by column."""
     axes: list[tuple[Leaf, ...]] = []
     for whole in term.leaves:
-        pieces = [whole]
-        if whole.kind is Kind.EXP_QUAD and not whole.slot and whole.width > 1:
-            columns = enumerate(whole.columns)
-            pieces = [replace(whole, columns=(c,), width=1, component=i) for i, c in columns]
-        for leaf in pieces:
+        for leaf in whole.by_axis():
             touching = [a for a in axes if any(set(leaf.columns) & set(b.columns) for b in a)]
             axes = [axis for axis in axes if axis not in touching] + [(*sum(touching, ()), leaf)]
     return axes
@@ -129,6 +127,7 @@ class KroneckerPlan(Plan):
         return super().block_size(n // self.shape[0] + sum(self.shape))
 
     def solver(self, points: Points, noise: Array) -> Kronecker:
+        stop_recording("Its time goes in a few large LAPACK calls, so it stays in NumPy.")
         return Kronecker(self, points if self.can_extend else points.in_doubles(), noise)
 
 
@@ -142,7 +141,7 @@ class Kronecker(Solver):
         for place, (axis, kernel) in enumerate(zip(plan.axes, self.matrices, strict=True)):
             variances = noise[axis.first % len(noise)] if place == noisy else np.ones(1)
             scale = 1 / np.sqrt(variances[:, None])
-            values, vectors = eigen(scale * kernel.values * scale.T)
+            values, vectors = eigen(scale * kernel.values * scale.T, may_mirror=True)
             self.values.append(values)
             self.exact_Q.append(scale * vectors)
         check_noise_survives(signal := _outer(self.values))
@@ -185,7 +184,9 @@ class Kronecker(Solver):
             with gradient.in_precision_of(self.points) as own:
                 self.matrices[axis].pull(0.5 * (fitted @ fitted.T - charged @ charged.T), own)
         by_row = len(self.noise) > 1
-        solved = self._rows(along(self.Q, weights)) if by_row or gradient.in_values else 0 * R
+        solved = (
+            self._rows(along(self.Q, weights)) if by_row or gradient.in_values != "none" else 0 * R
+        )
         if by_row:
             by_noise = 0.5 * (
                 explained(solved, "diagonal") - replicates * self.precision_diagonal()

@@ -12,13 +12,14 @@ from abc import abstractmethod
 from functools import cached_property
 
 import numpy as np
-from scipy import linalg
 
 from pmgp.algebra.features import Loadings, width
 from pmgp.algebra.form import Term
 from pmgp.algebra.integrals import Integrals
 from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.errors import InvalidKernelError
+from pmgp.jit import lapack
+from pmgp.jit.arrays import DOUBLE, all_finite, contiguous, log_sum
 from pmgp.solvers.seam import BLOCK_ENTRIES, Plan, PlanRequest, Score, Solver, Spread, explained
 
 Array = np.ndarray
@@ -31,26 +32,33 @@ _MOST_TURNS = 50
 
 
 def _triangle(factor: Array, values: Array, transposed: bool = False) -> Array:
-    return linalg.solve_triangular(factor, values, trans=int(transposed), check_finite=False)
+    """Return T⁻¹ values, or T⁻ᵀ values, for an upper triangle."""
+    return lapack.one_block(len(factor)).solve(contiguous(factor), values, not transposed)
 
 
 class LeastSquares:
     """Minimises |W x − b|² + ridge · |x|², through an upper triangle with TᵀT = WᵀW + ridge · I."""
 
     def __init__(self, W: Array, ridge: float) -> None:
-        self.W, self.ridge = W, ridge
-        gram = W.T @ W + ridge * np.eye(W.shape[1])
-        if not np.isfinite(gram).all():
+        self.W, identity = W, np.eye(W.shape[1])
+        gram = W.T @ W + ridge * identity
+        if not all_finite(gram):
             raise InvalidKernelError("The covariance holds NaN or infinity.")
-        self.T, failed = linalg.lapack.dpotrf(gram)
-        self.delicate = failed or np.any(np.diag(self.T) ** 2 < _SAFE_PIVOT * np.diag(gram))
+        factor = DOUBLE.copy(gram)
+        self.delicate = not lapack.one_block(len(gram)).factor(factor) or bool(
+            np.any(np.diagonal(factor) ** 2 < _SAFE_PIVOT * np.diagonal(gram))
+        )
         if self.delicate:
-            self.Q, self.T = np.linalg.qr(np.vstack([W, math.sqrt(ridge) * np.eye(W.shape[1])]))
-        self.log_determinant = 2 * float(np.log(np.abs(np.diag(self.T))).sum())
+            self.Q, self.T = lapack.qr(np.vstack([W, math.sqrt(ridge) * identity]))
+        else:
+            self.T = lapack.upper_triangle(factor)
+        self.log_determinant = log_sum(np.diagonal(self.T) ** 2)
 
     def project(self, b: Array) -> Array:
         """Return T x."""
-        return self.Q[: len(b)].T @ b if self.delicate else self.divide(b.T @ self.W).T
+        if self.delicate:
+            return self.Q[: len(b)].T @ b
+        return _triangle(self.T, self.W.T @ b, transposed=True)
 
     def solution(self, projected: Array) -> Array:
         return _triangle(self.T, projected)
@@ -120,7 +128,7 @@ class LatentSolver(Solver):
         mean, penalty = self.fit(white)
         columns = self.load(np.hstack([-mean, math.sqrt(replicates) * self.V]))
         columns[:, :k] += R
-        gradient.in_values = True  # `pull` reads it.
+        gradient.in_values = "rows"  # `pull` reads it.
         inner = self.inner.score(columns, replicates, gradient)
         self.pull(white, mean, replicates, inner.by_values, gradient)
         quadratic = inner.quadratic[:k] + np.sum(penalty**2, axis=0)
@@ -194,7 +202,7 @@ class LowRank(LatentSolver):
         super().__init__(plan, points, noise)
         self.harmonics = plan.harmonics
         # A scale of exactly zero would leave its gradient at 0/0.
-        self.sds = [math.sqrt(max(points.scale(term), 1e-200)) for term in self.own]
+        self.sds = [np.sqrt(np.maximum(points.scale(term), 1e-200)) for term in self.own]
         self.loadings = self._loadings(points)
         self.Z = self._features(self.loadings, self.own)
         self.white, inner_determinant = self.inner.whiten(self.Z)
@@ -226,7 +234,7 @@ class LowRank(LatentSolver):
         for term, loadings, sd in zip(self.own, self.loadings, self.sds, strict=True):
             share = by_features[:, start : start + loadings.series.shape[2]]
             gradient.add(term.scale, np.einsum("ij,ij", share, loadings.values) / (2 * sd))
-            if any(not gradient.wanted.isdisjoint((x.slot, *x.parameters)) for x in term.leaves):
+            if any(map(gradient.wants, term.leaves)):
                 loadings.pull(share * sd, gradient)
             start += share.shape[1]
 
@@ -263,12 +271,8 @@ class LowRank(LatentSolver):
 
     def _turns(self, term: Term, integrals: Integrals) -> float:
         """Return how often the term's fastest wave turns in the longest interval."""
-        waves = (
-            x for x in term.leaves if x in self.harmonics and integrals.spans.column in x.columns
-        )
-        speed = sum(
-            self.harmonics[x] / abs(self.points.values[x.parameters[1]].item()) for x in waves
-        )
+        along = (leaf for leaf in term.leaves if integrals.spans.column in leaf.columns)
+        speed = sum(leaf.frequency(self.points, self.harmonics) for leaf in along)
         return speed * integrals.spans.length.max()
 
     def innovations(self, R: Array) -> tuple[Array, Array]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pmgp.algebra.quadrature import unit_gauss
-from pmgp.jit.extended import as_doubles
+from pmgp.jit.arrays import as_doubles
 from pmgp.solvers.state_space.sweep import Sweep
 
 if TYPE_CHECKING:

@@ -8,6 +8,7 @@ from pmgp.algebra.covariance import prior_spread
 from pmgp.algebra.integrals import Integrals
 from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.errors import NotPositiveDefiniteError
+from pmgp.jit.arrays import log_sum
 from pmgp.solvers.seam import (
     BLOCK_ENTRIES,
     PIVOT_FLOOR,
@@ -48,7 +49,7 @@ class Diagonal(Solver):
         self.variances = np.broadcast_to(noise, len(points))
 
     def whiten(self, R: Array) -> tuple[Array, float]:
-        return R / np.sqrt(self.noise)[:, None], float(np.log(self.noise).mean() * len(R))
+        return R / np.sqrt(self.noise)[:, None], log_sum(self.noise) * (len(R) / len(self.noise))
 
     def solve(self, R: Array) -> Array:
         return R / self.noise[:, None]

@@ -17,14 +17,11 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
-from pmgp.jit.compiled import Compiled
+from pmgp.jit.compiled import Compiled, inlined
 from pmgp.jit.unroll import Unrollable, each_row
 
 Array = np.ndarray
-# A call would copy every array of its tuples, which costs more than the work.
-_inlined = register_jitable(forceinline=True, _nrt=False)
 
 
 class Pattern(NamedTuple):
@@ -84,7 +81,7 @@ class Adjoints(NamedTuple):
     values: Array
 
 
-@_inlined
+@inlined
 def _load(pattern: Pattern, system: System, row: int, work: Scratch) -> None:
     gap = system.gap_of[row]
     for entry in range(pattern.factors.shape[0]):
@@ -97,7 +94,7 @@ def _load(pattern: Pattern, system: System, row: int, work: Scratch) -> None:
         work.read[i] = system.read[row, i] if pattern.by_row else pattern.read[i]
 
 
-@_inlined
+@inlined
 def _multiply(rows: Array, columns: Array, entries: Array, source: Array, out: Array) -> None:
     """out = A source."""
     for i in range(out.shape[0]):
@@ -109,14 +106,14 @@ def _multiply(rows: Array, columns: Array, entries: Array, source: Array, out: A
             out[i, j] += weight * source[inner, j]
 
 
-@_inlined
+@inlined
 def _mirror(matrix: Array) -> None:
     for i in range(matrix.shape[0]):
         for j in range(i):
             matrix[j, i] = matrix[i, j]
 
 
-@_inlined
+@inlined
 def _move_vectors(rows: Array, columns: Array, vectors: Array, work: Scratch) -> None:
     _multiply(rows, columns, work.transition, vectors, work.moved)
     for i in range(vectors.shape[0]):
@@ -124,7 +121,7 @@ def _move_vectors(rows: Array, columns: Array, vectors: Array, work: Scratch) ->
             vectors[i, k] = work.moved[i, k]
 
 
-@_inlined
+@inlined
 def _move(rows: Array, columns: Array, state: State, work: Scratch) -> None:
     """S ← A S Aᵀ and m ← A m. Swap `rows` and `columns` for the transpose of A."""
     matrix = state.matrix
@@ -140,7 +137,7 @@ def _move(rows: Array, columns: Array, state: State, work: Scratch) -> None:
     _move_vectors(rows, columns, state.vectors, work)
 
 
-@_inlined
+@inlined
 def _symmetric_product(lower: Array, vector: Array, out: Array) -> None:
     for i in range(out.shape[0]):
         total = lower[i, i] * vector[i]
@@ -150,7 +147,7 @@ def _symmetric_product(lower: Array, vector: Array, out: Array) -> None:
         out[i] = total
 
 
-@_inlined
+@inlined
 def _dot(a: Array, b: Array) -> Any:
     total = a[0] * b[0]
     for i in range(1, a.shape[0]):
@@ -158,7 +155,7 @@ def _dot(a: Array, b: Array) -> Any:
     return total
 
 
-@_inlined
+@inlined
 def _project(vectors: Array, direction: Array, out: Array) -> None:
     """out = vectorsᵀ direction."""
     for k in range(out.shape[0]):
@@ -169,7 +166,7 @@ def _project(vectors: Array, direction: Array, out: Array) -> None:
             out[k] += weight * vectors[i, k]
 
 
-@_inlined
+@inlined
 def _add_outer(vectors: Array, direction: Array, scale: Any, amounts: Array) -> None:
     """vectors += scale · direction amountsᵀ."""
     for i in range(vectors.shape[0]):
@@ -178,7 +175,7 @@ def _add_outer(vectors: Array, direction: Array, scale: Any, amounts: Array) -> 
             vectors[i, k] += weight * amounts[k]
 
 
-@_inlined
+@inlined
 def _add_symmetric(lower: Array, a: Array, b: Array, scale: Any) -> None:
     """lower += scale · (a bᵀ + b aᵀ)."""
     for i in range(lower.shape[0]):
@@ -187,7 +184,7 @@ def _add_symmetric(lower: Array, a: Array, b: Array, scale: Any) -> None:
             lower[i, j] = lower[i, j] + a[i] * (scale * b[j]) + from_b * a[j]
 
 
-@_inlined
+@inlined
 def filter_step(
     pattern: Pattern, system: System, row: int, values: Array, state: State, work: Scratch
 ) -> tuple[Any, Any]:
@@ -288,7 +285,7 @@ def reverse_rows(count: int, pattern: Pattern, state: State, work: Scratch, rest
         _move(pattern.columns, pattern.rows, state, work)
 
 
-@_inlined
+@inlined
 def _pull_transition(
     pattern: Pattern, system: System, row: int, state: State, work: Scratch, adjoint: Array
 ) -> None:
@@ -311,7 +308,7 @@ def _pull_transition(
                 adjoint[factors[entry, depth], gap] += share
 
 
-@_inlined
+@inlined
 def _pull_read(pattern: Pattern, work: Scratch) -> None:
     """Complete the adjoint of h in `gain`, given half = A S and moved = m before the step."""
     for entry in range(pattern.rows.shape[0]):

@@ -11,16 +11,15 @@ from typing import NamedTuple
 import numpy as np
 
 from pmgp.algebra import taylor
-from pmgp.algebra.atoms import Atom, Drift, Number, Rotation, atom_of
-from pmgp.algebra.features import Loadings, harmonic_weights, width
-from pmgp.algebra.form import Kind, Leaf, Term, leaves_of
+from pmgp.algebra.atoms import Atom
+from pmgp.algebra.features import Loadings, width
+from pmgp.algebra.form import DOT_PRODUCTS, SERIES, Term, has_state, leaves_of
+from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.points import Gradient, Points
-from pmgp.jit.extended import as_doubles, dot
+from pmgp.jit.arrays import DOUBLE, Precision, as_doubles, dot, sums_by
+from pmgp.solvers.state_space import kalman
 
 Array = np.ndarray
-
-_ATOMIC = (Kind.MATERN, Kind.COSINE, Kind.OSCILLATOR, Kind.BROWNIAN)
-TIMED = (*_ATOMIC, Kind.PERIODIC)
 
 
 class _Block(NamedTuple):
@@ -32,10 +31,19 @@ class _Block(NamedTuple):
     divisor: int
 
 
+def _harmonic(block: _Block, leaf: Leaf, turn: int) -> int:
+    own = [j for each, j in block.harmonics if each == leaf]
+    return own[turn] if turn < len(own) else -1
+
+
+def _picked(by_harmonic: Array, places: Array, otherwise: float) -> Array:
+    return np.concatenate([by_harmonic, np.full(1, otherwise)])[places]
+
+
 def state_size(terms: tuple[Term, ...], points: Points, harmonics: Mapping[Leaf, int]) -> int:
     return sum(
-        width(term.of_kind(Kind.FEATURES, Kind.PERIODIC), points, harmonics)
-        * math.prod(leaf.order or 2 for leaf in term.of_kind(*_ATOMIC))
+        width(term.having(DOT_PRODUCTS), points, harmonics)
+        * math.prod(leaf.state_size(harmonics) for leaf in term.having(has_state))
         for term in terms
     )
 
@@ -46,11 +54,11 @@ class StateModel:
     def __init__(
         self, terms: tuple[Term, ...], points: Points, harmonics: Mapping[Leaf, int]
     ) -> None:
-        timed = leaves_of(terms, *TIMED)
+        timed = leaves_of(terms, has_state)
         self.terms, self.time = terms, timed[0] if timed else None
-        self.harmonics = {leaf: harmonics[leaf] for leaf in leaves_of(terms, Kind.PERIODIC)}
-        self.drifts = bool(leaves_of(terms, Kind.BROWNIAN))
-        self.by_row = self.drifts or bool(leaves_of(terms, Kind.FEATURES))
+        self.harmonics = {leaf: harmonics[leaf] for leaf in leaves_of(terms, SERIES)}
+        self.drifts = not all(leaf.is_stationary for leaf in timed)
+        self.by_row = self.drifts or bool(leaves_of(terms, DOT_PRODUCTS))
         self.blocks = list(self._lay_out(points))
         self.size = self.blocks[-1].states.stop
         self.basis_of: dict[Atom, slice] = {}
@@ -67,23 +75,24 @@ class StateModel:
         ]
         self.cross = np.concatenate(crosses)
         self.block_of = np.repeat(np.arange(len(crosses)), list(map(len, crosses)))
+        self.term_of = np.array([terms.index(block.term) for block in self.blocks])
+        # For each factor with a series, the harmonic that each block has of it, or −1.
+        self.harmonic_places = {
+            (leaf, turn): np.array([_harmonic(block, leaf, turn) for block in self.blocks])
+            for leaf in self.harmonics
+            for turn in range(max(term.leaves.count(leaf) for term in terms))
+        }
         self.read = np.diff(self.block_of, prepend=-1).astype(float)
 
     def _lay_out(self, points: Points) -> Iterator[_Block]:
         start, constant = 0, Atom()
-        atoms = {leaf: atom_of(leaf) for leaf in leaves_of(self.terms, *_ATOMIC)}
-        waves = {
-            leaf: [Rotation(leaf.parameters[1], j) for j in range(count + 1)]
-            for leaf, count in self.harmonics.items()
-        }
+        atoms = {leaf: leaf.atoms(self.harmonics) for leaf in leaves_of(self.terms, has_state)}
         for term in self.terms:
-            series = [
-                [(leaf, j) for j in range(len(waves[leaf]))] for leaf in term.of_kind(Kind.PERIODIC)
-            ]
-            features = range(width(term.of_kind(Kind.FEATURES), points, {}))
-            for feature, chosen in itertools.product(features, itertools.product(*series)):
-                own = [atoms[leaf] for leaf in term.of_kind(*_ATOMIC)]
-                own += [waves[leaf][j] for leaf, j in chosen if j]
+            leaves, features = term.having(has_state), width(term.having(DOT_PRODUCTS), points, {})
+            choices = [[(leaf, j) for j in range(len(atoms[leaf]))] for leaf in leaves]
+            for feature, picked in itertools.product(range(features), itertools.product(*choices)):
+                own = [atom for leaf, j in picked if (atom := atoms[leaf][j]) is not None]
+                chosen = tuple((leaf, j) for leaf, j in picked if leaf.has_series)
                 size = math.prod(len(atom.entries) for atom in own)
                 divisor = math.prod(atom.divisor for atom in own)
                 states = slice(start, start + size)
@@ -99,6 +108,12 @@ class StateModel:
                 functions.append(self.basis_of[atom].start + atom.entries[i, j])
             yield block.states.start + row, block.states.start + column, *functions
 
+    def pattern(
+        self, by_row: bool = False, noise_step: int = 0, record: bool = False
+    ) -> kalman.Pattern:
+        layout = self.rows, self.columns, self.factors, self.read
+        return kalman.Pattern(*layout, by_row, noise_step, record)
+
     def times(self, points: Points) -> Array:
         return np.zeros(len(points)) if self.time is None else points.inputs(self.time)[:, 0]
 
@@ -113,22 +128,23 @@ class StateVectors:
         self,
         model: StateModel,
         points: Points,
-        number: Number,
+        number: Precision,
         by_row: bool,
         direction: float = 1.0,
     ) -> None:
         self.direction = direction
         self.model, self.points, self.number, self.by_row = model, points, number, by_row
         self.weights = {
-            leaf: harmonic_weights(points.values[leaf.parameters[0]].item(), count)
-            for leaf, count in model.harmonics.items()
+            leaf: leaf.weights(points, count) for leaf, count in model.harmonics.items()
         }
-        self.shares = [
-            math.prod(self.weights[leaf][0][j] for leaf, j in block.harmonics) / block.divisor
-            for block in model.blocks
+        self.shares = 1 / np.array([block.divisor for block in model.blocks])
+        for (leaf, _), places in model.harmonic_places.items():
+            self.shares = self.shares * _picked(self.weights[leaf][0], places, 1.0)
+        scales = [
+            points.values[term.scale].reshape(1) if term.scale >= 0 else np.ones(1)
+            for term in model.terms
         ]
-        pairs = zip(model.blocks, self.shares, strict=True)
-        self.amplitudes = np.array([points.scale(block.term) * share for block, share in pairs])
+        self.amplitudes = np.concatenate(scales)[model.term_of] * self.shares
         if by_row:
             self._fill_rows()
         else:
@@ -138,13 +154,13 @@ class StateVectors:
     def _fill_rows(self) -> None:
         model, points = self.model, self.points
         self.loadings = {
-            term.index: Loadings(term.of_kind(Kind.FEATURES), points, points, {})
+            term.index: Loadings(term.having(DOT_PRODUCTS), points, points, {})
             for term in model.terms
         }
         shifts = [taylor.constant(1.0, (points.order + 1, 1, 1))]
         if model.time is not None:
             shifts = taylor.powers(self.direction * points.series(model.time)[:, None, :, 0])
-        self.read, self.cross = (self.number(np.zeros((len(points), model.size))) for _ in "hu")
+        self.read, self.cross = (self.number.zeros((len(points), model.size)) for _ in "hu")
         for block, amplitude in zip(model.blocks, self.amplitudes, strict=True):
             loading = self.loadings[block.term.index].series[:, None, :, block.feature]
             # The chain rule through the scaling and the warp weighs the block's own series.
@@ -161,38 +177,40 @@ class StateVectors:
 
     def pull(self, by_read: Array, by_cross: Array, gradient: Gradient) -> Array | float:
         """Add to `gradient`, and return what is left for the times."""
+        model = self.model
         if self.by_row:
             by_amplitudes, by_times = self._pull_rows(by_read, by_cross, gradient)
         else:
-            products, by_times = by_cross[0] * self.model.cross, 0.0
-            by_amplitudes = [float(as_doubles(products[b.states].sum())) for b in self.model.blocks]
-        for place, block in enumerate(self.model.blocks):
-            gradient.add(block.term.scale, by_amplitudes[place] * self.shares[place])
-            for leaf, j in block.harmonics:
-                weight, slope = (each[j] for each in self.weights[leaf])
-                by_log = by_amplitudes[place] * self.amplitudes[place]
-                gradient.add(leaf.parameters[0], by_log * slope / weight)
+            products, by_times = by_cross[0] * model.cross, 0.0
+            by_amplitudes = as_doubles(sums_by(model.block_of, products, len(model.blocks)))
+        by_scales = sums_by(model.term_of, by_amplitudes * self.shares, len(model.terms))
+        for place, term in enumerate(model.terms):
+            gradient.add(term.scale, by_scales[place : place + 1])
+        for (leaf, _), places in model.harmonic_places.items():
+            log_slopes = _picked(self.weights[leaf][1], places, 0.0)
+            gradient.add(leaf.slot_of("ls"), dot(by_amplitudes * self.amplitudes, log_slopes))
         return by_times
 
     def _pull_rows(
         self, by_read: Array, by_cross: Array, gradient: Gradient
-    ) -> tuple[list[float], Array | float]:
+    ) -> tuple[Array, Array | float]:
         by_loadings = {
-            index: np.zeros(each.series.shape[1:]) for index, each in self.loadings.items()
+            index: DOUBLE.zeros(each.series.shape[1:]) for index, each in self.loadings.items()
         }
-        by_amplitudes: list[float] = []
+        by_amplitudes = DOUBLE.empty(len(self.amplitudes))
         by_times: Array | float = 0.0
         arguments = self.model.times(self.points), self.points.values, self.number
-        for block, amplitude in zip(self.model.blocks, self.amplitudes, strict=True):
+        for number, block in enumerate(self.model.blocks):
+            amplitude = self.amplitudes[number]
             loading = self.loadings[block.term.index].series[0, :, block.feature]
             adjoint = by_cross[:, block.states]
             crosses = [atom.series(0, *arguments)[1] for atom in block.atoms]
             along = (adjoint * reduce(_kronecker_series, crosses)[0]).sum(axis=1)
-            by_amplitudes.append(float(as_doubles(dot(along, loading))))
+            by_amplitudes[number] = as_doubles(dot(along, loading))
             by_loading = along * amplitude + by_read[:, block.states.start]
             by_loadings[block.term.index][:, block.feature] += as_doubles(by_loading)
             for place, atom in enumerate(block.atoms):
-                if isinstance(atom, Drift):
+                if atom.origin_slot >= 0:
                     slopes = [
                         *crosses[:place],
                         [atom.cross_slope(*arguments)],

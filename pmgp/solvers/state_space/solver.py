@@ -11,47 +11,41 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pmgp.algebra.atoms import Number
-from pmgp.algebra.form import Kind, Term, leaves_of
+from pmgp.algebra.form import GROUPS, Term, has_state, leaves_of
 from pmgp.algebra.integrals import Integrals
 from pmgp.algebra.points import Gradient, Points, Target, distinct
-from pmgp.errors import NotPositiveDefiniteError
-from pmgp.jit.extended import as_doubles, as_extended
+from pmgp.errors import Declined, NotPositiveDefiniteError
+from pmgp.jit.arrays import DOUBLE, EXTENDED, Precision, all_finite, as_doubles, is_varying, log_sum
+from pmgp.jit.extended import as_extended
+from pmgp.jit.recording import stop_recording
 from pmgp.solvers.memory import require_memory
-from pmgp.solvers.seam import BLOCK_ENTRIES, Declined, Plan, PlanRequest, Score, Solver, Spread
-from pmgp.solvers.state_space import blocks
-from pmgp.solvers.state_space.model import TIMED, StateModel, StateVectors, state_size
-from pmgp.solvers.state_space.sweep import Sweep
-from pmgp.solvers.state_space.timeline import Timeline
+from pmgp.solvers.seam import BLOCK_ENTRIES, Plan, PlanRequest, Score, Solver, Spread
+from pmgp.solvers.state_space import blocks, tangents
+from pmgp.solvers.state_space.model import StateModel, StateVectors, state_size
+from pmgp.solvers.state_space.sweep import PIVOT_LOSS, Sweep
+from pmgp.solvers.state_space.timeline import MovingTimeline, Timeline
 
 Array = np.ndarray
 
-# How far rounding error may grow in doubles: in a pivot, in a variance, and in a prior draw.
-PIVOT_LOSS, _VARIANCE_LOSS, _DRAW_LOSS = 1e7, 1e8, 1e11
+# How far rounding error may grow in doubles: in a variance, and in a prior draw.
+_VARIANCE_LOSS, _DRAW_LOSS = 1e8, 1e11
 # What `PIVOT_FLOOR` and `_VARIANCE_LOSS` are to doubles, these are to double-doubles.
 _EXTENDED_FLOOR, _EXTENDED_LOSS = 1e-26, 1e24
 
 _FEWEST_INTERVALS = 16
-_SWAPS = {
-    Kind.EXP_QUAD: "ExpQuad has no exact state-space form. Matern52 has one, and so has "
-    "pmgp.cov.Matern with nu=3.5 or 4.5, which is nearer to it.",
-    Kind.RAT_QUAD: "RatQuad has no exact state-space form. A sum of Matern52 terms with "
-    "different lengthscales has one.",
-    Kind.BESSEL: "Matern has a state-space form only for a fixed nu of 0.5, 1.5, 2.5, 3.5 or 4.5.",
-}
 
 
 def check_applies(terms: tuple[Term, ...]) -> None:
     """Raise `Declined` unless the terms are state-space kernels of one input, grouped alike."""
-    timed = leaves_of(terms, *TIMED)
+    timed = leaves_of(terms, has_state)
     for leaf in leaves_of(terms):
-        if leaf.kind not in (*TIMED, Kind.FEATURES, Kind.GROUP):
-            raise Declined(_SWAPS.get(leaf.kind, f"{leaf.name} has no known state-space form."))
+        if not (leaf in timed or leaf.is_dot_product or leaf.splits_groups):
+            raise Declined(leaf.without_state)
         if leaf in timed and leaf.width != 1:
             raise Declined(f"{leaf.name} acts on {leaf.width} columns, and a state follows one.")
     if len({(leaf.slot, leaf.columns) for leaf in timed}) > 1:
         raise Declined("The terms act on different columns or warps, and a state follows one.")
-    if len({frozenset(term.of_kind(Kind.GROUP)) for term in terms}) > 1:
+    if len({frozenset(term.having(GROUPS)) for term in terms}) > 1:
         raise Declined("Some terms are shared between groups that others keep apart.")
 
 
@@ -62,16 +56,15 @@ class StateSpacePlan(Plan):
         check_applies(terms)
         n, self.size = len(request.points), state_size(terms, request.points, request.harmonics)
         self.terms, self.harmonics, self.evaluations = terms, request.harmonics, request.evaluations
-        self.groups = leaves_of(terms, Kind.GROUP)
+        self.groups = leaves_of(terms, GROUPS)
         self.name, self.detail = "state_space", f"a state of size {self.size}"
         if self.groups:
             self.name, self.block_of = "grouped", self.group_of(request.points)
             self.detail = f"{self.block_of.max() + 1:,} groups, each {self.detail}"  # type: ignore[union-attr]
         self.operations = n * (40.0 * self.size**2 + 100)
         self.memory = 8.0 * n * (3 * self.size + 8) + 8 * self.size**2 * min(n, n**0.5 + 10)
-        self.tabulate = not leaves_of(terms, Kind.BROWNIAN) and request.varying.isdisjoint(
-            leaf.slot for leaf in leaves_of(terms, *TIMED)
-        )
+        timed = leaves_of(terms, has_state)
+        self.tabulate = all(x.is_stationary and x.slot not in request.varying for x in timed)
         self._model: StateModel | None = None
         self._timelines: dict[tuple[bool, float], Timeline] = {}
 
@@ -93,6 +86,8 @@ class StateSpacePlan(Plan):
         times = self.model(points).times(points)
         times = times if direction > 0 else -times
         groups = self.group_of(points) if joined else self.block_of
+        if is_varying(times):
+            return MovingTimeline(times, groups)
         timeline = self._timelines.get((joined, direction))
         if timeline is None or not timeline.matches(times, groups):
             timeline = self._timelines[joined, direction] = Timeline(times, groups, self.tabulate)
@@ -115,7 +110,7 @@ class StateSpacePlan(Plan):
         fresh = fresh[timeline.gap_of] | by_row
         fresh[0] = True
         observed = timeline.unsort(fresh.astype(float))
-        for number in (np.asarray, as_extended):
+        for number in (DOUBLE, EXTENDED):
             vectors = StateVectors(model, points, number, by_row)
             prior = np.abs(
                 np.einsum("ij,ij->i", as_doubles(vectors.read), as_doubles(vectors.cross))
@@ -136,24 +131,22 @@ class StateSpace(Solver):
         super().__init__(plan, points, noise)
         self.plan, self.model = plan, plan.model(points)
 
-    def _precisely[T](self, attempt: Callable[[Number], T | None]) -> T:
+    def _precisely[T](self, attempt: Callable[[Precision], T | None]) -> T:
         """Return what `attempt` gives in doubles, or in double-doubles if it gives nothing."""
-        for number in (np.asarray, as_extended):
+        for number in (DOUBLE, EXTENDED):
             if (result := attempt(number)) is not None:
                 return result
+            stop_recording("Double-double arithmetic stays in NumPy.")
         raise NotPositiveDefiniteError("The covariance does not factor.")
 
     def _is_sound(self, sweep: Sweep, rows: Array | slice = slice(None)) -> bool:
         """Whether these rows' pivots can be trusted in the sweep's precision."""
         prior, variances = sweep.prior_variances(), as_doubles(sweep.filtered.variances)[rows]
         prior = prior if len(prior) == 1 else prior[rows]
-        if sweep.number is as_extended:
+        if sweep.number is EXTENDED:
             precisions = as_doubles(sweep.filtered.precisions)[rows]
             return bool(np.all((precisions > 0) & (precisions * prior * _EXTENDED_FLOOR < 1)))
-        if len(prior) == 1 and variances.min() * PIVOT_LOSS > prior[0]:
-            return True
-        finite = np.isfinite(sweep.filtered.precisions[rows])
-        if np.all((variances * PIVOT_LOSS >= prior) & finite):
+        if np.all(variances >= prior / PIVOT_LOSS) and all_finite(sweep.filtered.precisions[rows]):
             return True
         sweep.check_finite()
         return False
@@ -161,7 +154,7 @@ class StateSpace(Solver):
     def _filter(self, R: Array, record: bool = False) -> Sweep:
         timeline = self.plan.timeline(self.points, joined=False)
 
-        def attempt(number: Number) -> Sweep | None:
+        def attempt(number: Precision) -> Sweep | None:
             vectors = StateVectors(self.model, self.points, number, self.model.by_row)
             sweep = Sweep(vectors, timeline, self.noise, self.plan.evaluations)
             sweep.filter(R, record)
@@ -175,9 +168,7 @@ class StateSpace(Solver):
             as_doubles(sweep.filtered.errors),
             as_doubles(sweep.filtered.precisions),
         )
-        return np.einsum("ij,ij->j", errors * precisions[:, None], errors), -np.log(
-            precisions
-        ).sum()
+        return np.einsum("ij,ij->j", errors * precisions[:, None], errors), -log_sum(precisions)
 
     def evidence(self, R: Array) -> tuple[Array, float]:
         return self._evidence(self._filter(R))
@@ -186,9 +177,14 @@ class StateSpace(Solver):
         filtered = self._filter(R).filtered
         white, precisions = as_doubles(filtered.errors), as_doubles(filtered.precisions)
         white *= np.sqrt(precisions)[:, None]
-        return white, -np.log(precisions).sum()
+        return white, -log_sum(precisions)
 
     def score(self, R: Array, replicates: float, gradient: Gradient) -> Score:
+        few = gradient.in_values != "rows" and R.shape[1] == replicates == len(self.noise) == 1
+        if few and tangents.applies(self.model) and self.model.time.slot not in gradient.wanted:  # type: ignore[union-attr]
+            timeline = self.plan.timeline(self.points, joined=False)
+            if found := tangents.score(self.model, timeline, self.points, self.noise, R, gradient):
+                return found
         sweep = self._filter(R, record=True)
         return Score(*self._evidence(sweep), *sweep.reverse(replicates, gradient))
 
@@ -215,7 +211,7 @@ class StateSpace(Solver):
         The sums have the integrals' covariance with the data, so only their prior variance differs.
         """
         terms, spans, m = integrals.among(self.terms), integrals.spans, len(integrals)
-        leaves = leaves_of(self.terms, *TIMED, Kind.FEATURES)
+        leaves = leaves_of(self.terms, lambda leaf: not leaf.splits_groups)
         plain = all(not leaf.slot and leaf.columns == (spans.column,) for leaf in leaves)
         if integrals.pairs or not plain or not terms or m < _FEWEST_INTERVALS:
             return super().integrate(R, integrals)
@@ -230,13 +226,13 @@ class StateSpace(Solver):
         target = Target(integrals.source.points(X, True), frozenset(term.index for term in terms))
         padded = np.concatenate([R, np.zeros((len(X), R.shape[1]))])
 
-        def attempt(number: Number) -> tuple[Array, Array] | None:
+        def attempt(number: Precision) -> tuple[Array, Array] | None:
             sweep, places = self._joint_sweep(target, self.noise, number)
             data = sweep.system.observed > 0
             sweep.filter(padded)
             if not self._is_sound(sweep, data):
                 return None
-            if number is not as_extended and _filter_loss(sweep, data) > _VARIANCE_LOSS:
+            if number is DOUBLE and _filter_loss(sweep, data) > _VARIANCE_LOSS:
                 return None
             means = -as_doubles(sweep.smooth(keep_tails=True)[1][places]) * weights[:, None]
             posterior = sweep.variances_of_sums(places, weights, owners, m)
@@ -261,14 +257,14 @@ class StateSpace(Solver):
         )
 
     def _joint_sweep(
-        self, target: Target, noise: Array, number: Number, direction: float = 1.0
+        self, target: Target, noise: Array, number: Precision, direction: float = 1.0
     ) -> tuple[Sweep, Array]:
         """Return a sweep over the data and the new points, and where the new points lie in it."""
         n, joint = len(self.points), self.points.join(target.points)
         whole = len(target.among(self.terms)) == len(self.terms) and joint.orders is None
         vectors = StateVectors(self.model, joint, number, self.model.by_row or not whole, direction)
         vectors.keep_only(target.terms, n)
-        joint_noise, observed = number(np.ones(len(joint))), np.zeros(len(joint))
+        joint_noise, observed = number.copy(np.ones(len(joint))), np.zeros(len(joint))
         joint_noise[:n], observed[:n] = noise, 1.0
         timeline = self.plan.timeline(joint, True, direction)
         sweep = Sweep(vectors, timeline, joint_noise, self.plan.evaluations, observed)
@@ -277,7 +273,7 @@ class StateSpace(Solver):
     def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
         values = np.concatenate([R, np.zeros((len(target.points), R.shape[1]))])
 
-        def attempt(number: Number) -> tuple[Array, Array] | None:
+        def attempt(number: Precision) -> tuple[Array, Array] | None:
             sweep, places = self._joint_sweep(target, self.noise, number)
             filtered, data = sweep.filter(values), sweep.system.observed > 0
             if not self._is_sound(sweep, data):
@@ -288,10 +284,7 @@ class StateSpace(Solver):
                 return means, np.zeros(())
             variances = as_doubles(filtered.variances[places] - explained[places])
             loss = _smoother_loss(sweep, data, places, variances)
-            if (
-                number is not as_extended
-                and max(loss.max(), _filter_loss(sweep, data)) > _VARIANCE_LOSS
-            ):
+            if number is DOUBLE and max(loss.max(), _filter_loss(sweep, data)) > _VARIANCE_LOSS:
                 return None
             if spread == "diagonal" and loss.max() > _EXTENDED_LOSS and not self.model.drifts:
                 # Just before dense data, 32 digits may not do. Seen from the far side, they do.
@@ -318,7 +311,7 @@ class StateSpace(Solver):
             as_extended(self.noise),
             as_extended(self.noise) + as_extended(true_noise) * step,
         ):
-            sweep, places = self._joint_sweep(target, noise, as_extended)
+            sweep, places = self._joint_sweep(target, noise, EXTENDED)
             before = sweep.filter(nothing).variances[places]
             variances.append(before - sweep.smooth()[0][places])
         return as_doubles(variances[1] - variances[0]) / step

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from pmgp.algebra.atoms import Number
 from pmgp.algebra.points import Gradient
 from pmgp.errors import InvalidKernelError
-from pmgp.jit.extended import as_doubles
+from pmgp.jit.arrays import all_finite, as_doubles
 from pmgp.jit.unroll import Unrollable
 from pmgp.solvers.state_space import kalman
 from pmgp.solvers.state_space.model import StateVectors
@@ -24,6 +21,8 @@ Array = np.ndarray
 _TAPE_BYTES = 2**26
 # Unrolling pays within these limits on d (d + k), and from this much work in all.
 _ALWAYS_UNROLL, NEVER_UNROLL, _WORTH_UNROLLING = 12, 260, 2e7
+# How far rounding error may grow in a pivot, in doubles.
+PIVOT_LOSS = 1e7
 _OBSERVED = np.ones(1)
 
 
@@ -40,19 +39,17 @@ class Sweep:
     ) -> None:
         self.vectors, self.timeline, self.evaluations = vectors, timeline, evaluations
         self.model, self.count = vectors.model, len(timeline.gap_of)
-        self.number: Number = vectors.number
-        self.dtype = vectors.cross.dtype
-        self.kind: Callable[..., Array] = type(vectors.cross)
+        self.number = vectors.number
         if observed is None:
             observed = _OBSERVED if len(noise) == 1 else np.ones(self.count)
         rows = vectors.read, vectors.cross, self.number(noise), observed
         self.system = kalman.System(self._basis(), timeline.gap_of, *map(timeline.sort, rows))
 
     def empty(self, *shape: int) -> Array:
-        return self.kind(shape, self.dtype)
+        return self.number.empty(shape)
 
     def zeros(self, *shape: int) -> Array:
-        return self.number(np.zeros(shape, self.dtype))
+        return self.number.zeros(shape)
 
     def _basis(self) -> Array:
         timeline, values = self.timeline, self.vectors.points.values
@@ -78,7 +75,7 @@ class Sweep:
         return np.abs(variances)
 
     def check_finite(self) -> None:
-        if not all(np.isfinite(as_doubles(each)).all() for each in self.system):
+        if not all(all_finite(each) for each in self.system):
             raise InvalidKernelError("The covariance holds NaN or infinity.")
 
     def _state(self, width: int) -> kalman.State:
@@ -86,13 +83,10 @@ class Sweep:
         return kalman.State(self.zeros(size, size), self.zeros(size, width))
 
     def _pattern(self, record: bool) -> kalman.Pattern:
-        model, step = self.model, int(len(self.system.noise) > 1)
-        layout = model.rows, model.columns, model.factors, model.read
-        return kalman.Pattern(*layout, self.vectors.by_row, step, record)
+        return self.model.pattern(self.vectors.by_row, int(len(self.system.noise) > 1), record)
 
     def _scratch(self, width: int) -> kalman.Scratch:
-        empty = partial(self.kind, dtype=self.dtype)
-        return kalman.scratch(empty, len(self.model.rows), self.model.size, width)
+        return kalman.scratch(self.number.empty, len(self.model.rows), self.model.size, width)
 
     def _run(
         self, kernel: Unrollable, count: int, state: kalman.State, record: bool, *rest: Any
@@ -124,7 +118,11 @@ class Sweep:
         self.values, empty = self.timeline.sort(R), self.empty
         self.filtered = kalman.Filtered(empty(n, size), empty(n), empty(n), empty(n, width))
         entries = size * (size + 1) // 2 + size * width
-        length = max(_TAPE_BYTES // (entries * self.dtype.itemsize), int(n**0.5)) if record else n
+        length = (
+            max(_TAPE_BYTES // (entries * self.system.cross.dtype.itemsize), int(n**0.5))
+            if record
+            else n
+        )
         self.tape = empty(min(length, n) if record else 1, entries)
         # The last piece is full, since it alone is filtered only once.
         stops = range(n, 0, -length)[::-1]

@@ -8,111 +8,38 @@ The step is `kalman.filter_step` itself, traced on dual numbers.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 
-from pmgp.jit.unroll import each_row, trace
+from pmgp.algebra.points import Gradient, Points
+from pmgp.jit.arrays import DOUBLE, log_sum
+from pmgp.jit.compiled import inlined
+from pmgp.jit.duals import LANES, Carried, Dual, Seeded, unit_lanes
+from pmgp.jit.recording import is_recording
+from pmgp.jit.unroll import Specialised, each_row, trace
+from pmgp.solvers.seam import Score
 from pmgp.solvers.state_space import kalman
+from pmgp.solvers.state_space.model import StateModel
+from pmgp.solvers.state_space.sweep import PIVOT_LOSS
+from pmgp.solvers.state_space.timeline import Timeline
 
 Array = np.ndarray
 
 # What each lane is the derivative in. The scale multiplies u, and the rate multiplies the gaps.
 SCALE, RATE, MEAN, NOISE = range(4)
-LANES = 4
-_VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 
+# Pieces of this many rows stay in the cache. Python's own calls need longer ones to pay.
+_PIECE, _PIECE_IN_PYTHON = 2048, 65536
+# The filter has settled when a piece moves its covariance by this share of the variance that the
+# rows leave, and the covariance's derivatives by ten times this share of their size.
+_SETTLED = 1e-12
+_NONE = np.empty((0, 0))
 
-class _Lanes:
-    """One number for each lane. As in `unroll`, sums and products with a plain 0 drop out."""
-
-    def __init__(self, emitter: Any, vector: Any) -> None:
-        self.emitter, self.vector = emitter, vector
-
-    def __add__(self, other: Any) -> _Lanes:
-        if not isinstance(other, _Lanes):
-            return self
-        return _Lanes(self.emitter, self.emitter.builder.fadd(self.vector, other.vector))
-
-    __radd__ = __add__
-
-    def __neg__(self) -> _Lanes:
-        return _Lanes(self.emitter, self.emitter.builder.fneg(self.vector))
-
-    def __mul__(self, factor: Any) -> Any:
-        if isinstance(factor, int | float) and factor == 0:
-            return 0
-        builder, spread = self.emitter.builder, _VECTOR(ir.Undefined)
-        for lane in range(LANES):
-            number = self.emitter.lower(factor, types.float64)
-            spread = builder.insert_element(spread, number, ir.IntType(32)(lane))
-        return _Lanes(self.emitter, builder.fmul(self.vector, spread))
-
-
-class _Carried:
-    """A row of an array of lanes, held in a register until `write_back`."""
-
-    def __init__(self, memory: Any, row: int) -> None:
-        self.emitter, builder = memory.emitter, memory.emitter.builder
-        self.home = builder.bitcast(memory.pointer((row, 0)), _VECTOR.as_pointer())
-        self.slot = cgutils.alloca_once_value(builder, builder.load(self.home, align=8))
-
-    def get(self) -> _Lanes:
-        return _Lanes(self.emitter, self.emitter.builder.load(self.slot))
-
-    def set(self, lanes: _Lanes) -> None:
-        self.emitter.builder.store(lanes.vector, self.slot)
-
-    def write_back(self) -> None:
-        self.emitter.builder.store(self.get().vector, self.home, align=8)
-
-
-class _Dual:
-    """A value, and its derivatives: `_Lanes`, or 0."""
-
-    __array_ufunc__ = None
-
-    def __init__(self, value: Any, slopes: Any = 0) -> None:
-        self.value, self.slopes = value, slopes
-
-    def __add__(self, other: Any) -> _Dual:
-        other = _dual(other)
-        return _Dual(self.value + other.value, self.slopes + other.slopes)
-
-    def __sub__(self, other: Any) -> _Dual:
-        other = _dual(other)
-        return _Dual(self.value - other.value, self.slopes + -other.slopes)
-
-    def __mul__(self, other: Any) -> _Dual:
-        other = _dual(other)
-        slopes = self.slopes * other.value + other.slopes * self.value
-        return _Dual(self.value * other.value, slopes)
-
-    def __truediv__(self, other: _Dual) -> _Dual:
-        inverse = 1.0 / other.value
-        ratio = self.value * inverse
-        return _Dual(ratio, self.slopes * inverse + -other.slopes * (ratio * inverse))
-
-    __radd__, __rmul__ = __add__, __mul__
-
-
-def _dual(number: Any) -> _Dual:
-    return number if isinstance(number, _Dual) else _Dual(number)
-
-
-class _Seeded:
-    """Reads an array as dual numbers, whose derivatives are a function of the index."""
-
-    def __init__(self, memory: Any, slopes: Callable[[Any], Any] = lambda _: 0) -> None:
-        self.memory, self.slopes = memory, slopes
-
-    def __getitem__(self, index: Any) -> _Dual:
-        return _Dual(self.memory[index], self.slopes(index))
+# Set in each variant's copy of this module's globals.
+_FILTER: Any = None
+_SETTLED_FILTER: Any = None
 
 
 def _first_row(system: kalman.System, size: int) -> kalman.System:
@@ -127,9 +54,12 @@ def _first_row(system: kalman.System, size: int) -> kalman.System:
 
 
 def _filter_rows(count: Any, constants: Any, state: kalman.State, _: Any, rest: Any) -> None:
+    """Row 0 of `slopes` gathers the log evidence's derivatives, row 1 the quadratic form, and the
+    rest carry the state's. If `settled`, every row is like the first and leaves S as it is.
+    """
     (pattern, generator, cross, settled), (system, values, filtered, gaps, slopes) = constants, rest
     size = len(cross)
-    unit = [_Lanes(count.emitter, _VECTOR(row.tolist())) for row in np.eye(LANES)]
+    unit = unit_lanes(count)
 
     def by_rate(index: Any) -> Any:
         (function, gap), total = index, 0
@@ -138,23 +68,22 @@ def _filter_rows(count: Any, constants: Any, state: kalman.State, _: Any, rest: 
         return unit[RATE] * (gaps[gap] * total)
 
     seeded = system._replace(
-        basis=_Seeded(system.basis, by_rate),
-        cross=_Seeded(system.cross, lambda index: unit[SCALE] * cross[index[1]]),
-        noise=_Seeded(system.noise, lambda _: unit[NOISE]),
-        observed=_Seeded(system.observed),
+        basis=Seeded(system.basis, by_rate),
+        cross=Seeded(system.cross, lambda index: unit[SCALE] * cross[index[1]]),
+        noise=Seeded(system.noise, lambda _: unit[NOISE]),
+        observed=Seeded(system.observed),
     )
-    if settled:
-        pattern, seeded = pattern._replace(noise_step=0), _first_row(seeded, size)
-    residuals = _Seeded(values, lambda _: -unit[MEAN])
+    seeded = _first_row(seeded, size) if settled else seeded
+    residuals = Seeded(values, lambda _: -unit[MEAN])
     places = [(0, (i, j)) for i in range(size) for j in range(i + 1)]
     places += [(1, (i, 0)) for i in range(size)]
     empty = partial(np.empty, dtype=object)
     duals = kalman.State(empty((size, size)), empty((size, 1)))
     work = kalman.scratch(empty, len(pattern.rows), size, 1)
-    total, *carried = (_Carried(slopes, number) for number in range(1 + len(places)))
+    total, squares, *carried = (Carried(slopes, number) for number in range(2 + len(places)))
     for row in each_row(count):
         for lanes, (part, index) in zip(carried, places, strict=True):
-            duals[part][index] = _Dual(state[part][index], lanes.get())
+            duals[part][index] = Dual(state[part][index], lanes.get())
         variance, precision = kalman.filter_step(pattern, seeded, row, residuals, duals, work)
         for lanes, (part, index) in zip(carried, places, strict=True):
             # A covariance that is never stored is a constant, and its work leaves the loop.
@@ -163,24 +92,116 @@ def _filter_rows(count: Any, constants: Any, state: kalman.State, _: Any, rest: 
                 lanes.set(duals[part][index].slopes)
         error = work.error[0]
         filtered.variances[row], filtered.precisions[row] = variance.value, precision.value
-        filtered.errors[row, 0] = error.value
         scaled = precision.value * error.value
         by_pivot = 0.5 * (scaled * scaled - precision.value)
         step = (variance.slopes + unit[NOISE]) * by_pivot + -error.slopes * scaled
         total.set(total.get() + step)
-    for lanes in (total, *carried):
+        squares.set(squares.get() + unit[0] * (scaled * error.value))
+    for lanes in (total, squares, *carried):
         lanes.write_back()
 
 
-def filter_body(pattern: kalman.Pattern, generator: Array, cross: Array, settled: bool) -> Any:
-    """Return the unrolled filter, whose `rest` is (system, values, filtered, gaps, slopes).
+@inlined
+def _has_settled(matrix: Array, slopes: Array, variance: float, earlier: Array) -> bool:
+    """Whether a piece left S and its derivatives as they were. `earlier` is brought up to date."""
+    same, entry = True, 0
+    for i in range(len(matrix)):
+        for j in range(i + 1):
+            same &= abs(matrix[i, j] - earlier[entry, LANES]) <= _SETTLED * variance
+            earlier[entry, LANES], entry = matrix[i, j], entry + 1
+    for lane in range(LANES):
+        size = change = 0.0
+        for i in range(entry):
+            size = max(size, abs(slopes[2 + i, lane]))
+            change = max(change, abs(slopes[2 + i, lane] - earlier[i, lane]))
+            earlier[i, lane] = slopes[2 + i, lane]
+        same &= change <= 10 * _SETTLED * size
+    return same
 
-    A basis function's derivative in the rate is the gap times its row of `generator` @ basis, and
-    `cross` is u at a scale of 1. Row 0 of `slopes` gathers the log evidence's derivatives, and
-    the d (d + 3)/2 rows after it carry the state's. `filtered.gains` is left alone.
-    If `settled`, every row must be like the first, and must leave the covariance as it is.
+
+def _take_piece(arguments: Any, gap: float, settled_at: Array, earlier: Array) -> None:
+    """`gap` is the one that all the piece's rows have, or NaN."""
+    count, _, state, _, (_, _, filtered, _, slopes) = arguments
+    if _SETTLED_FILTER is None:
+        _FILTER(arguments)
+    elif gap == settled_at[0]:
+        _SETTLED_FILTER(arguments)
+    else:
+        _FILTER(arguments)
+        same = _has_settled(state.matrix, slopes, filtered.variances[count - 1], earlier)
+        settled_at[0] = gap if same else np.nan
+
+
+_VARIANTS: dict[tuple[int, bool], Specialised] = {}
+
+
+def _variant(model: StateModel, may_settle: bool) -> Specialised:
+    [atom], size = model.basis_of, model.size
+    if (key := (size, may_settle)) not in _VARIANTS:
+        # A basis function's derivative in the rate is the gap times its row of this @ basis.
+        generator = np.zeros((size, size))
+        for a, b, weight in atom.slopes([]):
+            generator[a, b] = weight
+        shapes = [[(size, size), (size, 1)], []]
+        plain, settled = (
+            trace(_filter_rows, (model.pattern(), generator, atom.cross / atom.divisor, x), shapes)
+            for x in (False, True)
+        )
+        settled = settled if may_settle else None
+        _VARIANTS[key] = Specialised(
+            _take_piece, variant=key, _FILTER=plain, _SETTLED_FILTER=settled
+        )
+    return _VARIANTS[key]
+
+
+def applies(model: StateModel) -> bool:
+    [block, *others] = model.blocks
+    return not (others or model.by_row or block.atoms[1:]) and block.atoms[0].is_decay
+
+
+def score(
+    model: StateModel,
+    timeline: Timeline,
+    points: Points,
+    noise: Array,
+    R: Array,
+    gradient: Gradient,
+) -> Score | None:
+    """Return the score for one column and one noise variance, with the total gradient in R.
+
+    It is None, and nothing is added to `gradient`, if the reverse pass must take over.
     """
-    size = len(cross)
-    return trace(
-        _filter_rows, (pattern, generator, cross, settled), [[(size, size), (size, 1)], [()] * 8]
+    [atom], [block], size = model.basis_of, model.blocks, model.size
+    rate, scale = atom.rate(points.values), points.scale(block.term)
+    cross, values = scale * (atom.cross / atom.divisor)[None], timeline.sort(R)
+    length = min(len(R), _PIECE if is_recording() else _PIECE_IN_PYTHON)
+    pieces = timeline.pieces(length)
+    take = _variant(model, sum(piece.gap >= 0 for piece in pieces) > 1)
+
+    state = kalman.State(DOUBLE.zeros((size, size)), DOUBLE.zeros((size, 1)))
+    slopes, earlier = (
+        DOUBLE.zeros((2 + size * (size + 3) // 2, LANES)),
+        DOUBLE.empty((size**2, LANES + 1)),
     )
+    earlier[:], settled_at = np.nan, DOUBLE.copy(np.full(1, np.nan))
+    variances, precisions = DOUBLE.empty((2, length))
+    filtered, work = kalman.Filtered(_NONE, variances, precisions, _NONE), ()
+    least, log_determinant, filled = scale / PIVOT_LOSS, 0.0, None
+    for rows, gaps, gap_of, restarts, gap in pieces:
+        if gaps is not filled:
+            basis, filled = DOUBLE.empty((size, len(gaps))), gaps
+            atom.fill(gaps * rate, points.values, DOUBLE, basis)
+            if len(restarts):
+                basis[:, restarts] = 0.0
+        system, count = kalman.System(basis, gap_of, cross, cross, noise, np.ones(1)), len(gap_of)
+        arguments = count, 0, state, work, (system, values[rows], filtered, gaps, slopes)
+        if not (
+            take.runs(arguments, gap, settled_at, earlier) and np.all(variances[:count] > least)
+        ):
+            return None
+        log_determinant = log_determinant - log_sum(precisions[:count])
+
+    gradient.add(block.term.scale, slopes[0, SCALE : SCALE + 1])
+    gradient.add(atom.slot, slopes[0, RATE : RATE + 1] * (-rate / points.values[atom.slot].item()))
+    by_total, by_noise = -slopes[:1, MEAN : MEAN + 1], slopes[0, NOISE : NOISE + 1]
+    return Score(slopes[1, :1], log_determinant, by_total, by_noise)

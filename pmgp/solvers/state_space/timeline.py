@@ -1,20 +1,34 @@
-"""Rows in the order that a recursion visits them."""
+"""Rows in the order that a recursion visits them: by group, then time. Ties keep their order."""
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
+
+from pmgp.jit.arrays import DOUBLE, contiguous
+from pmgp.jit.compiled import Compiled, inlined
 
 Array = np.ndarray
 
 _SAMPLE = 512
 
 
-class Timeline:
-    """Rows sorted by group, then time; ties keep their order.
+class Piece(NamedTuple):
+    """Some consecutive rows, with the fields of a `Timeline` for them."""
 
-    `gaps[gap_of]` is each row's distance from the row before. Evenly spaced data have few
-    distinct gaps, and if `tabulate`, each transition is then computed once.
+    rows: slice
+    gaps: Array
+    gap_of: Array
+    restarts: Array
+    gap: float  # the place in `gaps` of the one that every row has, or NaN
+
+
+class Timeline:
+    """`gaps[gap_of]` is each row's distance from the last. A group starts at the gaps `restarts`.
+
+    Evenly spaced data have few distinct gaps, and if `tabulate`, each transition is computed once.
     """
 
     def __init__(self, times: Array, groups: Array | None, tabulate: bool) -> None:
@@ -40,7 +54,7 @@ class Timeline:
     def sort(self, rows: Array) -> Array:
         """Return `rows` in order. An array of length 1 stands for every row, and is kept."""
         if self.order is None or len(rows) == 1:
-            return np.require(rows, requirements="C")
+            return contiguous(rows)
         return rows.take(self.order, axis=0)
 
     def unsort(self, rows: Array) -> Array:
@@ -49,3 +63,77 @@ class Timeline:
         restored = np.empty_like(rows)
         restored[self.order] = rows
         return restored
+
+    def pieces(self, length: int) -> list[Piece]:
+        """Cut the rows up. Unless the gaps are tabulated, each piece has only its own."""
+        n, found = len(self.gap_of), []
+        for start in range(0, n, length):
+            rows = slice(start, min(start + length, n))
+            if len(self.gaps) < n:
+                own = self.gap_of[rows]
+                gap = float(own[0]) if np.all(own == own[0]) else np.nan
+                found.append(Piece(rows, self.gaps, own, self.restarts, gap))
+            else:
+                inside = self.restarts[slice(*np.searchsorted(self.restarts, [start, rows.stop]))]
+                gap_of = self.gap_of[: rows.stop - start]
+                found.append(Piece(rows, self.gaps[rows], gap_of, inside - start, np.nan))
+        return found
+
+
+class MovingTimeline(Timeline):
+    """A timeline of random inputs, which each replay sorts again."""
+
+    def __init__(self, times: Array, groups: Array | None) -> None:
+        n, keys = len(times), np.zeros(len(times), np.intp) if groups is None else groups
+        self.order = DOUBLE.empty(n)
+        _find_order(contiguous(times), keys, self.order)
+        self.times, self.gap_of = self.sort(times), np.arange(n)
+        self.restarts = np.flatnonzero(np.diff(np.sort(keys))) + 1
+        self.gaps = DOUBLE.zeros(n)
+        self.gaps[1:] = self.times[1:] - self.times[:-1]
+        self.gaps[self.restarts] = 0.0
+
+    def _moved(self, rows: Array, forwards: bool) -> Array:
+        if len(rows) == 1:
+            return contiguous(rows)
+        out = DOUBLE.empty(rows.shape)
+        flat = (each.reshape(len(rows), -1) for each in (contiguous(rows), out))
+        _permute(self.order, *flat, forwards)
+        return out
+
+    def sort(self, rows: Array) -> Array:
+        return self._moved(rows, True)
+
+    def unsort(self, rows: Array) -> Array:
+        return self._moved(rows, False)
+
+
+@inlined
+def _comes_before(times: Array, groups: Array, i: int, j: int) -> bool:
+    if groups[i] != groups[j]:
+        return groups[i] < groups[j]
+    return times[i] < times[j] or (times[i] == times[j] and i < j)
+
+
+@Compiled
+def _find_order(times: Array, groups: Array, order: Array) -> None:
+    """Shell's sort, which needs no memory of its own."""
+    step = 0
+    for i in range(times.size):
+        order[i] = i
+        step = step or (times.size if i and _comes_before(times, groups, i, i - 1) else 0)
+    while step > 1:
+        step = max(step * 5 // 11, 1)
+        for i in range(step, times.size):
+            row, j = int(order[i]), i
+            while j >= step and _comes_before(times, groups, row, int(order[j - step])):
+                order[j], j = order[j - step], j - step
+            order[j] = row
+
+
+@Compiled
+def _permute(order: Array, rows: Array, out: Array, forwards: bool) -> None:
+    for i in range(order.size):
+        target, source = (i, int(order[i])) if forwards else (int(order[i]), i)
+        for j in range(rows.shape[1]):
+            out[target, j] = rows[source, j]

@@ -1,4 +1,6 @@
-"""Compiled graphs, where machine code takes the general solver's place."""
+"""Compiled graphs, which replay the solvers' steps with no Python."""
+
+from functools import partial
 
 import numpy as np
 import pymc as pm
@@ -9,7 +11,6 @@ from numpy.testing import assert_allclose
 
 import pmgp
 from pmgp.gp.evidence import Evidence
-from pmgp.gp.native import ChainEvidence
 from tests.oracle import Kernels, Oracle, logp_and_gradient, slopes
 
 RNG = np.random.default_rng(4)
@@ -40,18 +41,27 @@ def compiled():
 
 @pytest.fixture
 def run(compiled, monkeypatch):
-    """Set the data and evaluate. Also say whether Python was called."""
+    """Set the data and evaluate. Also say whether Python was called, once it has met the data."""
     model, gp, function, _ = compiled
-    calls, compute = [], ChainEvidence.compute
-    monkeypatch.setattr(ChainEvidence, "compute", lambda *args: calls.append(1) or compute(*args))
+    calls, compute = [], Evidence.compute
+    monkeypatch.setattr(Evidence, "compute", lambda *args: calls.append(1) or compute(*args))
 
     def run(X, y, point=POINT):
-        calls.clear()
         model["X"].set_value(X)
         gp.y.set_value(y)
+        function(np.where(np.arange(8) == 3, point, 1.01 * point))
+        calls.clear()
         return *function(point), bool(calls)
 
     return run
+
+
+def in_numpy(function, point):
+    """Evaluate with nothing recorded, and by the reverse pass."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Evidence, "compute", Evidence.formulas)
+        patch.setattr("pmgp.solvers.state_space.tangents.applies", lambda model: False)
+        return function(point)
 
 
 def expected(X, y):
@@ -64,7 +74,7 @@ def expected(X, y):
 
 def test_the_graph_makes_one_pass(compiled):
     ops = [node.op for node in compiled[2].maker.fgraph.apply_nodes]
-    assert [type(op) for op in ops if isinstance(op, Evidence | ChainEvidence)] == [ChainEvidence]
+    assert [type(op) for op in ops if isinstance(op, Evidence)] == [Evidence]
 
 
 @pytest.mark.parametrize("damping", [0.4, 1 - 1e-9, 1.0, 1.01, 3.0])
@@ -82,18 +92,18 @@ def test_machine_code_matches_the_oracle(compiled, run, damping, gap):
 def test_data_set_after_compiling_give_the_right_answer(run, n, in_order):
     X = np.arange(n)[:, None] / 4 if in_order else RNG.uniform(0, 8, (n, 1))
     value, gradient, in_python = run(X, np.cos(X[:, 0]))
-    assert in_python != in_order
+    assert not in_python
     assert value == pytest.approx(expected(X, np.cos(X[:, 0]))(POINT), rel=1e-10)
     assert_allclose(gradient, slopes(expected(X, np.cos(X[:, 0])), POINT), rtol=1e-6, atol=1e-7)
 
 
-def test_long_series_go_in_pieces_on_both_routes(compiled, run, monkeypatch):
+def test_long_series_go_in_pieces(compiled, run, monkeypatch):
     monkeypatch.setattr("pmgp.solvers.state_space.sweep._TAPE_BYTES", 2**20)
     X = np.sort(RNG.uniform(0, 4000, (100_000, 1)), axis=0)
     y = np.sin(X[:, 0]) + 0.3 * RNG.standard_normal(len(X))
     point = POINT * (np.arange(8) != 6)
     value, gradient, in_python = run(X, y, point)
-    general = logp_and_gradient(compiled[0])(point)
+    general = in_numpy(logp_and_gradient(compiled[0]), point)
     assert not in_python
     assert_allclose([value, *gradient], [general[0], *general[1]], rtol=1e-8)
     assert_allclose(gradient, slopes(lambda t: run(X, y, t)[0], point), rtol=1e-5)
@@ -105,7 +115,7 @@ def test_bad_values_give_minus_infinity(compiled, run, place):
     assert run(X, X[:, 0], np.where(np.arange(8) == place, np.nan, POINT))[0] == -np.inf
 
 
-def test_the_value_alone_is_the_same_in_machine_code_and_where_it_declines():
+def test_the_value_alone_is_right_with_and_without_noise():
     X, y = np.arange(6.0)[:, None], np.sin(np.arange(6.0))
     with pm.Model() as model:
         gp = pmgp.ConjugateGP(cov_func=pm.gp.cov.Matern12(1, ls=2.0))
@@ -135,11 +145,12 @@ def one_term(request):
     def run(times, y, point):
         X.set_value(times[:, None])
         gp.y.set_value(y)
+        function(1.01 * np.array(point))
         with pytest.MonkeyPatch.context() as patch:
-            patch.delattr(ChainEvidence, "compute")
+            patch.setattr(Evidence, "compute", None)
             return function(point)
 
-    return request.param, run, logp_and_gradient(model)
+    return request.param, run, partial(in_numpy, logp_and_gradient(model))
 
 
 @pytest.mark.parametrize("ls", [1.1, -1.1, 1e-4])

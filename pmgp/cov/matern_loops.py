@@ -12,19 +12,20 @@ distances at one ν, the rule fills a piecewise polynomial table in log q instea
 import math
 
 import numpy as np
-from numba import njit
 
-from pmgp.jit.cache import cached
+from pmgp.jit.arrays import empty_beside
+from pmgp.jit.compiled import Compiled, callable_from_compiled
 
 _NEGLIGIBLE = 1e-18
 _UNDERFLOW = -5000.0  # far enough below log(5e-324) that no table cell straddles both
 _TABLE_FROM = 256  # fewer distances than this do not repay the table
 _CELL_OFFSET = 746  # cells have width 1, and log q lies within ±746 for every double
 _ORDER = 13
+TABLE_SHAPE = 2 * _CELL_OFFSET, _ORDER, 3
 _NODES = np.cos(np.pi * (np.arange(_ORDER) + 0.5) / _ORDER)
 
 
-@njit(error_model="numpy")
+@callable_from_compiled
 def _log_normaliser(nu: float) -> tuple[float, float]:
     """Give ν log ν − ν − log Γ(ν) and its derivative, by Stirling's series where they cancel."""
     shifted, harmonic = nu, 0.0
@@ -40,7 +41,7 @@ def _log_normaliser(nu: float) -> tuple[float, float]:
     return 0.5 * math.log(nu / (2 * math.pi)) - remainder, slope
 
 
-@njit(error_model="numpy")
+@callable_from_compiled
 def _quadrature(nu: float, log_q: float) -> tuple[float, float, float]:
     """Give log k and its derivatives in log q and in ν."""
     # The integrand peaks where eᵗ = 1 + excess.
@@ -70,7 +71,7 @@ def _quadrature(nu: float, log_q: float) -> tuple[float, float, float]:
     return log_value, -total_pull / total, constant_slope + total_shape / total
 
 
-@njit(error_model="numpy")
+@callable_from_compiled
 def _fill_cell(nu: float, left: float, cell: np.ndarray) -> None:
     """Store the Newton form of the interpolant at Chebyshev nodes on [left, left + 1]."""
     for i in range(_ORDER):
@@ -81,18 +82,24 @@ def _fill_cell(nu: float, left: float, cell: np.ndarray) -> None:
                 cell[i, j] = (cell[i, j] - cell[i - 1, j]) / (_NODES[i] - _NODES[i - level])
 
 
-@njit(error_model="numpy", fastmath={"contract"})
+@callable_from_compiled
 def correlation_and_slopes(
-    nus: np.ndarray, square_distances: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Give k, ∂k/∂ν and ∂k/∂r² for a vector of r², with one ν or one for each."""
-    size = square_distances.size
-    value, by_nu, by_distance = np.empty(size), np.empty(size), np.empty(size)
+    nus: np.ndarray,
+    value: np.ndarray,
+    by_nu: np.ndarray,
+    by_distance: np.ndarray,
+    table: np.ndarray,
+) -> None:
+    """Overwrite a vector of r² with k, and fill ∂k/∂ν and ∂k/∂r², for one ν or one for each.
+
+    `table` is room of `TABLE_SHAPE`.
+    """
+    size = value.size
     tabulate = nus.size == 1 and size >= _TABLE_FROM
-    cells = 2 * _CELL_OFFSET if tabulate else 0
-    table, filled = np.empty((cells, _ORDER, 3)), np.zeros(cells, np.bool_)
+    for cell in range(len(table) if tabulate else 0):
+        table[cell, 0, 0] = math.nan
     for i in range(size):
-        nu, r2 = nus[i if nus.size > 1 else 0], square_distances[i]
+        nu, r2 = nus[i if nus.size > 1 else 0], value[i]
         if not (0.0 < nu < math.inf and r2 >= 0.0):
             value[i] = by_nu[i] = by_distance[i] = math.nan
         elif r2 == math.inf:
@@ -106,9 +113,8 @@ def correlation_and_slopes(
             if tabulate:
                 left = math.floor(log_q)
                 cell = left + _CELL_OFFSET
-                if not filled[cell]:
+                if math.isnan(table[cell, 0, 0]):
                     _fill_cell(nu, float(left), table[cell])
-                    filled[cell] = True
                 x = 2.0 * (log_q - left) - 1.0
                 log_value = elasticity = nu_slope = 0.0
                 for j in range(_ORDER - 1, -1, -1):
@@ -120,7 +126,12 @@ def correlation_and_slopes(
                 log_value, elasticity, nu_slope = _quadrature(nu, log_q)
             k = math.exp(min(log_value, 0.0))
             value[i], by_nu[i], by_distance[i] = k, k * nu_slope, k * elasticity / r2
-    return value, by_nu, by_distance
 
 
-cached(correlation_and_slopes, correlation_and_slopes.py_func)
+_COMPILED = Compiled(correlation_and_slopes)
+
+
+def correlation_in_place(
+    nus: np.ndarray, value: np.ndarray, by_nu: np.ndarray, by_distance: np.ndarray
+) -> None:
+    _COMPILED(nus, value, by_nu, by_distance, empty_beside(value, TABLE_SHAPE))

@@ -1,0 +1,187 @@
+"""What a kind of kernel can offer the solvers. `structure.leaves` has one class for each kind."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from pmgp.errors import Declined
+
+if TYPE_CHECKING:
+    from pmgp.algebra.atoms import Atom
+    from pmgp.algebra.lines import Line, Mode
+    from pmgp.algebra.pairs import PairList
+    from pmgp.algebra.points import Gradient, Points
+
+Array = np.ndarray
+
+# Some values, and a function of their adjoint that adds to a gradient.
+type Evaluated = tuple[Array, Callable[[Array, Gradient], None]]
+# Where each leaf's series is cut.
+type Cuts = Mapping[Leaf, int]
+
+
+class Reading(NamedTuple):
+    """A user's kernel as a kind of leaf, with the parameters that it names and any other fields."""
+
+    kind: type[Leaf]
+    parameters: Sequence[Any]
+    fields: Mapping[str, Any] = {}
+
+
+@dataclass(frozen=True)
+class Leaf(ABC):
+    """One factor of a term. Values and smoothness are required. What else it lacks, it declines."""
+
+    name: str  # as the user knows it
+    columns: tuple[int, ...]  # the columns of X that it depends on
+    slot: int = 0  # where its inputs are; slot 0 means `X[:, columns]`
+    parameters: tuple[int, ...] = ()  # the slot of each of `parameter_names`
+    width: int = 0  # the number of its input columns; 0 for features and opaque kernels
+    component: int = -1  # for one column split off a product kernel: its place in a parameter
+
+    # The exact types of the kernels that it stands for, and their attributes.
+    reads: ClassVar[tuple[type, ...]] = ()
+    parameter_names: ClassVar[tuple[str, ...]] = ()
+    # Parameters that may differ by column, that may be zero, and that are matrices.
+    by_column: ClassVar[tuple[str, ...]] = ()
+    may_be_zero: ClassVar[tuple[str, ...]] = ()
+    matrices: ClassVar[tuple[str, ...]] = ()
+
+    is_stationary: ClassVar[bool] = False  # it sees only differences, and its variance is 1
+    is_invertible: ClassVar[bool] = False  # in doubles, at distinct inputs and with no noise
+    is_opaque: ClassVar[bool] = False  # its slot holds its whole matrix
+    is_dot_product: ClassVar[bool] = False  # of the rows in its slot
+    splits_groups: ClassVar[bool] = False  # it is 1 where its column is equal, and else 0
+    reads_positions: ClassVar[bool] = False  # its column indexes its parameters
+    can_extend: ClassVar[bool] = True  # it can be evaluated to 32 digits
+
+    def __hash__(self) -> int:
+        # Leaves are dictionary keys in every evaluation, and the generated hash is slow.
+        return hash((self.slot, self.parameters, self.columns))
+
+    @classmethod
+    def read(cls, kernel: Any) -> Reading:
+        return Reading(cls, [getattr(kernel, name) for name in cls.parameter_names])
+
+    def slot_of(self, name: str) -> int:
+        return self.parameters[self.parameter_names.index(name)]
+
+    def scalar(self, points: Points, name: str) -> Any:
+        return points.values[self.slot_of(name)].item()
+
+    def vector(self, points: Points, name: str) -> Array:
+        """Return a parameter with one value for each of the leaf's columns."""
+        values = points.values[self.slot_of(name)].ravel()
+        if values.size == 1:
+            return values if self.width == 1 else values.repeat(self.width)
+        return values if self.component < 0 else values[self.component : self.component + 1]
+
+    def along(self, points: Points, name: str, column: int) -> float:
+        return abs(float(self.vector(points, name)[self.columns.index(column)]))
+
+    # Values
+
+    @abstractmethod
+    def evaluate(self, left: Points, right: Points, pairs: PairList) -> Evaluated:
+        """Return its value on each pair. The pullback holds only if both sides are the same."""
+
+    @property
+    def is_always_valid(self) -> bool:
+        """Whether it is positive semi-definite at any parameters that it accepts."""
+        return True
+
+    def keys(self, points: Points, varying: frozenset[int]) -> list[Array] | None:
+        """Return columns that tell rows apart for it, if fewer rows differ in them than in X."""
+        return None
+
+    def by_axis(self) -> list[Leaf]:
+        """Return factors of it that share no column."""
+        return [self]
+
+    def matrix_with(self, xp: Any, inputs: Any, points: Points) -> Any:
+        """Return its matrix by a library that differentiates for itself, such as `jax.numpy`."""
+        raise Declined(f"{self.name} has no form for an accelerator.")
+
+    # Derivatives
+
+    @abstractmethod
+    def smoothness(self, points: Points) -> float:
+        """Return how many mean-square derivatives it is known to have."""
+
+    @property
+    def smoothness_slots(self) -> tuple[int, ...]:
+        """The parameters that its smoothness rises with."""
+        return ()
+
+    def expand(self, points: Points, here: Array, there: Array) -> Array:
+        """Return its Taylor series, given that of its inputs at each end: (order + 1, pairs, p)."""
+        raise Declined(f"{self.name} has no derivative.")
+
+    # Series: a leaf may be a sum of weighted harmonics, cut where the rest is rounding error.
+
+    @property
+    def has_series(self) -> bool:
+        return False
+
+    def cut(self, points: Points, tiny_noise: bool = False, stretch: float = 1.0) -> int:
+        """Return the last harmonic that matters, with `ls` multiplied by `stretch`."""
+        raise Declined(f"{self.name} has no series.")
+
+    def weights(self, points: Points, cut: int) -> tuple[Array, Array]:
+        """Return each harmonic's weight, and the derivative of its logarithm in `ls`."""
+        raise Declined(f"{self.name} has no series.")
+
+    # Features
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether it is the dot product of finitely many features, to rounding."""
+        return False
+
+    def feature_count(self, points: Points, cuts: Cuts) -> int:
+        raise Declined(f"{self.name} has no finite set of features.")
+
+    def features(self, points: Points, data: Points, cuts: Cuts) -> Evaluated:
+        """Return their Taylor series (order + 1, n, count), and the pullback of their values."""
+        raise Declined(f"{self.name} has no finite set of features.")
+
+    def frequency(self, points: Points, cuts: Cuts) -> float:
+        """Return how often its fastest feature is known to turn in one unit of input."""
+        return 0.0
+
+    # State space
+
+    def state_size(self, cuts: Cuts) -> int:
+        """Return the size of its state, or 0 if it has none."""
+        return 0
+
+    @property
+    def without_state(self) -> str:
+        """Why it has no state, and what to use in its place."""
+        return f"{self.name} has no known state-space form."
+
+    def atoms(self, cuts: Cuts) -> list[Atom | None]:
+        """Return its linear system, or one for each harmonic. None is the constant."""
+        raise Declined(self.without_state)
+
+    # Integrals along one column
+
+    @property
+    def is_product_of_columns(self) -> bool:
+        return self.width == 1
+
+    def line(self, points: Points, column: int, others: Sequence[Leaf]) -> Line | None:
+        """Return closed forms for its product with the other leaves along the column, if any."""
+        return None
+
+    def modes(self, points: Points, column: int) -> list[Mode] | None:
+        """Return it as a sum of polynomials times exponentials of the lag, if it is one."""
+        return None
+
+    def at_lags(self, points: Points, column: int, lags: Array) -> Array:
+        raise Declined(f"{self.name} is not stationary.")

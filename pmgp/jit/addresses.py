@@ -1,0 +1,115 @@
+"""What lets compiled code read memory, and call other code, by address."""
+
+from __future__ import annotations
+
+import threading
+from functools import cache
+from typing import Any
+
+import numpy as np
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+WORD = ir.IntType(64)
+
+_LINKING = threading.Lock()
+_ENGINES: list[Any] = []
+
+
+def address_of(array: np.ndarray) -> int:
+    return array.__array_interface__["data"][0]
+
+
+def _reader(element: Any) -> Any:
+    @intrinsic
+    def at(typingctx: Any, address: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return builder.inttoptr(values[0], context.get_value_type(signature.return_type))
+
+        return types.CPointer(element)(types.int64), emit
+
+    return at
+
+
+doubles_at, words_at, ints_at = map(_reader, (types.float64, types.int64, types.int32))
+
+
+@intrinsic(prefer_literal=True)
+def stack_words(typingctx: Any, count: Any) -> Any:
+    """Return the address of this many words, which last until the calling function returns."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.ptrtoint(cgutils.alloca_once(builder, WORD, count.literal_value), WORD)
+
+    return types.int64(count), emit
+
+
+def emit_invoke(builder: Any, adapter: Any, function: Any, words: Any) -> Any:
+    callee = builder.inttoptr(adapter, ir.FunctionType(WORD, [WORD, WORD]).as_pointer())
+    return builder.call(callee, [function, words])
+
+
+@intrinsic
+def invoke(typingctx: Any, adapter: Any, function: Any, words: Any) -> Any:
+    """Call `function` through its `adapter`, with the arguments that lie at `words`."""
+    signature = types.int64(types.int64, types.int64, types.int64)
+    return signature, lambda context, builder, _, values: emit_invoke(builder, *values)
+
+
+@intrinsic
+def exchange(typingctx: Any, address: Any, value: Any) -> Any:
+    """Store a word and return the one that was there, as one step that every thread sees."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pointer = builder.inttoptr(values[0], WORD.as_pointer())
+        return builder.atomic_rmw("xchg", pointer, values[1], "acq_rel")
+
+    return types.int64(types.int64, types.int64), emit
+
+
+@intrinsic
+def thread_number(typingctx: Any) -> Any:
+    """Return `threading.get_ident()`, which needs no GIL."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.FunctionType(ir.IntType(8 * np.dtype("L").itemsize), [])
+        function = cgutils.get_or_insert_function(builder.module, kind, "PyThread_get_thread_ident")
+        return builder.zext(builder.call(function, []), WORD)
+
+    return types.int64(), emit
+
+
+@cache
+def adapter(parameters: tuple[str, ...], result: str = "void") -> int:
+    """Return code that calls a function of these LLVM types, with one word for each argument.
+
+    A result of "numba" is for Numba's convention, where it comes back through a pointer.
+    """
+    lines = ["%words = inttoptr i64 %at to ptr", "%callee = inttoptr i64 %function to ptr"]
+    arguments = [f"{kind} %value{i}" for i, kind in enumerate(parameters)]
+    for i, kind in enumerate(parameters):
+        lines += [
+            f"%word{i} = getelementptr i64, ptr %words, i64 {i}",
+            f"%value{i} = load {kind}, ptr %word{i}",
+        ]
+    if result == "numba":
+        lines += ["%out = alloca i64", "%error = alloca ptr", "store i64 0, ptr %out"]
+        lines += [f"call i32 %callee({', '.join(['ptr %out', 'ptr %error', *arguments])})"]
+        lines += ["%result = load i64, ptr %out", "ret i64 %result"]
+    elif result == "void":
+        lines += [f"call void %callee({', '.join(arguments)})", "ret i64 0"]
+    else:
+        lines += [f"%short = call {result} %callee({', '.join(arguments)})"]
+        lines += [f"%result = sext {result} %short to i64", "ret i64 %result"]
+    source = "define i64 @adapter(i64 %function, i64 %at) {\n" + "\n".join(lines) + "\n}"
+    with _LINKING:
+        machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
+            opt=1, jit=True
+        )
+        _ENGINES.append(
+            engine := binding.create_mcjit_compiler(binding.parse_assembly(source), machine)
+        )
+        engine.finalize_object()
+        return engine.get_function_address("adapter")

@@ -1,0 +1,256 @@
+"""Runs NumPy code with no Python and no GIL, by repeating the steps that it took before.
+
+A *program* is one recording: one path through the code, for one set of steady inputs, in memory
+of its own. Each thread has its own programs. They stand in one table, which compiled graphs find
+by a symbol, so code on disk holds nothing of any model or process.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from pmgp.jit import addresses
+from pmgp.jit.addresses import WORD, address_of, exchange, invoke, thread_number, words_at
+from pmgp.jit.arrays import DOUBLE, contiguous, peek
+from pmgp.jit.compiled import Compiled, inlined
+from pmgp.jit.recording import Recording, recording_by
+
+Array = np.ndarray
+
+# No program fits the inputs; one has filled the outputs; one has found that NumPy must.
+_MISSED, _DONE, _FOR_NUMPY = range(3)
+_ROWS, _MOST_BYTES = 512, 2**30
+
+# The table has `_replay`'s adapter and address and the number of rows in use, then each row's
+# owner, then a line of the cache for each row.
+_ADAPTER, _FUNCTION, _USED, _OWNERS, _LINES = 0, 1, 2, 8, 8 + _ROWS
+_BUSY, _LAST_USE, _PROGRAM, _LINE = 0, 1, 2, 8
+_TABLE = np.zeros(_LINES + _LINE * _ROWS, np.int64)
+_SYMBOL = "pmgp_programs"
+binding.add_symbol(_SYMBOL, address_of(_TABLE))
+
+# An argument is a matrix: its address, its two sizes and its two strides in bytes. A program has
+# its status and the number of its steps, then four words for each argument and for each step.
+_ARGUMENT = 5
+_CHANGING, _STEADY, _OUTPUT = range(3)
+
+
+@inlined
+def _meet(argument: Any, entry: Any) -> bool:
+    """Compare a steady input with the program's, or copy any other argument in or out."""
+    role, own, rows, count = entry[0], entry[1], argument[1], argument[2]
+    step, differences = argument[4] // 8, 0
+    for i in range(rows):
+        given, held = words_at(argument[0] + i * argument[3]), words_at(own + 8 * i * count)
+        if role == _STEADY:
+            for j in range(count):
+                differences |= held[j] ^ given[j * step]
+        elif role == _CHANGING:
+            for j in range(count):
+                held[j] = given[j * step]
+        else:
+            for j in range(count):
+                given[j * step] = held[j]
+    return differences == 0
+
+
+@inlined
+def _meet_all(entries: int, arguments: int, start: int, stop: int) -> bool:
+    for i in range(start, stop):
+        argument, entry = words_at(arguments + 8 * _ARGUMENT * i), words_at(entries + 32 * i)
+        if argument[1] != entry[2] or argument[2] != entry[3]:
+            return False
+        if argument[2] == 1:
+            argument[1], argument[2], argument[4] = 1, argument[1], argument[3]
+        met = _meet(argument, entry)
+        argument[1], argument[2] = entry[2], entry[3]
+        if not met:
+            return False
+    return True
+
+
+@inlined
+def _run(program: int, arguments: int, inputs: int, total: int) -> int:
+    status, count, entries = words_at(program)[0], words_at(program)[1], program + 16
+    if not _meet_all(entries, arguments, 0, inputs):
+        return _MISSED
+    for number in range(count):
+        step = words_at(entries + 32 * (total + number))
+        if invoke(step[0], step[1], step[2]) != step[3]:
+            return _MISSED
+    if status == _DONE and not _meet_all(entries, arguments, inputs, total):
+        return _MISSED
+    return status
+
+
+@Compiled
+def _replay(table_at: int, key: int, arguments: int, inputs: int, total: int) -> int:
+    """Try this thread's programs for `key`, from the one that fitted last."""
+    table, owner, below, latest = words_at(table_at), key ^ thread_number(), 2**62, 0
+    while True:
+        chosen, last_use = -1, -1
+        for row in range(table[_USED]):
+            line = _LINES + _LINE * row
+            if table[_OWNERS + row] == owner and last_use < table[line + _LAST_USE] < below:
+                chosen, last_use = row, table[line + _LAST_USE]
+        if chosen < 0:
+            return _MISSED
+        line, below, latest = _LINES + _LINE * chosen, last_use, max(latest, last_use)
+        if exchange(table_at + 8 * (line + _BUSY), 1):
+            continue
+        status = _MISSED
+        if table[_OWNERS + chosen] == owner:
+            status = _run(table[line + _PROGRAM], arguments, inputs, total)
+        if status != _MISSED:
+            table[line + _LAST_USE] = latest + 1
+        exchange(table_at + 8 * (line + _BUSY), 0)
+        if status != _MISSED:
+            return status
+
+
+@intrinsic
+def replayed(typingctx: Any, key: Any, inputs: Any, outputs: Any) -> Any:
+    """In compiled code: fill a tuple of outputs from one of inputs, and say whether that worked."""
+    kinds = [*inputs, *outputs]
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if any(kind.ndim > 2 for kind in kinds):
+            return cgutils.false_bit
+        table = builder.module.globals.get(_SYMBOL) or ir.GlobalVariable(
+            builder.module, WORD, _SYMBOL
+        )
+        words = cgutils.alloca_once(builder, WORD, 5 + _ARGUMENT * len(kinds))
+        start = builder.ptrtoint(words, WORD)
+        fields = [builder.ptrtoint(table, WORD), values[0], builder.add(start, WORD(40))]
+        fields += [WORD(len(inputs)), WORD(len(kinds))]
+        arrays = [x for group in values[1:] for x in cgutils.unpack_tuple(builder, group)]
+        for kind, value in zip(kinds, arrays, strict=True):
+            array, padding = context.make_array(kind)(context, builder, value), 2 - kind.ndim
+            fields.append(builder.ptrtoint(array.data, WORD))
+            for each in (array.shape, array.strides):
+                fields += [WORD(1)] * padding + cgutils.unpack_tuple(builder, each, kind.ndim)
+        for place, field in enumerate(fields):
+            builder.store(field, cgutils.gep(builder, words, place))
+        adapter, function = (
+            builder.load(cgutils.gep(builder, table, i)) for i in (_ADAPTER, _FUNCTION)
+        )
+        status = cgutils.alloca_once_value(builder, WORD(_MISSED))
+        with builder.if_then(builder.icmp_signed("!=", function, WORD(0))):
+            builder.store(addresses.emit_invoke(builder, adapter, function, start), status)
+        return builder.icmp_signed("==", builder.load(status), WORD(_DONE))
+
+    return types.boolean(types.int64, inputs, outputs), emit
+
+
+@Compiled
+def _set_busy(address: int, busy: int) -> int:
+    return exchange(address, busy)
+
+
+class _Programs:
+    """Holds the memory of the programs in the table, and drops the oldest when it is full."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.held: dict[int, list[Array]] = {}
+
+    @staticmethod
+    def _claim(row: int, busy: int = 1) -> bool:
+        return not _set_busy(address_of(_TABLE) + 8 * (_LINES + _LINE * row + _BUSY), busy)
+
+    def _make_room(self, needed: int) -> None:
+        sizes = {row: sum(x.nbytes for x in arrays) for row, arrays in self.held.items()}
+        for row in list(sizes):
+            if len(sizes) < _ROWS and sum(sizes.values()) + needed <= _MOST_BYTES:
+                return
+            if self._claim(row):
+                _TABLE[_OWNERS + row] = 0
+                del self.held[row], sizes[row]
+                self._claim(row, 0)
+
+    def add(self, key: int, program: Array, memory: list[Array]) -> None:
+        owner, owners = key ^ threading.get_ident(), _TABLE[_OWNERS:_LINES]
+        lines = _TABLE[_LINES:].reshape(_ROWS, _LINE)
+        with self.lock:
+            _TABLE[_ADAPTER], _TABLE[_FUNCTION] = _replay.code_for((0,) * 5).addresses
+            self._make_room(sum(each.nbytes for each in memory))
+            if (row := next((r for r in range(_ROWS) if r not in self.held), None)) is not None:
+                self.held[row] = [program, *memory]
+                lines[row, _LAST_USE] = lines[owners == owner, _LAST_USE].max(initial=0) + 1
+                lines[row, _PROGRAM], owners[row] = address_of(program), owner
+                _TABLE[_USED] = max(self.held) + 1
+
+
+_PROGRAMS = _Programs()
+
+
+def _matrix(array: Array) -> tuple[int, ...]:
+    padding = (1,) * (2 - array.ndim)
+    return address_of(array), *padding, *array.shape, *padding, *array.strides
+
+
+def _record(
+    key: int,
+    function: Callable[..., Any],
+    inputs: Sequence[Array],
+    steady: Sequence[bool],
+    outputs: int,
+) -> list[Array] | None:
+    recording, entries, results = Recording(), [], None
+    with recording_by(recording):
+        given = [
+            x.copy() if fixed else _varying(x) for x, fixed in zip(inputs, steady, strict=True)
+        ]
+        for each, fixed in zip(given, steady, strict=True):
+            entries.append(_entry(_STEADY if fixed else _CHANGING, each, recording))
+        try:
+            results = [contiguous(each) for each in function(*given)]
+            entries += [_entry(_OUTPUT, each, recording) for each in results]
+        except Exception:  # NumPy will give the result, or raise the error again.
+            results, entries = None, entries + [(0, 0, 0, 0)] * outputs
+    words = np.array([*entries, *recording.steps], np.int64).ravel()
+    program = np.r_[_FOR_NUMPY if results is None else _DONE, len(recording.steps), words]
+    _PROGRAMS.add(key, program, list(recording.kept.values()))
+    return results and [np.array(peek(each)) for each in results]
+
+
+def _varying(values: Array) -> Any:
+    """Return a copy that no step makes: a replay fills it before its first."""
+    out = DOUBLE.empty(values.shape)
+    out.array[...] = values
+    return out
+
+
+def _entry(role: int, values: Any, recording: Recording) -> tuple[int, ...]:
+    return role, *_matrix(recording.keep(getattr(values, "array", values)))[:3]
+
+
+def run(
+    key: int,
+    function: Callable[..., Sequence[Array]],
+    inputs: Sequence[Array],
+    steady: Sequence[bool],
+    shapes: Sequence[tuple[int, ...]],
+) -> Sequence[Array]:
+    """Return `function(*inputs)`, and leave a program that `replayed` finds under `key`.
+
+    All arrays hold doubles, and `shapes` are the results'. What follows from the `steady` inputs
+    alone is worked out once, and new values of those are recorded afresh.
+    """
+    if any(each.ndim > 2 for each in inputs):
+        return function(*inputs)
+    outputs = [np.empty(shape) for shape in shapes]
+    arguments = np.array([_matrix(each) for each in (*inputs, *outputs)], np.int64)
+    status = _replay(address_of(_TABLE), key, address_of(arguments), len(inputs), len(arguments))
+    if status == _DONE:
+        return outputs
+    results = _record(key, function, inputs, steady, len(outputs)) if status == _MISSED else None
+    return function(*inputs) if results is None else results

@@ -1,0 +1,38 @@
+"""The rows that some leaves cannot tell apart."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pmgp.algebra.leaf import Leaf
+from pmgp.algebra.points import Points, distinct, keys_of
+from pmgp.errors import Declined
+from pmgp.solvers.seam import PlanRequest
+
+Array = np.ndarray
+
+
+class Repeats:
+    """The distinct inputs of some leaves: `codes` for each row, and the `first` row of each."""
+
+    def __init__(self, leaves: tuple[Leaf, ...], request: PlanRequest) -> None:
+        if 0 in request.varying:
+            raise Declined("X is random, so equal inputs need not stay equal.")
+        for leaf in leaves:
+            if leaf.is_opaque:
+                raise Declined(f"{leaf.name} is evaluated only as a whole n × n matrix.")
+        self.varying = request.varying
+        self.own_keys = [x for x in leaves if x.keys(request.points, self.varying) is not None]
+        self.others = [leaf for leaf in leaves if leaf not in self.own_keys]
+        self.codes, self.first = distinct(self._keys(request.points), len(request.points))
+
+    def _keys(self, points: Points) -> list[Array]:
+        own = (key for leaf in self.own_keys for key in leaf.keys(points, self.varying) or ())
+        return [*keys_of(points, self.others), *own]
+
+    def hold(self, points: Points) -> bool:
+        """Whether the same rows are still equal. Only mapped inputs and periods can change."""
+        if not self.own_keys and not any(leaf.slot for leaf in self.others):
+            return True
+        partners = self.first[self.codes]
+        return all(np.all(key[partners] == key) for key in self._keys(points))
