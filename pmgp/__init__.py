@@ -26,6 +26,8 @@ from pmgp.plots import (
     plot_map,
 )
 from pmgp.posterior import Posterior
+from pmgp.posterior.posterior import load
+from pmgp.posterior.posterior import unpickle as unpickle  # Saved posteriors name it here.
 from pmgp.search import KernelSearch, lengthscale_prior, search_kernel
 
 __version__ = version("pmgp")
@@ -44,6 +46,7 @@ __all__ = [
     "cov",
     "coverage_study",
     "lengthscale_prior",
+    "load",
     "loo",
     "loo_residuals",
     "one_step_scores",

@@ -12,7 +12,7 @@ LAYERS = [
     {"diagnostics", "coverage", "theory", "search"},
     {"gp"},
     {"posterior"},
-    {"regression"},
+    {"regression", "storage"},
     {"conditioning"},
     {"solvers"},
     {"structure"},

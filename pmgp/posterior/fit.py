@@ -47,10 +47,12 @@ class Fit:
         self.planner = Planner(self.structure.form, regression.solver, self.varying, draws.count)
         self.first = self.observations(0)
         self.k, self.n = self.first.y.shape
-        self.y_varies, self._reported = moves.y, 0.0
+        self.y_varies, self.reported_jitter = moves.y, 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fit, (self.regression, replace(self.draws, others={})), {"_reported": self._reported}
+        """Pickle for an executor's workers, which run this very code. `record` is for keeping."""
+        state = {"reported_jitter": self.reported_jitter}
+        return Fit, (self.regression, replace(self.draws, others={})), state
 
     def observations(self, draw: int) -> Observations:
         return Observations.of(self.structure.form, self.data(draw))
@@ -92,8 +94,8 @@ class Fit:
         return Conditioned(self.planner, self.observations(draw))
 
     def _report(self, jitter: tuple[float, float]) -> None:
-        if jitter[0] > self._reported:
-            self._reported = jitter[0]
+        if jitter[0] > self.reported_jitter:
+            self.reported_jitter = jitter[0]
             warn(
                 f"The covariance did not factor accurately, so jitter of {jitter[1]:.3g} "
                 f"({jitter[0]:.0e} of the kernel's variance) was added to the noise variance. Some "

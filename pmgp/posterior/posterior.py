@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
+import pickle
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +19,7 @@ from pmgp.posterior import (
     data_rows,
     integrals,
     levels,
+    record,
     results,
     simultaneous_band,
     summands,
@@ -26,6 +30,9 @@ from pmgp.posterior.fit import Fit
 from pmgp.posterior.noise import NewNoise, check_request
 from pmgp.posterior.quantity import Quantity
 from pmgp.posterior.summaries import Query
+from pmgp.storage import envelope, files, pickling, version1
+
+_BEING_PICKLED: ContextVar[tuple[Fit, ...]] = ContextVar("being_pickled", default=())
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,6 +62,41 @@ class Posterior:
         draws = self._fit.draws
         values = f"{len(draws.chains)} × {len(draws.draws)} draws" if draws.sampled else "fixed"
         return f"<Posterior: {self._fit.n:,} rows, {self.solver} solver, hyperparameters: {values}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A user's function may read an object that also holds this posterior.
+        if self._fit in (outer := _BEING_PICKLED.get()):
+            return type(None), ()
+        token = _BEING_PICKLED.set((*outer, self._fit))
+        try:
+            return unpickle, envelope.seal(record.describe(self._fit, self._quantity))
+        finally:
+            _BEING_PICKLED.reset(token)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the kernel, the mean, the data, the draws and the chosen view to one file.
+
+        `pmgp.load` reads it. A file that is already there is replaced, or if anything fails, left
+        as it was.
+
+        Examples
+        --------
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     post.derivative().save(f"{folder}/slope.pkl")
+        ...     slope = pmgp.load(f"{folder}/slope.pkl")
+        >>> slope.predict([0.5])["mean"].values.round(2).tolist()
+        [-1.72]
+        """
+        contents = pickle.dumps(self, protocol=5)
+        try:
+            pickle.loads(contents)
+        except envelope.UnreadableError as error:
+            raise pickle.PicklingError(
+                f"The posterior was not saved, as it would not load again: {error.__cause__!r}. "
+                "Let your functions read only numbers, tensors and kernels, and no GP's data."
+            ) from error
+        files.write(path, contents)
 
     @property
     def solver(self) -> str:
@@ -569,3 +611,34 @@ class Posterior:
         return weights.draws(
             self._fit, self._quantity, parts, count, random_seed, Execution(progressbar)
         )
+
+
+def load(path: str | os.PathLike[str]) -> Posterior:
+    """Return the posterior that `Posterior.save`, `pickle` or `cloudpickle` wrote to a file.
+
+    Loading runs code, as any pickle does, so load only files that you trust.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     post.save(f"{folder}/post.pkl")
+    ...     print(pmgp.load(f"{folder}/post.pkl"))
+    <Posterior: 3 rows, state_space solver, hyperparameters: fixed>
+    """
+    loaded = files.read(path)
+    if version1.is_old_posterior(loaded):
+        with envelope.rebuilding("Load it with the pmgp and the PyMC that wrote it"):
+            return Posterior(*record.rebuild(version1.upgrade(loaded)))
+    if not isinstance(loaded, Posterior):
+        raise files.not_a_posterior(path, f"it holds a {type(loaded).__name__}")
+    return loaded
+
+
+def unpickle(format_version: int, *contents: Any) -> Posterior:
+    """Build a pickled posterior. Every file names this function, as `pmgp.unpickle`."""
+    with envelope.opened(format_version, *contents) as payload:
+        return Posterior(*record.rebuild(payload))
+
+
+unpickle.__module__ = pickling.ENTRY_POINT[0]
