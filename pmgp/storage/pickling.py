@@ -86,7 +86,7 @@ class PublicPickler(cloudpickle.Pickler):
         if isinstance(obj, Scratchpad):
             # It holds stack traces, with the paths of this machine.
             return Scratchpad, ()
-        if isinstance(obj, Variable) and isinstance(obj.type, TensorType):
+        if isinstance(obj, Variable) and type(obj.type) is TensorType:
             return self._variable(obj)
         if constructors.constructor_of(obj):
             return _by_constructor(obj)

@@ -179,6 +179,15 @@ def test_sigma_new_may_be_a_tensor_of_any_variable_in_the_trace():
     assert_identical(*(x.predict(NEW, noise=True, sigma_new=sd) for x in (again(post), post)))
 
 
+def test_views_can_be_taken_after_loading():
+    case = built("hierarchy")
+    for view in (
+        lambda post: post.new_group(amplitude={case.parts[0]: 0.6}, ls=1.5),
+        lambda post: post.difference("a", "c").derivative(),
+    ):
+        assert_identical(view(again(case.post)).predict(NEW), view(case.post).predict(NEW))
+
+
 def test_row_labels_and_the_time_zone_are_kept():
     post = built("dates").post
     groups = pd.Series(list("xxxyyyzzz"), list("rstuvwxyz")).iloc[::-1]
