@@ -72,7 +72,8 @@ def score(
     total = EvidenceGradient(
         DOUBLE.empty(k),
         DOUBLE.zeros((k, n if in_values == "rows" else 1)),
-        *(DOUBLE.zeros(each.shape) for each in (observations.noise, observations.scale_prior)),
+        DOUBLE.zeros(observations.noise.shape),
+        DOUBLE.zeros(observations.scale_prior.shape),
         Gradient(observations.points, wanted).slots,
     )
     for batch in batches:

@@ -135,7 +135,7 @@ def _as_fortran_sees(matrix: Array) -> tuple[Array, bool]:
     return matrix if matrix.flags.c_contiguous else matrix.copy(), False
 
 
-def product(a: Array, b: Array, out: Array) -> None:
+def product(a: Any, b: Any, out: Any) -> None:
     """out = a b."""
     (first, flip_first), (second, flip_second) = _as_fortran_sees(b), _as_fortran_sees(a)
     flips, sizes = ("NT"[flip_first], "NT"[flip_second]), (out.shape[1], len(out), len(b))
@@ -143,7 +143,7 @@ def product(a: Array, b: Array, out: Array) -> None:
     Calls("dgemm", *flips, *sizes, 1.0, *operands, 0.0, (2, 0), sizes[0])(first, second, out)
 
 
-def upper_gram(a: Array, out: Array) -> None:
+def upper_gram(a: Any, out: Any) -> None:
     """Write the upper triangle of a aᵀ."""
     rows, flipped = _as_fortran_sees(a)
     operands = 1.0, (0, 0), rows.shape[1], 0.0, (1, 0), len(a)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -54,7 +55,7 @@ def _deviance_and_pivots(K: Array, R: Array) -> tuple[Array, Array]:
 _deviance_and_pivots.defvjp(_factor, _pull)
 
 
-def deviance(form: Form, R: Array, noise: Array, slots: Sequence[Array]) -> tuple[Array, Array]:
+def deviance(form: Form, R: Array, noise: Array, slots: Sequence[Any]) -> tuple[Array, Array]:
     """Return rᵀK⁻¹r + log det K for each column r, and whether every pivot keeps enough digits."""
     matrices = {leaf: _matrix(leaf, Points(slots, form.roles)) for leaf in leaves_of(form.terms)}
     K = jnp.diag(noise)

@@ -70,7 +70,7 @@ def _transitions(model: StateModel, gaps: Array, slots: Sequence[Any]) -> Array:
     for atom in model.basis_of:
         length = 1.0 if atom.slot < 0 else jnp.abs(slots[atom.slot]).reshape(())
         functions += atom.basis_with(jnp, gaps * (atom.speed / length), slots)
-    entries = [jnp.zeros_like(gaps)] * model.size**2
+    entries: list[Any] = [jnp.zeros_like(gaps)] * model.size**2
     for row, column, factors in zip(model.rows, model.columns, model.factors, strict=True):
         entries[row * model.size + column] = math.prod(functions[f] for f in factors if f >= 0)
     return jnp.stack(entries, axis=1).reshape(-1, model.size, model.size)
