@@ -15,6 +15,7 @@ ONE_THREAD = {
     "state_space": ["against_pymc", "against_peers", "oscillators", "spacing"],
     "dense": ["one_term_small", "one_term", "several_terms"],
     "structured": ["groups", "grid", "seasons"],
+    "lattices": ["mauna_loa", "grid_with_holes", "sharp_seasons"],
     "sampling": ["million_points", "importing"],
     "exact_coverage": ["exact_coverage"],
     "scaling": ["scaling"],

@@ -16,13 +16,14 @@ from pmgp.errors import Declined
 from pmgp.solvers.dense.solver import DensePlan
 from pmgp.solvers.grouped.panel import PanelPlan
 from pmgp.solvers.grouped.shared import SharedPlan
-from pmgp.solvers.kronecker.solver import KroneckerPlan
+from pmgp.solvers.kronecker.solver import kronecker_plan
 from pmgp.solvers.low_rank.solver import LowRankPlan
 from pmgp.solvers.memory import format_bytes
 from pmgp.solvers.repeats import Repeats
 from pmgp.solvers.seam import Plan, PlanRequest
 from pmgp.solvers.state_space.diagonal import DiagonalPlan
 from pmgp.solvers.state_space.solver import StateSpacePlan
+from pmgp.solvers.toeplitz.solver import toeplitz_plan
 
 type Terms = tuple[Term, ...]
 
@@ -196,6 +197,7 @@ _BUILDERS: dict[str, Callable[[Terms, PlanRequest, bool], Plan]] = {
     "state_space": _state_space,
     "low_rank": _low_rank,
     "grouped": _grouped,
-    "kronecker": lambda terms, request, forced: KroneckerPlan(terms, request),
+    "kronecker": kronecker_plan,
+    "toeplitz": toeplitz_plan,
 }
 SOLVERS = ("auto", "dense", *_BUILDERS)

@@ -1,4 +1,4 @@
-"""The solver for one product of kernels on a full grid.
+"""The solver for one product of kernels on a grid.
 
 Each axis's matrix is diagonalised, so K⁻¹ = (⊗Q) diag(1/(1 + λ)) (⊗Q)ᵀ, with the noise folded
 into one axis's Q. The gradient is taken in the matrices, never through their eigenvectors, so it
@@ -7,27 +7,29 @@ holds when eigenvalues repeat.
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import replace
-from functools import reduce
+from functools import cached_property, reduce
 
 import numpy as np
 
 from pmgp.algebra.covariance import Matrix, matrix, prior_spread
 from pmgp.algebra.form import Term
 from pmgp.algebra.leaf import Leaf
-from pmgp.algebra.points import Gradient, Points, Target, distinct
+from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.errors import Declined
 from pmgp.jit.arrays import as_doubles
 from pmgp.jit.recording import stop_recording
 from pmgp.solvers.eigen import EIGEN_LOSS, MOST_EXTENDED_ROWS, check_noise_survives, eigen
+from pmgp.solvers.holes.complete import Complete, CompletePlan, with_holes_last
+from pmgp.solvers.holes.fallback import DenseFallback
+from pmgp.solvers.holes.solver import HolesPlan
+from pmgp.solvers.kronecker.axes import Axes, grids
 from pmgp.solvers.repeats import Repeats
 from pmgp.solvers.seam import (
     Plan,
     PlanRequest,
     Score,
-    Solver,
     Spread,
     explained,
     extendable,
@@ -73,46 +75,57 @@ def along(matrices: list[Array], grid: Array) -> Array:
     return grid
 
 
-class KroneckerPlan(Plan):
+def kronecker_plan(terms: tuple[Term, ...], request: PlanRequest, forced: bool) -> Plan:
+    """Return the cheapest plan among the grids that the rows lie on."""
+    if len(terms) != 1:
+        raise Declined("It takes one product of kernels, and this is a sum.")
+    if len(axes := separate(terms[0])) < 2:
+        raise Declined(f"{terms[0].name} is not a product of kernels on separate columns.")
+    plans, reasons, n = [], [], len(request.points)
+    for grid in grids(axes, request):
+        try:
+            plan = KroneckerPlan(terms, *grid, request)
+            plans.append(DenseFallback(HolesPlan(plan), n, forced) if plan.holes else plan)
+        except Declined as reason:
+            reasons.append(reason)
+    if not plans:
+        raise reasons[-1]
+    return min(plans, key=lambda plan: plan.operations)
+
+
+class KroneckerPlan(CompletePlan):
     name = "kronecker"
 
-    def __init__(self, terms: tuple[Term, ...], request: PlanRequest) -> None:
-        if len(terms) != 1:
-            raise Declined("It takes one product of kernels, and this is a sum.")
-        self.terms, n, axes = terms, len(request.points), separate(terms[0])
-        if len(axes) < 2:
-            raise Declined(f"{terms[0].name} is not a product of kernels on separate columns.")
-        axes, self.axes = self._merge_scattered(axes, request)
-        self.shape = tuple(len(axis.first) for axis in self.axes)
-        if sum(size > 1 for size in self.shape) < 2 or math.prod(self.shape) != n:
-            raise Declined("The observed rows are not a full grid, with each point once.")
-        self.cell = np.ravel_multi_index([axis.codes for axis in self.axes], self.shape)
-        if len(np.unique(self.cell)) != n:
-            raise Declined("The observed rows are not a full grid, with each point once.")
+    def __init__(
+        self, terms: tuple[Term, ...], leaves: Axes, axes: list[Repeats], request: PlanRequest
+    ) -> None:
+        self.terms, self.axes, n = terms, axes, len(request.points)
+        self.shape = tuple(len(axis.first) for axis in axes)
+        self.detail = "a grid of " + " × ".join(f"{size:,}" for size in self.shape)
+        if sum(size > 1 for size in self.shape) < 2:
+            raise Declined(
+                "The rows differ along one axis at most. Drop the kernels on the others."
+            )
+        if (cells := math.prod(self.shape)) > 2 * n:
+            raise Declined(
+                f"The observed rows fill under half of {self.detail}. If they are meant to be on "
+                "a smaller one, round X so that equal coordinates are exactly equal."
+            )
+        observed = np.ravel_multi_index([axis.codes for axis in axes], self.shape)
+        if len(np.unique(observed)) != n:
+            raise Declined("Some rows are at the same point of the grid. Pass one row for each.")
+        self.cell, self.holes = with_holes_last(observed, cells), cells - n
         self.row_of_cell = np.argsort(self.cell)
-        self.axis_terms = axis_terms(terms[0], axes)
+        self.axis_terms = axis_terms(terms[0], leaves)
         if not request.noise.min() > 0 or self.noise_axis(request.noise) is None:
             raise Declined("The noise must be positive, and vary along one axis at most.")
         self.can_extend, self.ample_jitter = (
             extendable(terms) and max(self.shape) <= MOST_EXTENDED_ROWS,
-            n / EIGEN_LOSS,
+            cells / EIGEN_LOSS,
         )
-        self.detail = "a grid of " + " × ".join(f"{size:,}" for size in self.shape)
-        self.operations = sum(12.0 * size**3 + 12.0 * n * size for size in self.shape)
-        self.memory = 8.0 * (8 * n + 6 * sum(size**2 for size in self.shape))
-
-    @staticmethod
-    def _merge_scattered(
-        axes: list[tuple[Leaf, ...]], request: PlanRequest
-    ) -> tuple[list[tuple[Leaf, ...]], list[Repeats]]:
-        """Join axes that form no grid with each other, such as the coordinates of stations."""
-        found = [Repeats(axis, request) for axis in axes]
-        for (i, a), (j, b) in itertools.combinations(enumerate(found), 2):
-            both = distinct([a.codes, b.codes], len(a.codes))[1]
-            if len(both) < len(a.first) * len(b.first):
-                rest = [axis for place, axis in enumerate(axes) if place not in (i, j)]
-                return KroneckerPlan._merge_scattered([axes[i] + axes[j], *rest], request)
-        return axes, found
+        self.operations = sum(12.0 * size**3 + 12.0 * cells * size for size in self.shape)
+        self.probe_operations = cells * ((self.holes + 8.0) * sum(self.shape) + self.holes**2)
+        self.memory = 8.0 * (8 * cells + 6 * sum(size**2 for size in self.shape))
 
     def noise_axis(self, noise: Array) -> int | None:
         for place, axis in enumerate(self.axes):
@@ -131,17 +144,18 @@ class KroneckerPlan(Plan):
         return Kronecker(self, points if self.can_extend else points.in_doubles(), noise)
 
 
-class Kronecker(Solver):
+class Kronecker(Complete):
     def __init__(self, plan: KroneckerPlan, points: Points, noise: Array) -> None:
         super().__init__(plan, points, noise)
         self.plan, noisy = plan, plan.noise_axis(noise)
         self.distinct = [points.take(axis.first) for axis in plan.axes]
         self.matrices = list(map(Matrix, plan.axis_terms, self.distinct))
-        self.values, self.exact_Q = [], []
+        self.values, self.exact_Q, log_noise = [], [], 0.0
         for place, (axis, kernel) in enumerate(zip(plan.axes, self.matrices, strict=True)):
             variances = noise[axis.first % len(noise)] if place == noisy else np.ones(1)
             scale = 1 / np.sqrt(variances[:, None])
             values, vectors = eigen(scale * kernel.values * scale.T, may_mirror=True)
+            log_noise += np.log(variances).mean()
             self.values.append(values)
             self.exact_Q.append(scale * vectors)
         check_noise_survives(signal := _outer(self.values))
@@ -151,17 +165,21 @@ class Kronecker(Solver):
             list(map(as_doubles, self.exact_Q)),
             as_doubles(self.exact_precision),
         )
-        self.log_determinant = float(np.log1p(signal).sum() + np.log(noise).mean() * len(points))
+        self.log_determinant = float(np.log1p(signal).sum() + log_noise * signal.size)
+
+    @cached_property
+    def _root(self) -> Array:
+        return np.sqrt(self.precision)
 
     def _rotate(self, R: Array) -> Array:
         grid = R.take(self.plan.row_of_cell, axis=0)
         return along([Q.T for Q in self.Q], grid.reshape(*self.plan.shape, R.shape[1]))
 
     def _rows(self, grid: Array) -> Array:
-        return grid.reshape(len(self.points), -1).take(self.plan.cell, axis=0)
+        return grid.reshape(len(self.plan.cell), -1).take(self.plan.cell, axis=0)
 
     def whiten(self, R: Array) -> tuple[Array, float]:
-        white = self._rotate(R) * np.sqrt(self.precision)[..., None]
+        white = self._rotate(R) * self._root[..., None]
         return white.reshape(R.shape), self.log_determinant
 
     def solve(self, R: Array) -> Array:
@@ -170,33 +188,54 @@ class Kronecker(Solver):
     def precision_diagonal(self) -> Array:
         return self._rows(along([Q**2 for Q in self.Q], self.precision))[:, 0]
 
-    def score(self, R: Array, replicates: float, gradient: Gradient) -> Score:
+    def probe(self, rows: Array) -> tuple[Array, Array]:
+        places, root = np.unravel_index(self.plan.cell[rows], self.plan.shape), self._root.ravel()
+        white = np.ones((len(rows), 1))
+        for Q, place in zip(self.Q, places, strict=True):
+            white = np.einsum("ki,kj->kij", white, Q[place]).reshape(len(rows), -1)
+        white *= root
+        block = explained(white, "full")
+        white *= root
+        return block, white
+
+    def score(
+        self, R: Array, replicates: float, gradient: Gradient, probed: Array | None = None
+    ) -> Score:
         rotated = self._rotate(R)
-        weights = rotated * self.precision[..., None]
-        for axis, Q in enumerate(self.Q):
-            others = _outer(
-                [np.ones(1) if i == axis else as_doubles(v) for i, v in enumerate(self.values)]
-            )
-            spread = (weights * np.sqrt(others)[..., None]).swapaxes(axis, 0).reshape(len(Q), -1)
-            trace = (others * self.precision).swapaxes(axis, 0).reshape(len(Q), -1).sum(axis=1)
-            # Written as two symmetric products, each of which takes half the work of a full one.
-            fitted, charged = map(self.points.number, (Q @ spread, Q * np.sqrt(replicates * trace)))
-            with gradient.in_precision_of(self.points) as own:
-                self.matrices[axis].pull(0.5 * (fitted @ fitted.T - charged @ charged.T), own)
+        own = rotated * self.precision[..., None]
+        parts = [np.moveaxis(own, -1, 0)]
+        if probed is not None:
+            parts.append(probed.reshape(-1, *self.plan.shape))
+        for axis in range(len(self.Q)):
+            with gradient.in_precision_of(self.points) as total:
+                self.matrices[axis].pull(self._by_matrix(axis, parts, replicates), total)
         by_row = len(self.noise) > 1
-        solved = (
-            self._rows(along(self.Q, weights)) if by_row or gradient.in_values != "none" else 0 * R
-        )
+        solved = self._rows(along(self.Q, own)) if by_row or gradient.in_values != "none" else 0 * R
         if by_row:
-            by_noise = 0.5 * (
-                explained(solved, "diagonal") - replicates * self.precision_diagonal()
-            )
+            others = (self._rows(along(self.Q, np.moveaxis(each, 0, -1))) for each in parts[1:])
+            squares = sum(explained(each, "diagonal") for each in (solved, *others))
+            by_noise = 0.5 * (squares - replicates * self.precision_diagonal())
         else:
             # With one noise level the rotation is orthogonal but for that factor.
-            total = np.vdot(weights, weights) - replicates * self.precision.sum()
-            by_noise = 0.5 * total / self.noise
-        quadratic = np.einsum("ij,ij->j", rotated.reshape(R.shape), weights.reshape(R.shape))
+            squares = sum(np.vdot(each, each) for each in parts)
+            by_noise = 0.5 * (squares - replicates * self.precision.sum()) / self.noise
+        quadratic = np.einsum("ij,ij->j", rotated.reshape(R.shape), own.reshape(R.shape))
         return Score(quadratic, self.log_determinant, -solved, by_noise)
+
+    def _by_matrix(self, axis: int, parts: list[Array], replicates: float) -> Array:
+        """Return the gradient in one axis's matrix, given stacks of rotated columns of K⁻¹R."""
+        Q = self.Q[axis]
+        others = _outer(
+            [np.ones(1) if i == axis else as_doubles(v) for i, v in enumerate(self.values)]
+        )
+        trace = (others * self.precision).swapaxes(axis, 0).reshape(len(Q), -1).sum(axis=1)
+        inner, root = np.diag(-replicates * trace), np.sqrt(others)[None].swapaxes(axis + 1, 0)
+        for each in parts:
+            spread = np.multiply(each.swapaxes(axis + 1, 0), root, order="C").reshape(len(Q), -1)
+            inner += spread @ spread.T
+        # Rounding `inner` keeps each direction's own digits, and rounding its rotation would not.
+        exact = self.points.number(Q)
+        return 0.5 * (exact @ self.points.number(inner) @ exact.T)
 
     def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
         m, terms = len(target.points), target.among(self.terms)
@@ -208,10 +247,10 @@ class Kronecker(Solver):
         crosses = [matrix(own, on_axis(target.points, own), rows) @ Q for own, rows, Q in axes]
         weights = self._rotate(R) * self.precision[..., None]
         rounded = list(map(as_doubles, crosses))
-        means = np.column_stack([_contract(rounded, grid) for grid in np.moveaxis(weights, -1, 0)])
+        means = np.column_stack([contract(rounded, grid) for grid in np.moveaxis(weights, -1, 0)])
         removed = 0.0 * prior
         if spread == "diagonal":
-            removed = _contract([cross * cross for cross in crosses], self.exact_precision)
+            removed = contract([cross * cross for cross in crosses], self.exact_precision)
         for index in np.ndindex(self.plan.shape[:-1]) if spread == "full" else ():
             outer = math.prod(cross[:, [i]] for cross, i in zip(crosses, index, strict=False))
             removed += explained(outer * crosses[-1] * np.sqrt(self.exact_precision[index]), spread)
@@ -222,7 +261,7 @@ def _outer(vectors: list[Array]) -> Array:
     return reduce(lambda grid, vector: grid[..., None] * vector, vectors)
 
 
-def _contract(factors: list[Array], grid: Array) -> Array:
+def contract(factors: list[Array], grid: Array) -> Array:
     """Return Σ grid[i, j, …] · factors[0][:, i] · factors[1][:, j] · …."""
     total = factors[0] @ grid.reshape(len(grid), -1)
     for factor in factors[1:]:

@@ -157,8 +157,13 @@ class LatentSolver(Solver):
 
     def _innovations(self, R: Array, loadings: Array) -> tuple[Array, Array]:
         """Return one-step errors and variances, for standard normal weights on `loadings`."""
-        k, m = R.shape[1], loadings.shape[1]
         errors, variances = self.inner.innovations(np.hstack([loadings, R]))
+        return self.regress_in_turn(errors, variances, loadings.shape[1])
+
+    @staticmethod
+    def regress_in_turn(errors: Array, variances: Array, m: int) -> tuple[Array, Array]:
+        """The same, given the one-step errors of m loadings and then of R, without the weights."""
+        k, R = errors.shape[1] - m, errors[:, m:]
         sd = np.sqrt(variances)
         white, errors = errors / sd[:, None], np.empty_like(R)
         # The regression on the rows so far, as the triangle [T, T · mean].

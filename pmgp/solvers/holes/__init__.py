@@ -1,0 +1,1 @@
+"""Lattices with missing cells, by a solver for the complete lattice."""

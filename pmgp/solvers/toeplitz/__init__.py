@@ -1,0 +1,1 @@
+"""The solver for stationary kernels on evenly spaced inputs."""

@@ -1,0 +1,147 @@
+"""The solver for stationary kernels on evenly spaced inputs, where K is a Toeplitz matrix.
+
+The kernel is evaluated at n lags only. Its gradient at a lag is the sum of the dense solver's
+(a aᵀ − replicates · K⁻¹)/2 along the two diagonals that hold that lag.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from pmgp.algebra.covariance import matrix, prior_spread
+from pmgp.algebra.form import Term, leaves_of
+from pmgp.algebra.points import Gradient, Points, Target
+from pmgp.errors import Declined, InvalidKernelError, NotPositiveDefiniteError
+from pmgp.jit.arrays import all_finite
+from pmgp.jit.recording import stop_recording
+from pmgp.solvers.holes.complete import Complete, CompletePlan, with_holes_last
+from pmgp.solvers.holes.fallback import DenseFallback
+from pmgp.solvers.holes.solver import HolesPlan
+from pmgp.solvers.seam import Plan, PlanRequest, Score, Spread, extendable, unexplained
+from pmgp.solvers.toeplitz.inverse import ToeplitzInverse
+from pmgp.solvers.toeplitz.lattice import Lattice, stationary_column
+
+Array = np.ndarray
+
+# Moving the inputs onto the lattice may move f by this share of a row's sd given the others.
+_MOST_MOVEMENT = 3e-9
+# The share of a step over which the slope of f is measured. No likely period divides it.
+_NUDGE = 0.0618
+
+
+def toeplitz_plan(terms: tuple[Term, ...], request: PlanRequest, forced: bool) -> Plan:
+    plan = ToeplitzPlan(terms, request)
+    return DenseFallback(HolesPlan(plan) if plan.holes else plan, len(request.points), forced)
+
+
+class ToeplitzPlan(CompletePlan):
+    name = "toeplitz"
+
+    def __init__(self, terms: tuple[Term, ...], request: PlanRequest) -> None:
+        self.terms, n, column = terms, len(request.points), stationary_column(terms)
+        if 0 in request.varying:
+            raise Declined("X is random, so it need not stay evenly spaced. Pass fixed inputs.")
+        if not self.fits(request.points, request.noise):
+            raise Declined("The noise goes by row. Pass one sigma for all rows.")
+        self.lattice = lattice = Lattice.of(request.points, column, most_cells=2 * n)
+        if len(np.unique(lattice.cell)) < n:
+            raise Declined("Some rows have the same input. Pass one row for each.")
+        size = lattice.size
+        self.cell, self.holes = with_holes_last(lattice.cell, size), size - n
+        self.row_of_cell = np.argsort(self.cell)
+        self.detail = f"{size:,} steps of {lattice.step:.6g}"
+        transform = 5.0 * size * math.log2(2 * size)
+        self.operations = 2.0 * size**2 + 20 * transform + 40.0 * size * len(leaves_of(terms))
+        self.probe_operations = 2.0 * size**2 + 30 * transform + self.holes * transform
+        self.memory = 8.0 * size * (40 + 4 * len(leaves_of(terms)))
+
+    def fits(self, points: Points, noise: Array) -> bool:
+        return len(noise) == 1
+
+    def solver(self, points: Points, noise: Array) -> Toeplitz:
+        stop_recording("Its time goes in FFTs and one long loop, so it stays in NumPy.")
+        return Toeplitz(self, points, noise)
+
+
+class Toeplitz(Complete):
+    def __init__(self, plan: ToeplitzPlan, points: Points, noise: Array) -> None:
+        super().__init__(plan, points, noise)
+        self.plan, self.lattice = plan, plan.lattice
+        lags = np.append(np.arange(plan.lattice.size), _NUDGE)
+        self.kernel = plan.lattice.kernel(self.terms, points, lags)
+        values = self.kernel.values()
+        slope = math.sqrt(2 * abs(values[0] - values[-1])) / (_NUDGE * plan.lattice.step)
+        values[0] += noise[0]
+        if not all_finite(values):
+            raise InvalidKernelError("The covariance holds NaN or infinity.")
+        self.inverse = ToeplitzInverse(values[:-1])
+        self.log_determinant = self.inverse.log_determinant
+        if plan.lattice.rounding * slope * math.sqrt(self.inverse.precision) > _MOST_MOVEMENT:
+            raise NotPositiveDefiniteError("The rounding of the inputs would show.")
+
+    def _solve_by_cell(self, R: Array) -> Array:
+        return self.inverse.solve(R[self.plan.row_of_cell].T)
+
+    def solve(self, R: Array) -> Array:
+        return self._solve_by_cell(R).T[self.plan.cell]
+
+    def whiten(self, R: Array) -> tuple[Array, float]:
+        errors = self.inverse.errors(R[self.plan.row_of_cell])
+        return errors / np.sqrt(self.inverse.variances)[:, None], self.log_determinant
+
+    def evidence(self, R: Array) -> tuple[Array, float]:
+        return np.einsum("ij,ij->j", R, self.solve(R)), self.log_determinant
+
+    def innovations(self, R: Array) -> tuple[Array, Array]:
+        cell, gaps = self.plan.cell, np.diff(self.lattice.cell)
+        if np.all(gaps < 0):
+            cell = len(cell) - 1 - cell
+        elif not np.all(gaps > 0):
+            raise Declined("The Toeplitz solver steps only along its own column. Order by that.")
+        return self.inverse.errors(R[np.argsort(cell)])[cell], self.inverse.variances[cell]
+
+    def probe(self, rows: Array) -> tuple[Array, Array]:
+        cells, columns = self.plan.cell[rows], np.empty((len(rows), self.lattice.size))
+        for place, column in self.inverse.columns(cells):
+            columns[place] = column
+        return columns[:, cells], columns
+
+    def score(
+        self, R: Array, replicates: float, gradient: Gradient, probed: Array | None = None
+    ) -> Score:
+        by_cell = self._solve_by_cell(R)
+        rows = by_cell if probed is None else np.vstack([by_cell, probed])
+        by_lag = np.append(self.inverse.lag_sums(rows, replicates), 0.0)
+        by_lag[0] /= 2
+        self.kernel.pull(by_lag, gradient)
+        solved = by_cell.T[self.plan.cell]
+        return Score(np.einsum("ij,ij->j", R, solved), self.log_determinant, -solved, by_lag[:1])
+
+    def precision_diagonal(self) -> Array:
+        return self.inverse.diagonal()[self.plan.cell]
+
+    def precision_blocks(self, groups: list[Array]) -> list[Array]:
+        cells = [self.plan.cell[rows] for rows in groups]
+        blocks = [np.empty((len(rows), len(rows))) for rows in groups]
+        lines = [(line, own) for block, own in zip(blocks, cells, strict=True) for line in block]
+        for place, column in self.inverse.columns(np.concatenate(cells)):
+            line, own = lines[place]
+            line[:] = column[own]
+        return blocks
+
+    def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
+        terms, new = target.among(self.terms), self.lattice.from_origin(target.points)
+        # K is that of the lattice, so the covariances with new points must be too.
+        cells = self.lattice.at(self.points, np.arange(self.lattice.size) * self.lattice.step)
+        cross, removed = matrix(terms, new, cells), np.zeros(())
+        if spread == "diagonal":
+            removed = np.einsum("ij,ij->i", cross, self.inverse.solve(cross))
+        elif spread == "full":
+            removed = cross @ self.inverse.solve(cross).T
+            removed = (removed + removed.T) / 2
+        # With no noise, nothing is left of the variance at the data in any precision.
+        can_extend = extendable(self.terms) and self.noise[0] > 0
+        left = unexplained(prior_spread(terms, new, spread), removed, can_extend)
+        return cross @ self._solve_by_cell(R).T, left
