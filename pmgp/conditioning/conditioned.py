@@ -194,7 +194,7 @@ class Conditioned:
             cells.setdefault(tuple(term.index in each for each in selections), []).append(term)
         for members, terms in cells.items():
             points = joint if any(members) else batch.points
-            draws = self._prior.draw(tuple(terms), points, harmonics, count * k, rng)
+            draws = self._prior.draw(tuple(terms), points, harmonics, count * k, rng, n)
             at_data += draws[:n]
             at_new[list(members)] += draws[n:] if any(members) else 0.0
         for variance, places in whites:

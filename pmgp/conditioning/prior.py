@@ -14,11 +14,12 @@ from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.points import Points, distinct, keys_of
 from pmgp.errors import Declined
 from pmgp.solvers.dense.solver import DensePlan
-from pmgp.solvers.kronecker.solver import along, axis_terms, on_axis, separate
+from pmgp.solvers.kronecker.draws import on_a_grid
 from pmgp.solvers.memory import require_memory
 from pmgp.solvers.planner import Planner
-from pmgp.solvers.seam import BLOCK_ENTRIES, PlanRequest
+from pmgp.solvers.seam import PlanRequest
 from pmgp.solvers.state_space.solver import StateSpacePlan
+from pmgp.solvers.toeplitz.draws import along_a_column
 
 Array = np.ndarray
 type Terms = tuple[Term, ...]
@@ -38,8 +39,12 @@ class PriorSampler:
         harmonics: Mapping[Leaf, int],
         count: int,
         rng: np.random.Generator,
+        data: int = 0,
     ) -> Array:
-        """Return `count` draws of the sum of `terms`, as columns."""
+        """Return `count` draws of the sum of `terms`, as columns.
+
+        The first `data` rows may lie on a lattice that the others do not.
+        """
         request = PlanRequest(points, np.zeros(1), self.varying, self.evaluations, harmonics)
         if any(points.scale(term) < 0 for term in terms):
             return _by_factoring(terms, points, count, rng)
@@ -47,6 +52,8 @@ class PriorSampler:
         left: dict[tuple[Leaf, ...], list[Term]] = {}
         for term in terms:
             draws = self._by_structure(term, request, count, rng)
+            for method in (on_a_grid, along_a_column):
+                draws = method(term, points, data, count, rng) if draws is None else draws
             if draws is None:
                 left.setdefault(term.having(GROUPS), []).append(term)
             else:
@@ -73,7 +80,7 @@ class PriorSampler:
             self._recursions[key] = plan
             if plan.size < max(n / 10, 20):
                 return plan.draw(points, rng.standard_normal((n, count)))
-        return _on_a_grid(term, points, count, rng)
+        return None
 
 
 def _dense_plan(terms: Terms, points: Points) -> DensePlan:
@@ -94,26 +101,3 @@ def _by_factoring(terms: Terms, points: Points, count: int, rng: np.random.Gener
         codes, first = distinct(keys_of(points, leaves_of(terms)), len(points))
     rows = points.take(first)
     return _dense_plan(terms, rows).draw(rows, rng.standard_normal((len(first), count)))[codes]
-
-
-def _on_a_grid(term: Term, points: Points, count: int, rng: np.random.Generator) -> Array | None:
-    """Draw on the grid that the points span and pick them out, if that is cheaper."""
-    axes, n = separate(term), len(points)
-    moved = any(points.column in leaf.columns for leaf in term.leaves) or not points.order
-    if len(axes) < 2 or term.having(lambda x: x.is_opaque or x.splits_groups) or not moved:
-        return None
-    terms = axis_terms(term, axes)
-    views = [on_axis(points, own) for own in terms]
-    found = [distinct(keys_of(view, leaves), n) for view, leaves in zip(views, axes, strict=True)]
-    shape = [len(first) for _, first in found]
-    if math.prod(shape) > min(n * n / 10, 16 * BLOCK_ENTRIES):
-        return None
-    factors = []
-    for own, view, (_, first) in zip(terms, views, found, strict=True):
-        rows = view.take(first)
-        factor = _dense_plan(own, rows).draw(rows, np.eye(len(first)))
-        factors.append(factor[:, factor.any(axis=0)])
-    cells, draws = tuple(codes for codes, _ in found), np.empty((n, count))
-    for column in range(count):
-        draws[:, column] = along(factors, rng.standard_normal([f.shape[1] for f in factors]))[cells]
-    return draws

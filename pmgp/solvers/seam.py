@@ -106,7 +106,7 @@ class Solver(ABC):
 
     def __init__(self, plan: Plan, points: Points, noise: Array) -> None:
         self.terms, self.block_of = plan.terms, plan.block_of
-        self.points, self.noise = points, noise
+        self.points, self.noise, self.rows = points, noise, len(points)
 
     @abstractmethod
     def whiten(self, R: Array) -> tuple[Array, float]:
@@ -141,7 +141,7 @@ class Solver(ABC):
         """Return the block of K⁻¹ for each set of rows."""
         blocks = []
         for batch in self._probes(groups):
-            probes = np.zeros((len(self.points), max(start + len(rows) for rows, start in batch)))
+            probes = np.zeros((self.rows, max(start + len(rows) for rows, start in batch)))
             for rows, start in batch:
                 probes[rows, start + np.arange(len(rows))] = 1.0
             solved = self.solve(probes)
@@ -158,7 +158,7 @@ class Solver(ABC):
         batch: list[tuple[Array, int]] = []
         width = 0
         for rows in groups:
-            if batch and (width + len(rows)) * len(self.points) > BLOCK_ENTRIES:
+            if batch and (width + len(rows)) * self.rows > BLOCK_ENTRIES:
                 yield batch
                 batch, width = [], 0
             batch.append((rows, width))

@@ -293,3 +293,56 @@ ROUTES = {
         1,
     ),
 }
+
+
+def steps(count, missing=()):
+    """Shuffled even steps; new inputs between them, before, at one, in a hole and past them."""
+    X = np.linspace(0.5, 9, count)[:, None]
+    Xnew = np.array([[3.3], [-0.4], X[2], X[21], [10.0]])
+    return np.random.default_rng(8).permutation(np.delete(X, missing, axis=0)), Xnew
+
+
+def with_holes(data, count):
+    return data[0][count:], np.vstack([data[1], data[0][0]])
+
+
+def rational(k, ls, alpha):
+    return k.radial("RatQuad", ls, alpha=alpha)
+
+
+GAPS = [1, 20, 21, 22, 50]
+ROUTES |= {
+    "even steps": Route(
+        "toeplitz",
+        steps(67),
+        lambda k, t: [
+            rational(k, t[0], t[5]) * k.periodic(t[3], t[2]) * t[1],
+            k.radial("Matern", t[4], nu=t[3] + 1),
+        ],
+        2,
+    ),
+    "steps with holes": Route(
+        "toeplitz",
+        steps(72, GAPS),
+        lambda k, t: [rational(k, t[0], t[5]) * t[1], k.oscillator(t[3], t[2]) * t[4]],
+        1,
+    ),
+    "line on steps": Route(
+        "low_rank",
+        steps(71, GAPS),
+        lambda k, t: [rational(k, t[0], t[5]) * t[1], k.linear(t[2]) * t[3], k.constant(t[4])],
+        2,
+    ),
+    "grid with holes": Route(
+        "kronecker",
+        with_holes(grid(np.linspace(0, 3, 9), np.linspace(0, 2, 8) ** 2), 5),
+        lambda k, t: [m52(k, t[0]) * k.radial("Matern32", t[1], (1,)) * t[2]],
+        2,
+    ),
+    "grid with holes + constant": Route(
+        "low_rank",
+        with_holes(grid(np.linspace(0, 3, 6), [0, 1, 2.5], [0, 0.4, 1, 2]), 4),
+        lambda k, t: [m32(k, t[0]) * k.radial("ExpQuad", t[1:3], (1, 2)), k.constant(t[3])],
+        1,
+    ),
+}

@@ -1,7 +1,7 @@
 """Models on every solver, each beside its formula in mpmath. t is (amplitude, ls, sigma)."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import mpmath as mp
 import numpy as np
@@ -152,3 +152,20 @@ MODELS = {
         lambda a, b, v, ls: v * bell(a[:1], b[:1], 3 * ls) + (a[1] == b[1]) * matern52(a, b, ls),
     ),
 }
+
+
+def rational(a, b, ls):
+    return (1 + (a[0] - b[0]) ** 2 / ls**2 / 4) ** -2
+
+
+STEPS = RNG.permutation(np.linspace(0, 4, 28))[:, None]
+MODELS |= {
+    name: Model(
+        X,
+        lambda v, ls: v * C.RatQuad(1, 2.0, ls),
+        lambda a, b, v, ls: v * rational(a, b, ls),
+        "toeplitz",
+    )
+    for name, X in [("toeplitz", STEPS), ("toeplitz with a gap", STEPS[abs(STEPS[:, 0] - 2) > 0.5])]
+}
+MODELS["kronecker with holes"] = replace(MODELS["kronecker"], X=GRID[4:], solver="kronecker")

@@ -64,7 +64,8 @@ def test_gradient_matches_finite_differences_of_the_oracle(name, solver, python_
         assert_allclose(np.concatenate(gradient), slopes(expected, point), rtol=1e-6, atol=1e-6)
     python_calls.clear()
     function(start[:6] * 1.0015, start[6:] * 1.0015)
-    assert bool(python_calls) == ("kronecker" in gp.explain().splitlines()[0])
+    summary = gp.explain().splitlines()[0]
+    assert bool(python_calls) == ("kronecker" in summary or "toeplitz" in summary)
     assert gp.explain().startswith(route.solver if solver == "auto" else "dense")
 
 

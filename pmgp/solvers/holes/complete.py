@@ -32,6 +32,10 @@ class Complete(Solver):
 
     log_determinant: float
 
+    def __init__(self, plan: CompletePlan, points: Points, noise: Array) -> None:
+        super().__init__(plan, points, noise)
+        self.rows = len(plan.cell)
+
     @abstractmethod
     def probe(self, rows: Array) -> tuple[Array, Array]:
         """Return the block of K⁻¹ at these rows, and its whole rows in the solver's own basis."""

@@ -34,7 +34,8 @@ class DenseFallback(Plan):
         return self.quick.fits(points, noise)
 
     def block_size(self, n: int) -> int:
-        return self.quick.block_size(n)
+        # The dense solver may get these blocks, and should need little more than its matrix.
+        return min(self.quick.block_size(n), max(self.dense.block_size(n), 2 * n))
 
     def solver(self, points: Points, noise: Array) -> Solver:
         if not points.is_extended:

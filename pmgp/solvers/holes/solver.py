@@ -23,7 +23,7 @@ from pmgp.solvers.seam import BLOCK_ENTRIES, Plan, Score, Solver, Spread, explai
 Array = np.ndarray
 
 # How many times a hole's variance may exceed what it would be if the other holes were observed.
-MOST_LOSS = 1e6
+_MOST_LOSS = 1e6
 
 
 class HolesPlan(Plan):
@@ -39,7 +39,7 @@ class HolesPlan(Plan):
         return self.inner.fits(points, noise)
 
     def block_size(self, n: int) -> int:
-        most = max(BLOCK_ENTRIES // self.inner.holes, n)
+        most = max(BLOCK_ENTRIES // self.inner.holes, len(self.inner.cell))
         return min(self.inner.block_size(len(self.inner.cell)), most)
 
     def solver(self, points: Points, noise: Array) -> Holes:
@@ -54,7 +54,7 @@ class Holes(Solver):
         block, self.probed = self.inner.probe(self.n + np.arange(self.holes))
         factor, failed = linalg.lapack.dpotrf(block)
         self.V = linalg.lapack.dtrtri(factor)[0]
-        if failed or not np.all(explained(self.V, "diagonal") * np.diag(block) < MOST_LOSS):
+        if failed or not np.all(explained(self.V, "diagonal") * np.diag(block) < _MOST_LOSS):
             raise NotPositiveDefiniteError("The holes are too wide for noise this small.")
         self.log_determinant = self.inner.log_determinant + 2 * np.log(np.diag(factor)).sum()
 

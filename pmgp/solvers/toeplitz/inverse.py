@@ -18,9 +18,9 @@ from pmgp.solvers.toeplitz import loops
 Array = np.ndarray
 
 # How many times the variance may exceed what the other rows leave of it, for six digits to hold.
-MOST_LOSS = 1e7
+_MOST_LOSS = 3e6
 # The most that the inverse may be off by, as a share of itself.
-MOST_RESIDUAL = 1e-6
+_MOST_RESIDUAL = 2e-7
 # Work on this many entries at a time stays in the processor's cache.
 _CACHED = 2**16
 _FILTERS_AT_ONCE = 32
@@ -39,21 +39,27 @@ class ToeplitzInverse:
         if not loops.durbin(t, t[::-1].copy(), front, back, self.reflections, variances):
             raise NotPositiveDefiniteError("The covariance matrix does not factor.")
         self.variances = variances * column[0]
-        self.log_determinant = float(np.log(self.variances).sum())
         self.a = np.concatenate([front[: (n + 1) // 2], back[: n // 2][::-1]])
         self.a /= np.sqrt(self.variances[-1])
         self.b = np.append(0.0, self.a[:0:-1])
         self.length = 2 * fft.next_fast_len(n, real=True)
         self._a, self._b, spectrum = self._spectra(np.stack([self.a, self.b, column]))
         self._t = 2 * spectrum.real - column[0]
-        # It bounds the diagonal of the inverse, and is within a factor of two of its largest entry.
+        # Far from the ends, this is the precision of a row given the others.
         self.precision = float(self.a @ self.a)
         residual = self._values(self._t * self._a)
         residual[0] -= 1 / self.a[0]
-        self.loss = column[0] * self.precision
-        self.residual = float(np.sqrt(residual @ residual * self.precision))
-        if not (self.loss < MOST_LOSS and self.residual < MOST_RESIDUAL):
+        error = np.sqrt(residual @ residual * self.precision)
+        if not (column[0] * self.precision < _MOST_LOSS and error < _MOST_RESIDUAL):
             raise NotPositiveDefiniteError("Durbin's recursion has lost too many digits.")
+        # Diagonal j of T⁻¹ adds up to Σ (n − j − 2i) a[i] a[i + j].
+        tilted = self._spectra((n - 2.0 * np.arange(n)) * self.a)
+        self._sums = (self._a.conj() * tilted).real
+        # The recursion factors a matrix near T. To first order, the trace of its inverse times T,
+        # less n, is what its log determinant lacks.
+        sums = self._values(self._sums)
+        lacking = 2 * np.sum(sums * column) - sums[0] * column[0] - n
+        self.log_determinant = float(np.log(self.variances).sum() + lacking)
 
     def _spectra(self, rows: Array) -> Array:
         return fft.rfft(rows, self.length)
@@ -110,9 +116,7 @@ class ToeplitzInverse:
 
     def lag_sums(self, rows: Array, share: float) -> Array:
         """Return the sum along each upper diagonal of rowsᵀ rows − share · T⁻¹."""
-        # Diagonal j of T⁻¹ adds up to Σ (n − j − 2i) a[i] a[i + j].
-        tilted = self._spectra((self.n - 2.0 * np.arange(self.n)) * self.a)
-        power = -share * (self._a.conj() * tilted).real
+        power = -share * self._sums
         for some in self._batches(rows):
             parts = self._spectra(rows[some]).view(float)
             power += np.einsum("ij,ij->j", parts, parts).reshape(-1, 2).sum(axis=1)

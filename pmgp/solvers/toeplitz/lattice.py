@@ -20,6 +20,8 @@ _ROUNDING = 4 * np.finfo(float).eps
 _YEARS = 2048.0
 # Rounding above this share of a step shows in the eighth digit at ordinary lengthscales.
 _SHARE_OF_STEP = 1e-8
+# A share of a step at which to look between the cells. No likely period divides it.
+NUDGE = 0.0618
 
 
 def stationary_column(terms: tuple[Term, ...]) -> int:
@@ -43,6 +45,11 @@ def stationary_column(terms: tuple[Term, ...]) -> int:
     return columns.pop()
 
 
+def rounding_of(x: Array) -> float:
+    """Return how far these inputs may be from where they were meant to be."""
+    return _ROUNDING * float(max(np.abs(x).max(), _YEARS * min(np.ptp(x), 1.0)))
+
+
 @dataclass(frozen=True)
 class Lattice:
     """Row i is within `rounding` of origin + cell[i] · step, along `column`."""
@@ -59,7 +66,7 @@ class Lattice:
         """The step is the least gap between distinct inputs. Rows may share a cell."""
         x = points.values[0][:, column]
         origin, span = float(x.min()), float(np.ptp(x))
-        allowed = _ROUNDING * max(np.abs(x).max(), min(_YEARS, span / _SHARE_OF_STEP**0.5))
+        allowed = rounding_of(x)
         gaps = np.diff(np.sort(x))
         gaps = gaps[gaps > 2 * allowed]
         if not len(gaps):

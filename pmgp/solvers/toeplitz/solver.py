@@ -16,19 +16,19 @@ from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.errors import Declined, InvalidKernelError, NotPositiveDefiniteError
 from pmgp.jit.arrays import all_finite
 from pmgp.jit.recording import stop_recording
+from pmgp.solvers.dense.solver import DensePlan
 from pmgp.solvers.holes.complete import Complete, CompletePlan, with_holes_last
 from pmgp.solvers.holes.fallback import DenseFallback
 from pmgp.solvers.holes.solver import HolesPlan
-from pmgp.solvers.seam import Plan, PlanRequest, Score, Spread, extendable, unexplained
+from pmgp.solvers.seam import BLOCK_ENTRIES, Plan, PlanRequest, Score, Spread, unexplained
 from pmgp.solvers.toeplitz.inverse import ToeplitzInverse
-from pmgp.solvers.toeplitz.lattice import Lattice, stationary_column
+from pmgp.solvers.toeplitz.lattice import NUDGE, Lattice, rounding_of, stationary_column
+from pmgp.solvers.toeplitz.shifts import Shifts
 
 Array = np.ndarray
 
 # Moving the inputs onto the lattice may move f by this share of a row's sd given the others.
 _MOST_MOVEMENT = 3e-9
-# The share of a step over which the slope of f is measured. No likely period divides it.
-_NUDGE = 0.0618
 
 
 def toeplitz_plan(terms: tuple[Term, ...], request: PlanRequest, forced: bool) -> Plan:
@@ -51,6 +51,7 @@ class ToeplitzPlan(CompletePlan):
         size = lattice.size
         self.cell, self.holes = with_holes_last(lattice.cell, size), size - n
         self.row_of_cell = np.argsort(self.cell)
+        self.dense_extends = DensePlan(terms, n).can_extend
         self.detail = f"{size:,} steps of {lattice.step:.6g}"
         transform = 5.0 * size * math.log2(2 * size)
         self.operations = 2.0 * size**2 + 20 * transform + 40.0 * size * len(leaves_of(terms))
@@ -59,6 +60,10 @@ class ToeplitzPlan(CompletePlan):
 
     def fits(self, points: Points, noise: Array) -> bool:
         return len(noise) == 1
+
+    def block_size(self, n: int) -> int:
+        # Each block runs the recursion again, and its memory does not grow with it.
+        return max(super().block_size(n), 2 * n)
 
     def solver(self, points: Points, noise: Array) -> Toeplitz:
         stop_recording("Its time goes in FFTs and one long loop, so it stays in NumPy.")
@@ -69,16 +74,19 @@ class Toeplitz(Complete):
     def __init__(self, plan: ToeplitzPlan, points: Points, noise: Array) -> None:
         super().__init__(plan, points, noise)
         self.plan, self.lattice = plan, plan.lattice
-        lags = np.append(np.arange(plan.lattice.size), _NUDGE)
+        lags = np.append(np.arange(plan.lattice.size), NUDGE)
         self.kernel = plan.lattice.kernel(self.terms, points, lags)
         values = self.kernel.values()
-        slope = math.sqrt(2 * abs(values[0] - values[-1])) / (_NUDGE * plan.lattice.step)
+        # The sd of the slope of f. Over a whole step, a short period could hide it.
+        slope = math.sqrt(2 * abs(values[0] - values[-1])) / (NUDGE * plan.lattice.step)
         values[0] += noise[0]
         if not all_finite(values):
             raise InvalidKernelError("The covariance holds NaN or infinity.")
         self.inverse = ToeplitzInverse(values[:-1])
         self.log_determinant = self.inverse.log_determinant
-        if plan.lattice.rounding * slope * math.sqrt(self.inverse.precision) > _MOST_MOVEMENT:
+        # How far an input may be moved.
+        self.leeway = _MOST_MOVEMENT / max(slope * math.sqrt(self.inverse.precision), 1e-300)
+        if plan.lattice.rounding > self.leeway:
             raise NotPositiveDefiniteError("The rounding of the inputs would show.")
 
     def _solve_by_cell(self, R: Array) -> Array:
@@ -132,16 +140,34 @@ class Toeplitz(Complete):
         return blocks
 
     def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
-        terms, new = target.among(self.terms), self.lattice.from_origin(target.points)
         # K is that of the lattice, so the covariances with new points must be too.
-        cells = self.lattice.at(self.points, np.arange(self.lattice.size) * self.lattice.step)
-        cross, removed = matrix(terms, new, cells), np.zeros(())
-        if spread == "diagonal":
-            removed = np.einsum("ij,ij->i", cross, self.inverse.solve(cross))
-        elif spread == "full":
-            removed = cross @ self.inverse.solve(cross).T
-            removed = (removed + removed.T) / 2
+        terms, new = target.among(self.terms), self.lattice.from_origin(target.points)
+        solved, prior = self._solve_by_cell(R), prior_spread(terms, new, spread)
+        allowed = min(rounding_of(target.points.values[0][:, self.lattice.column]), self.leeway)
+        shifts = None if spread == "full" else Shifts.of(terms, new, self.lattice, allowed)
+        removed = None
+        if shifts:
+            means = shifts.means(solved)
+            removed = prior if spread == "none" else shifts.explained(self.inverse, prior)
+        if removed is None:
+            means, removed = self._point_by_point(terms, new, solved, spread)
         # With no noise, nothing is left of the variance at the data in any precision.
-        can_extend = extendable(self.terms) and self.noise[0] > 0
-        left = unexplained(prior_spread(terms, new, spread), removed, can_extend)
-        return cross @ self._solve_by_cell(R).T, left
+        return means, unexplained(prior, removed, self.plan.dense_extends and self.noise[0] > 0)
+
+    def _point_by_point(
+        self, terms: tuple[Term, ...], new: Points, solved: Array, spread: Spread
+    ) -> tuple[Array, Array]:
+        """Return the means cᵀK⁻¹R, and cᵀK⁻¹c or its diagonal."""
+        m, size = len(new), self.lattice.size
+        cells = self.lattice.at(self.points, np.arange(size) * self.lattice.step)
+        if spread == "full":
+            cross = matrix(terms, new, cells)
+            removed = cross @ self.inverse.solve(cross).T
+            return cross @ solved.T, (removed + removed.T) / 2
+        means, removed = np.empty((m, len(solved))), np.zeros(() if spread == "none" else m)
+        for rows in np.array_split(np.arange(m), min(m * size // BLOCK_ENTRIES + 1, m)):
+            cross = matrix(terms, new.take(rows), cells)
+            means[rows] = cross @ solved.T
+            if spread == "diagonal":
+                removed[rows] = np.einsum("ij,ij->i", cross, self.inverse.solve(cross))
+        return means, removed
