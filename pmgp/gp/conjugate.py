@@ -128,8 +128,8 @@ class ConjugateGP(pm.gp.Marginal):
     mean_func, cov_func
         Any PyMC mean function and covariance function.
     solver
-        "auto", or one of "dense", "state_space", "low_rank", "grouped" and "kronecker". Naming
-        one that cannot apply raises an error with its reason.
+        "auto", or one of "dense", "state_space", "low_rank", "grouped", "kronecker" and
+        "toeplitz". Naming one that cannot apply raises an error with its reason.
     time_unit
         The unit that dates and durations in `X` are counted in, such as "D". Dates count from
         1970. It may also be passed with the data.

@@ -100,7 +100,7 @@ class Posterior:
 
     @property
     def solver(self) -> str:
-        """The outermost solver: "dense", "state_space", "low_rank", "grouped" or "kronecker"."""
+        """The outermost solver, by the name that `solver=` takes, such as "dense" or "toeplitz"."""
         return self._fit.choice.plan.name
 
     @property

@@ -47,7 +47,7 @@ class DenseFallback(Plan):
         require_memory(
             self.dense.memory,
             f"The {self.name} solver loses too many digits at these values, and the dense one",
-            "Keep sigma above a thousandth of the kernel's sd, say by truncating its prior, and "
-            "pass whole numbers of steps as X.",
+            "Keep sigma above a thousandth of the kernel's sd, say by truncating its prior. If "
+            "evenly spaced inputs are rounded, pass whole numbers of steps as X.",
         )
         return self.dense.solver(points, noise)
