@@ -173,6 +173,14 @@ def test_eight_digits_hold_up_to_the_change_to_dense_and_past_it(kernel, X, solv
         assert value == pytest.approx(fit(kernel, X, sigma, "dense", y)[0].log_evidence(), rel=1e-8)
 
 
+def test_a_grid_that_goes_dense_keeps_six_digits_of_its_held_out_sds(monkeypatch):
+    X, kernel = grid(20, 18), two_materns(4.3, 5.2)
+    X = X[(X > 2.3).any(axis=1)]
+    found = fit(kernel, X, 1e-6, "kronecker")[0].leave_one_out()["sd"]
+    monkeypatch.setattr("pmgp.solvers.dense.solver.DOUBLE_LOSS", 0.0)
+    assert_allclose(found, fit(kernel, X, 1e-6, "dense")[0].leave_one_out()["sd"], rtol=1e-6)
+
+
 def test_the_log_density_does_not_depend_on_the_values_before():
     X = steps(90, GAPS)
     with pm.Model() as model:

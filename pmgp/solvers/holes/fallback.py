@@ -9,11 +9,12 @@ from contextlib import suppress
 
 import numpy as np
 
+from pmgp.algebra.covariance import diagonal
 from pmgp.algebra.points import Points
 from pmgp.errors import Declined, NotPositiveDefiniteError
 from pmgp.solvers.dense.solver import DensePlan
 from pmgp.solvers.memory import require_memory
-from pmgp.solvers.seam import Plan, Solver
+from pmgp.solvers.seam import DOUBLE_LOSS, Plan, Solver
 
 Array = np.ndarray
 
@@ -50,4 +51,10 @@ class DenseFallback(Plan):
             "Keep sigma above a thousandth of the kernel's sd, say by truncating its prior. If "
             "evenly spaced inputs are rounded, pass whole numbers of steps as X.",
         )
-        return self.dense.solver(points, noise)
+        solver = self.dense.solver(points, noise)
+        if self.dense.can_extend and not points.is_extended and noise.min() > 0:
+            # On a lattice, all the other rows can leave far less of a variance than a pivot shows.
+            shares = diagonal(self.terms, points) / DOUBLE_LOSS
+            if np.any(shares > noise) and np.any(shares * solver.precision_diagonal() > 1):
+                raise NotPositiveDefiniteError("The covariance matrix does not factor accurately.")
+        return solver
