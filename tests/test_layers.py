@@ -1,6 +1,9 @@
 import ast
+import re
 import subprocess
 import sys
+import tomllib
+from itertools import chain
 from pathlib import Path
 
 import pmgp
@@ -60,6 +63,65 @@ def test_one_module_imports_other_libraries_private_names():
     assert users == {"internals.py"}
 
 
+def package(path):
+    return path.relative_to(ROOT).parts[0]
+
+
+def test_no_package_uses_anothers_private_names():
+    crossing = [
+        (str(path), name)
+        for path in modules()
+        for name in imports(path)
+        if name.startswith("pmgp.") and "._" in name and name.split(".")[1] != package(path)
+    ]
+    assert not crossing
+
+    def attributes(path, kind):
+        nodes = (x for x in ast.walk(ast.parse(path.read_text())) if isinstance(x, ast.Attribute))
+        return {x.attr for x in nodes if isinstance(x.ctx, kind) and re.match("_[a-z]", x.attr)}
+
+    def defined(path):
+        names = re.findall(r"(?m)^ *(?:def )?(_[a-z]\w*)", path.read_text())
+        return {*names, *attributes(path, ast.Store)}
+
+    homes = {}
+    for path in modules():
+        for name in defined(path):
+            homes.setdefault(name, set()).add(package(path))
+    read = [
+        (str(path), name)
+        for path in modules()
+        for name in attributes(path, ast.Load)
+        if package(path) not in homes.get(name, {package(path)})
+    ]
+    assert not read
+
+
+def test_numbas_internals_live_in_one_package():
+    internals = "numba.core", "numba.extending", "llvmlite"
+    users = {package(p) for p in modules() if any(x.startswith(internals) for x in imports(p))}
+    assert users == {"jit"}
+
+
+def test_only_the_leaves_and_their_makers_name_a_kind_of_leaf():
+    users = {
+        str(path.relative_to(ROOT))
+        for path in modules()
+        if path.parent.name != "leaves"
+        and any(name.startswith("pmgp.structure.leaves") for name in imports(path))
+    }
+    makers = {"structure/reader.py", "gp/conditional.py", "search/factors.py"}
+    assert users == makers | {"posterior/weights.py"}
+
+
 def test_importing_pmgp_imports_no_plotting_or_jax():
     code = "import sys, pmgp; sys.exit(bool({'matplotlib', 'jax'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_every_imported_package_is_declared():
+    project = tomllib.loads((ROOT.parent / "pyproject.toml").read_text())["project"]
+    listed = [*project["dependencies"], *chain(*project["optional-dependencies"].values())]
+    declared = {re.match(r"[\w-]+", each)[0].replace("-", "_") for each in listed}
+    used = {name.split(".")[0] for path in modules() for name in imports(path)}
+    assert used - set(sys.stdlib_module_names) - {"pmgp"} <= declared

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -103,6 +103,7 @@ class Evidence(ReplayedOp):
     def infer_shape(self, node: Apply, shapes: Sequence[Any]) -> list[Any]:
         return [shapes[0][:1], *self.of_wanted(shapes)]
 
+    @cached_property
     def steady(self) -> list[bool]:
         changing = {*self.options.random_slots, *self.wanted}
         keys = EvidenceInputs.of(range(4 + len(self.options.form.roles))).keyed()

@@ -58,8 +58,9 @@ class ReplayedOp(HostOp):
     def formulas(self, *arrays: np.ndarray) -> Sequence[np.ndarray]:
         raise NotImplementedError
 
+    @cached_property
     def steady(self) -> Sequence[bool]:
-        """Return which inputs keep their values from one call to the next, as data do."""
+        """Which inputs keep their values from one call to the next, as data do."""
         raise NotImplementedError
 
     @cached_property
@@ -68,7 +69,7 @@ class ReplayedOp(HostOp):
 
     def compute(self, *arrays: np.ndarray) -> Sequence[np.ndarray]:
         shapes = self.infer_shape(None, [each.shape for each in arrays])
-        return replay.run(self.number, self.formulas, arrays, self.steady(), shapes)
+        return replay.run(self.number, self.formulas, arrays, self.steady, shapes)
 
 
 def _call(key: str, arrays: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
@@ -113,7 +114,7 @@ def _compile_replay(op: ReplayedOp, node: Apply, **_: Any) -> tuple[Callable[...
     source = f"""
 def replay_or_call({inputs}):
     outputs = {"".join(f"np.empty(({shape})), " for shape in shapes)}
-    if replayed({op.number}, ({inputs},), outputs):
+    if replayed({op.number}, {replay.mask(op.steady)}, ({inputs},), outputs):
         return outputs{"[0]" if len(node.outputs) == 1 else ""}
     return in_python({inputs})
 """

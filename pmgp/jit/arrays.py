@@ -78,9 +78,10 @@ def log_sum(values: Array) -> Any:
 
 def sums_by(codes: Array, values: Array, count: int) -> Array:
     """Return the sum of the rows of `values` for each code, in their own precision."""
+    values = contiguous(values)
     totals = np.zeros_like(values, shape=(count, *values.shape[1:]))
     width = math.prod(values.shape[1:])
-    _add_by(codes, contiguous(values).reshape(len(codes), width), totals.reshape(count, width))
+    _add_by(codes, values.reshape(len(codes), width), totals.reshape(count, width))
     return totals
 
 

@@ -40,8 +40,8 @@ def fast_exp(x: float) -> float:
 
 @Compiled
 def add_logarithms(values: np.ndarray, total: np.ndarray) -> None:
-    """Add Σ log values to `total[0]`. One logarithm serves the product of many."""
-    product, whole = 1.0, values.size - values.size % 4
+    """Add Σ log values to `total[0]`, by a product whose exponent is kept apart."""
+    product, exponent, whole = 1.0, 0, values.size - values.size % 4
     for i in range(0, whole, 4):
         first, second = values[i] * values[i + 1], values[i + 2] * values[i + 3]
         least = min(min(values[i], values[i + 1]), min(values[i + 2], values[i + 3]))
@@ -51,10 +51,11 @@ def add_logarithms(values: np.ndarray, total: np.ndarray) -> None:
             for j in range(i, i + 4):
                 total[0] += np.log(values[j])
         if not 1e-100 < product < 1e100:
-            total[0], product = total[0] + np.log(product), 1.0
+            product, power = math.frexp(product)
+            exponent += power
     for i in range(whole, values.size):
         total[0] += np.log(values[i])
-    total[0] += np.log(product)
+    total[0] += np.log(product) + exponent * math.log(2.0)
 
 
 @inlined

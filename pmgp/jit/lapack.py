@@ -12,14 +12,51 @@ from typing import Any
 
 import numpy as np
 
+from pmgp.jit.addresses import doubles_at, stack_words
 from pmgp.jit.arrays import DOUBLE, contiguous
+from pmgp.jit.compiled import compiled_sums
 from pmgp.jit.fortran import INFO, Calls
 
 Array = np.ndarray
 
 # OpenBLAS inverts a triangle of a few hundred rows at half the speed of its matrix products.
 _LARGEST_TRIANGLE = 32
+# Up to this size, a plain loop inverts faster than LAPACK does.
+_LARGEST_SMALL = 112
 _KEPT_CALLS = 32
+
+
+@compiled_sums
+def _invert_small(sizes: Array, buffer: Array) -> None:
+    """Overwrite each U with both triangles of Z = (UᵀU)⁻¹, from the last row up (Takahashi).
+
+    U Z is lower triangular with the diagonal 1/Uᵢᵢ, which gives each row of Z from those below.
+    """
+    u, at = doubles_at(stack_words(_LARGEST_SMALL)), 0
+    for n in sizes:
+        Z, at = buffer[at : at + n * n], at + n * n
+        for m in range(n):
+            corner = (n - 1 - m) * (n + 1)
+            inverse, row, below = 1 / Z[corner], Z[corner + 1 :], Z[corner + 1 + n :]
+            for k in range(m):
+                u[k] = -inverse * row[k]
+            # Four sums at a time share their loads of u.
+            for j in range(0, m - 3, 4):
+                a, b = below[j * n :], below[(j + 1) * n :]
+                c, d = below[(j + 2) * n :], below[(j + 3) * n :]
+                p = q = r = s = 0.0
+                for k in range(m):
+                    p, q, r, s = p + u[k] * a[k], q + u[k] * b[k], r + u[k] * c[k], s + u[k] * d[k]
+                row[j], row[j + 1], row[j + 2], row[j + 3] = p, q, r, s
+            for j in range(m - m % 4, m):
+                a, p = below[j * n :], 0.0
+                for k in range(m):
+                    p += u[k] * a[k]
+                row[j] = p
+            p = inverse * inverse
+            for k in range(m):
+                p, Z[corner + (k + 1) * n] = p + u[k] * row[k], row[k]
+            Z[corner] = p
 
 
 def _kept(lay_out: Callable[..., Calls]) -> Callable[..., Calls]:
@@ -54,6 +91,7 @@ class Blocks:
         within = np.arange(len(self.block_of)) - self.starts[self.block_of]
         self.diagonal = self.offsets[self.block_of] + within * (self.sizes[self.block_of] + 1)
         self.ends = (self.starts + self.sizes)[self.block_of]
+        self.are_small = self.sizes.max(initial=0) <= _LARGEST_SMALL
         self._calls: dict[Hashable, Calls] = {}
 
     def _matrix(self, array: int) -> tuple[Any, Array]:
@@ -94,6 +132,9 @@ class Blocks:
 
     def invert(self, factors: Array) -> None:
         """Overwrite each factor with the inverse of its matrix."""
+        if self.are_small:
+            _invert_small(self.sizes, factors)
+            return
         for calls in (*self._inversion, self._in_place("dlauum")):
             calls(factors)
 
@@ -116,6 +157,26 @@ class Blocks:
         """Return L⁻¹R, or L⁻ᵀR."""
         return self._apply("dtrsm", factors, R, transposed)
 
+    def multiply(self, factors: Array, R: Array, transposed: bool = False) -> Array:
+        """Return L R, or LᵀR."""
+        return self._apply("dtrmm", factors, R, transposed)
+
+    @_kept
+    def _symmetric_product(self, k: int) -> Calls:
+        (_, places), width = self._columns(k)
+        if np.all(width == 1):
+            return Calls(
+                "dsymv", "L", self.sizes, 1.0, *self._matrix(0), (1, places), 1, 0.0, (2, places), 1
+            )
+        sides = (1, places), width, 0.0, (2, places), width
+        return Calls("dsymm", *"RL", width, self.sizes, 1.0, *self._matrix(0), *sides)
+
+    def multiply_symmetric(self, buffer: Array, R: Array) -> Array:
+        out = DOUBLE.empty(R.shape)
+        if out.size:
+            self._symmetric_product(R.shape[1])(buffer, contiguous(R), out)
+        return out
+
     def solve_ragged(self, factors: Array, vectors: Array, counts: Array) -> None:
         """Overwrite each v with L⁻¹v. `vectors` holds `counts` of them for each block in turn."""
         lengths = counts * self.sizes
@@ -135,10 +196,13 @@ class Blocks:
     @_kept
     def _symmetric(self, side: str) -> Calls:
         shape, (first, second, out) = (self.sizes,) * 2, map(self._matrix, range(3))
+        if self.are_small:
+            pair = (*first, *second) if side == "L" else (*second, *first)
+            return Calls("dgemm", *"NN", *shape, self.sizes, 1.0, *pair, 0.0, *out)
         return Calls("dsymm", side, "L", *shape, 1.0, *first, *second, 0.0, *out)
 
     def sandwich(self, outer: Array, inner: Array) -> None:
-        """Overwrite each block M of `inner`, which holds both triangles, with outer · M · outer."""
+        """Overwrite each M of `inner`, which has both triangles, with Z M Z. Z is from `invert`."""
         half = DOUBLE.empty(self.length)
         self._symmetric("L")(outer, inner, half)
         self._symmetric("R")(outer, half, inner)
@@ -157,7 +221,7 @@ class Blocks:
         first = self.starts[self.block_of]
         inside = np.arange(n) - first < ranks[self.block_of]
         draws = np.empty_like(normals)
-        draws[first + pivots - 1] = self._apply("dtrmm", buffer, normals * inside[:, None])
+        draws[first + pivots - 1] = self.multiply(buffer, normals * inside[:, None])
         return draws
 
 

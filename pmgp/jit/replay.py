@@ -27,11 +27,12 @@ Array = np.ndarray
 
 # No program fits the inputs; one has filled the outputs; one has found that NumPy must.
 _MISSED, _DONE, _FOR_NUMPY = range(3)
-_ROWS, _MOST_BYTES = 512, 2**30
+_BUCKETS, _BUCKET_ROWS, _MOST_BYTES = 251, 48, 2**30
+_ROWS = _BUCKETS * _BUCKET_ROWS
 
-# The table has `_replay`'s adapter and address and the number of rows in use, then each row's
-# owner, then a line of the cache for each row.
-_ADAPTER, _FUNCTION, _USED, _OWNERS, _LINES = 0, 1, 2, 8, 8 + _ROWS
+# The table has `_replay`'s adapter and address, then each row's owner, then a line of the cache
+# for each row.
+_ADAPTER, _FUNCTION, _OWNERS, _LINES = 0, 1, 8, 8 + _ROWS
 _BUSY, _LAST_USE, _PROGRAM, _LINE = 0, 1, 2, 8
 _TABLE = np.zeros(_LINES + _LINE * _ROWS, np.int64)
 _SYMBOL = "pmgp_programs"
@@ -39,17 +40,19 @@ binding.add_symbol(_SYMBOL, address_of(_TABLE))
 
 # An argument is a matrix: its address, its two sizes and its two strides in bytes. A program has
 # its status and the number of its steps, then four words for each argument and for each step.
-_ARGUMENT = 5
+_ARGUMENT, _MASK_BITS = 5, 62
 _CHANGING, _STEADY, _OUTPUT = range(3)
 
 
 @inlined
 def _meet(argument: Any, entry: Any) -> bool:
     """Compare a steady input with the program's, or copy any other argument in or out."""
-    role, own, rows, count = entry[0], entry[1], argument[1], argument[2]
-    step, differences = argument[4] // 8, 0
+    role, own, (address, rows, count, between, along) = entry[0], entry[1], argument
+    if count == 1:
+        rows, count, along = 1, rows, between
+    step, differences = along // 8, 0
     for i in range(rows):
-        given, held = words_at(argument[0] + i * argument[3]), words_at(own + 8 * i * count)
+        given, held = words_at(address + i * between), words_at(own + 8 * i * count)
         if role == _STEADY:
             for j in range(count):
                 differences |= held[j] ^ given[j * step]
@@ -65,14 +68,8 @@ def _meet(argument: Any, entry: Any) -> bool:
 @inlined
 def _meet_all(entries: int, arguments: int, start: int, stop: int) -> bool:
     for i in range(start, stop):
-        argument, entry = words_at(arguments + 8 * _ARGUMENT * i), words_at(entries + 32 * i)
-        if argument[1] != entry[2] or argument[2] != entry[3]:
-            return False
-        if argument[2] == 1:
-            argument[1], argument[2], argument[4] = 1, argument[1], argument[3]
-        met = _meet(argument, entry)
-        argument[1], argument[2] = entry[2], entry[3]
-        if not met:
+        argument, entry = _argument(arguments, i), words_at(entries + 32 * i)
+        if argument[1] != entry[2] or argument[2] != entry[3] or not _meet(argument, entry):
             return False
     return True
 
@@ -91,13 +88,37 @@ def _run(program: int, arguments: int, inputs: int, total: int) -> int:
     return status
 
 
+@inlined
+def _owner(key: int, steady: int, arguments: int, inputs: int) -> int:
+    """Mix the key, the thread and a few of the data, so that a model may hold many GPs."""
+    owner = key ^ thread_number()
+    for i in range(min(inputs, _MASK_BITS)):
+        address, rows, count, between, along = _argument(arguments, i)
+        for eighth in range(1, 8 if steady >> i & 1 and rows * count else 0):
+            at = address + rows * eighth // 8 * between + count * eighth // 8 * along
+            owner = (owner ^ owner >> 29 ^ words_at(at)[0]) * 6364136223846793005
+    return owner & 2**63 - 1 | 1
+
+
+@inlined
+def _argument(arguments: int, i: int) -> tuple[int, int, int, int, int]:
+    words = words_at(arguments + 8 * _ARGUMENT * i)
+    return words[0], words[1], words[2], words[3], words[4]
+
+
 @Compiled
-def _replay(table_at: int, key: int, arguments: int, inputs: int, total: int) -> int:
+def _find_owner(key: int, steady: int, arguments: int, inputs: int) -> int:
+    return _owner(key, steady, arguments, inputs)
+
+
+@Compiled
+def _replay(table_at: int, key: int, steady: int, arguments: int, inputs: int, total: int) -> int:
     """Try this thread's programs for `key`, from the one that fitted last."""
-    table, owner, below, latest = words_at(table_at), key ^ thread_number(), 2**62, 0
+    table, owner = words_at(table_at), _owner(key, steady, arguments, inputs)
+    first, below, latest = owner % _BUCKETS * _BUCKET_ROWS, 2**62, 0
     while True:
         chosen, last_use = -1, -1
-        for row in range(table[_USED]):
+        for row in range(first, first + _BUCKET_ROWS):
             line = _LINES + _LINE * row
             if table[_OWNERS + row] == owner and last_use < table[line + _LAST_USE] < below:
                 chosen, last_use = row, table[line + _LAST_USE]
@@ -117,7 +138,7 @@ def _replay(table_at: int, key: int, arguments: int, inputs: int, total: int) ->
 
 
 @intrinsic
-def replayed(typingctx: Any, key: Any, inputs: Any, outputs: Any) -> Any:
+def replayed(typingctx: Any, key: Any, steady: Any, inputs: Any, outputs: Any) -> Any:
     """In compiled code: fill a tuple of outputs from one of inputs, and say whether that worked."""
     kinds = [*inputs, *outputs]
 
@@ -127,11 +148,11 @@ def replayed(typingctx: Any, key: Any, inputs: Any, outputs: Any) -> Any:
         table = builder.module.globals.get(_SYMBOL) or ir.GlobalVariable(
             builder.module, WORD, _SYMBOL
         )
-        words = cgutils.alloca_once(builder, WORD, 5 + _ARGUMENT * len(kinds))
+        words = cgutils.alloca_once(builder, WORD, 6 + _ARGUMENT * len(kinds))
         start = builder.ptrtoint(words, WORD)
-        fields = [builder.ptrtoint(table, WORD), values[0], builder.add(start, WORD(40))]
+        fields = [builder.ptrtoint(table, WORD), *values[:2], builder.add(start, WORD(48))]
         fields += [WORD(len(inputs)), WORD(len(kinds))]
-        arrays = [x for group in values[1:] for x in cgutils.unpack_tuple(builder, group)]
+        arrays = [x for group in values[2:] for x in cgutils.unpack_tuple(builder, group)]
         for kind, value in zip(kinds, arrays, strict=True):
             array, padding = context.make_array(kind)(context, builder, value), 2 - kind.ndim
             fields.append(builder.ptrtoint(array.data, WORD))
@@ -147,7 +168,7 @@ def replayed(typingctx: Any, key: Any, inputs: Any, outputs: Any) -> Any:
             builder.store(addresses.emit_invoke(builder, adapter, function, start), status)
         return builder.icmp_signed("==", builder.load(status), WORD(_DONE))
 
-    return types.boolean(types.int64, inputs, outputs), emit
+    return types.boolean(types.int64, types.int64, inputs, outputs), emit
 
 
 @Compiled
@@ -159,34 +180,31 @@ class _Programs:
     """Holds the memory of the programs in the table, and drops the oldest when it is full."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.held: dict[int, list[Array]] = {}
+        self.lock, self.size = threading.Lock(), 0
+        self.held: dict[int, tuple[Array, list[Array], int]] = {}
 
-    @staticmethod
-    def _claim(row: int, busy: int = 1) -> bool:
-        return not _set_busy(address_of(_TABLE) + 8 * (_LINES + _LINE * row + _BUSY), busy)
+    def _drop(self, row: int) -> None:
+        busy = address_of(_TABLE) + 8 * (_LINES + _LINE * row + _BUSY)
+        if not _set_busy(busy, 1):
+            _TABLE[_OWNERS + row] = 0
+            self.size -= self.held.pop(row)[2]
+            _set_busy(busy, 0)
 
-    def _make_room(self, needed: int) -> None:
-        sizes = {row: sum(x.nbytes for x in arrays) for row, arrays in self.held.items()}
-        for row in list(sizes):
-            if len(sizes) < _ROWS and sum(sizes.values()) + needed <= _MOST_BYTES:
-                return
-            if self._claim(row):
-                _TABLE[_OWNERS + row] = 0
-                del self.held[row], sizes[row]
-                self._claim(row, 0)
-
-    def add(self, key: int, program: Array, memory: list[Array]) -> None:
-        owner, owners = key ^ threading.get_ident(), _TABLE[_OWNERS:_LINES]
-        lines = _TABLE[_LINES:].reshape(_ROWS, _LINE)
+    def add(self, owner: int, program: Array, memory: list[Array]) -> None:
+        owners, lines = _TABLE[_OWNERS:_LINES], _TABLE[_LINES:].reshape(_ROWS, _LINE)
+        first, size = owner % _BUCKETS * _BUCKET_ROWS, sum(each.nbytes for each in memory)
+        bucket = range(first, first + _BUCKET_ROWS)
         with self.lock:
-            _TABLE[_ADAPTER], _TABLE[_FUNCTION] = _replay.code_for((0,) * 5).addresses
-            self._make_room(sum(each.nbytes for each in memory))
-            if (row := next((r for r in range(_ROWS) if r not in self.held), None)) is not None:
-                self.held[row] = [program, *memory]
-                lines[row, _LAST_USE] = lines[owners == owner, _LAST_USE].max(initial=0) + 1
-                lines[row, _PROGRAM], owners[row] = address_of(program), owner
-                _TABLE[_USED] = max(self.held) + 1
+            _TABLE[_ADAPTER], _TABLE[_FUNCTION] = _replay.code_for((0,) * 6).addresses
+            for row in (
+                list(self.held) if self.size + size > _MOST_BYTES or owners[bucket].all() else ()
+            ):
+                if self.size + size > _MOST_BYTES or (row in bucket and owners[bucket].all()):
+                    self._drop(row)
+            if free := [row for row in bucket if not owners[row]]:
+                self.held[free[0]], self.size = (program, memory, size), self.size + size
+                lines[free[0], _LAST_USE] = lines[bucket, _LAST_USE].max() + 1
+                lines[free[0], _PROGRAM], owners[free[0]] = address_of(program), owner
 
 
 _PROGRAMS = _Programs()
@@ -197,8 +215,12 @@ def _matrix(array: Array) -> tuple[int, ...]:
     return address_of(array), *padding, *array.shape, *padding, *array.strides
 
 
+def mask(steady: Sequence[bool]) -> int:
+    return sum(flag << i for i, flag in enumerate(steady[:_MASK_BITS]))
+
+
 def _record(
-    key: int,
+    owner: int,
     function: Callable[..., Any],
     inputs: Sequence[Array],
     steady: Sequence[bool],
@@ -218,7 +240,7 @@ def _record(
             results, entries = None, entries + [(0, 0, 0, 0)] * outputs
     words = np.array([*entries, *recording.steps], np.int64).ravel()
     program = np.r_[_FOR_NUMPY if results is None else _DONE, len(recording.steps), words]
-    _PROGRAMS.add(key, program, list(recording.kept.values()))
+    _PROGRAMS.add(owner, program, list(recording.kept.values()))
     return results and [np.array(peek(each)) for each in results]
 
 
@@ -249,8 +271,10 @@ def run(
         return function(*inputs)
     outputs = [np.empty(shape) for shape in shapes]
     arguments = np.array([_matrix(each) for each in (*inputs, *outputs)], np.int64)
-    status = _replay(address_of(_TABLE), key, address_of(arguments), len(inputs), len(arguments))
+    identity = key, mask(steady), address_of(arguments), len(inputs)
+    status, results = _replay(address_of(_TABLE), *identity, len(arguments)), None
     if status == _DONE:
         return outputs
-    results = _record(key, function, inputs, steady, len(outputs)) if status == _MISSED else None
+    if status == _MISSED:
+        results = _record(_find_owner(*identity), function, inputs, steady, len(outputs))
     return function(*inputs) if results is None else results

@@ -208,7 +208,7 @@ class Traced(Varying, NDArrayOperatorsMixin):
         """Return where each entry lies in the memory."""
         start = (address_of(self.array) - address_of(self.memory.doubles)) // 8
         return as_strided(
-            np.arange(start, len(self.memory.doubles)), self.shape, self.array.strides
+            np.arange(len(self.memory.doubles))[start:], self.shape, self.array.strides
         )
 
     def rearranged(self, function: Callable[[Array], Array]) -> Traced:

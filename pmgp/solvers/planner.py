@@ -19,7 +19,7 @@ from pmgp.errors import (
     TooLargeError,
 )
 from pmgp.jit.arrays import peek, pinned
-from pmgp.jit.recording import recording_by
+from pmgp.jit.recording import recording_by, stop_recording
 from pmgp.solvers.choice import Choice, choose
 from pmgp.solvers.memory import require_memory
 from pmgp.solvers.observations import Batch, Observations
@@ -104,10 +104,15 @@ class Planner:
         known = self._plans.get(key)
         if known and np.array_equal(known[0], inputs) and known[1].plan.fits(points, noise):
             return known[1]
-        with recording_by(None):
-            choice = self._choose(points.peeked(), peek(noise), harmonics, vague)
-        # A replay must check what the plan found in these values.
-        choice.plan.fits(points, noise)
+        try:
+            with recording_by(None):
+                choice = self._choose(points.peeked(), peek(noise), harmonics, vague)
+        except Exception:
+            stop_recording("No guard has seen why the planning failed.")
+            raise
+        # This also makes a replay check what the plan found in the values.
+        if not choice.plan.fits(points, noise):
+            stop_recording("The values are not equal to themselves.")
         if (len(self._plans) + 1) * max(len(X), 5000) > _KEPT_ROWS:
             self._plans = {}
         self._plans[key] = inputs.copy(), choice

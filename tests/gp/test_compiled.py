@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 import pmgp
 from pmgp.gp.evidence import Evidence
 from tests.oracle import Kernels, Oracle, logp_and_gradient, slopes
+from tests.solvers.routes import ROUTES, THETA
 
 RNG = np.random.default_rng(4)
 POINT = np.array([1.1, 0.8, 2.0, 0.4, 0.7, 0.3, 0.2, 0.1])
@@ -185,3 +186,68 @@ def test_even_spacing_settles_and_wakes_at_a_missing_value_or_a_new_spacing(one_
     y[6000] = np.nan
     value, gradient = run(times, y, point)
     assert_allclose([value, *gradient], np.hstack(general(point)), rtol=1e-7)
+
+
+NESTED = ["sum", "matern + linear", "dense radial", "dense groups", "equal groups", "all three"]
+
+
+@pytest.mark.parametrize("name", NESTED)
+@pytest.mark.parametrize("student", [False, True])
+def test_replicates_gaps_an_unknown_scale_and_new_rows_need_no_python(name, student, python_calls):
+    route = ROUTES[name]
+    with pm.Model() as model:
+        t, X = pm.Normal("t", THETA, 0.01), pm.Data("X", route.X)
+        gp = pmgp.ConjugateGP(mean_func=pm.gp.mean.Constant(t[0]), cov_func=route.kernel(t).pymc)
+        y = pytensor.shared(np.stack([route.y] * 3), "values")
+        gp.marginal_likelihood("y", X, y, t[2] / 2, scale_prior=(t[3], t[4]) if student else None)
+    rows = np.arange(len(route.X))[:1:-1]
+    values = np.cos(np.outer([1, 2, 3], route.y[rows]))
+    values[0, 3] = values[1:, 5:7] = np.nan
+    function = logp_and_gradient(model)
+    X.set_value(route.X[rows])
+    y.set_value(values)
+
+    def exact(t):
+        oracles = (
+            Oracle(route.kernel(t), route.X[rows][seen], each[seen] - t[0], t[2] / 2)
+            for each, seen in zip(values, ~np.isnan(values), strict=True)
+        )
+        return sum(x.student_evidence(t[3], t[4]) if student else x.log_evidence() for x in oracles)
+
+    function(1.01 * THETA)
+    python_calls.clear()
+    value, gradient = function(THETA)
+    assert not python_calls
+    assert value == pytest.approx(exact(THETA), rel=1e-9)
+    assert_allclose(gradient, slopes(exact, THETA), rtol=1e-6, atol=1e-6)
+
+
+def test_many_gps_of_one_form_in_one_model_each_keep_their_program(python_calls):
+    sets = RNG.uniform(0, 5, (30, 2, 8))
+    with pm.Model() as model:
+        cov = pm.gp.cov.Matern32(1, ls=pm.LogNormal("ls"))
+        for number, (x, y) in enumerate(sets):
+            pmgp.ConjugateGP(cov_func=cov).marginal_likelihood(f"y{number}", x, y, 0.3)
+    function = logp_and_gradient(model)
+    function(0.5)
+    python_calls.clear()
+    oracles = (Oracle(Kernels().radial("Matern32", 1.0), x[:, None], y, 0.3) for x, y in sets)
+    assert function(0.0)[0] == pytest.approx(sum(x.log_evidence() for x in oracles), rel=1e-10)
+    assert not python_calls
+
+
+def test_random_inputs_may_change_their_order_without_python(python_calls):
+    y, groups = RNG.normal(size=40), np.arange(40.0) % 3
+    kernel = Kernels(2).by_group(Kernels(2).radial("Matern32", 1.0), 1)
+    with pm.Model() as model:
+        X = pt.stack([pm.Normal("x", np.arange(40.0)), groups], axis=1)
+        pmgp.ConjugateGP(cov_func=kernel.pymc).marginal_likelihood("y", X, y, 0.3)
+    function, x = logp_and_gradient(model), RNG.uniform(0, 9, 40)
+    function(RNG.uniform(0, 9, 40))
+    python_calls.clear()
+
+    def exact(x):
+        return Oracle(kernel, np.column_stack([x, groups]), y, 0.3).log_evidence()
+
+    assert_allclose(np.hstack(function(x)), [exact(x), *slopes(exact, x)], rtol=1e-6, atol=1e-6)
+    assert not python_calls

@@ -157,7 +157,8 @@ class Panel(Solver):
         if not _factors_safely(self.latent, self.T):
             return False
         T = lapack.upper_triangle(self.T.reshape(m, m))
-        self.L = (T @ self.P.values @ T.T).reshape(-1)
+        half = self.latent.multiply(self.T, self.P.values, transposed=True)
+        self.L = self.latent.multiply(self.T, half.T, transposed=True).reshape(-1)
         self.L[:: m + 1] += 1.0
         if not (self.L[:: m + 1].max() < _MOST_SIGNAL and _factors_safely(self.latent, self.L)):
             return False
@@ -173,7 +174,7 @@ class Panel(Solver):
     def _reduce(self, R: Array) -> tuple[Array, Array]:
         """Return R in the blocks' order, and T⁻ᵀZᵀB⁻¹R."""
         R = R.take(self.plan.order, axis=0)
-        solved = self.blocks.solve(self.B, self.blocks.solve(self.B, R), transposed=True)
+        solved = self.blocks.multiply_symmetric(self.inverse, R)
         return R, self.latent.solve(self.T, sums_by(self.plan.codes, solved, self.plan.count))
 
     def whiten(self, R: Array) -> tuple[Array, float]:
@@ -191,16 +192,16 @@ class Panel(Solver):
         R, reduced = self._reduce(R)
         weights = E.T @ self.latent.solve(self.L, reduced)
         mean = P @ weights
-        white = blocks.solve(self.B, R - mean.take(plan.codes, axis=0))
-        solved = blocks.solve(self.B, white, transposed=True)
+        left = R - mean.take(plan.codes, axis=0)
+        white, solved = blocks.solve(self.B, left), blocks.multiply_symmetric(self.inverse, left)
         self.P.pull(0.5 * (weights @ weights.T - replicates * (E.T @ E)), gradient)
 
         # A block of K⁻¹ is B⁻¹ − B⁻¹ Σ B⁻¹, with Σ the shared terms' posterior covariance.
         explained = E @ P
-        twice = plan.pieces(P - explained.T @ explained)
+        twice = plan.pieces(explained.T @ explained - P)
         blocks.sandwich(self.inverse, twice)
-        twice = self._for_all_copies(np.subtract(twice, self.inverse, out=twice))
-        blocks.add_outer(twice, replicates, solved)
+        twice = self._for_all_copies(twice + self.inverse)
+        blocks.add_outer(twice, -replicates, solved)
         self.Q.pull(0.5 * plan.total(twice), gradient)
 
         by_values, by_noise = DOUBLE.empty(R.shape), 0.5 * twice[blocks.diagonal]
