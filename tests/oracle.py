@@ -117,6 +117,18 @@ class Kernels:
             return Pair(C.Linear(self.width, c, dims), formula)
         return Pair(C.Polynomial(self.width, c, degree, offset, dims), formula)
 
+    def weighted(self, variances):
+        """Three fixed features of the first column."""
+
+        def formula(X, Xs):
+            left, right = (np.cos(x[:, :1] * [0.5, 1, 2]) for x in (X, X if Xs is None else Xs))
+            return left * variances @ right.T
+
+        kernel = pmgp.cov.Features(
+            self.width, lambda X: pt.cos(X[:, :1] * np.array([0.5, 1, 2])), variances
+        )
+        return Pair(kernel, formula)
+
     def constant(self, c):
         return Pair(C.Constant(c), lambda X, Xs: c)
 

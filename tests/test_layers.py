@@ -111,7 +111,7 @@ def test_only_the_leaves_and_their_makers_name_a_kind_of_leaf():
         and any(name.startswith("pmgp.structure.leaves") for name in imports(path))
     }
     makers = {"structure/reader.py", "gp/conditional.py", "search/factors.py"}
-    assert users == makers | {"posterior/weights.py"}
+    assert users == makers | {"posterior/weights.py", "solvers/advice.py"}
 
 
 def test_importing_pmgp_imports_no_plotting_or_jax():

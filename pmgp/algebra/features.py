@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -21,24 +23,21 @@ def width(leaves: tuple[Leaf, ...], points: Points, cuts: Cuts) -> int:
     return math.prod(leaf.feature_count(points, cuts) for leaf in leaves)
 
 
-class Loadings:
-    """The features of a product of leaves: the Kronecker product of theirs, row by row."""
+class Product:
+    """The Kronecker product, row by row, of Taylor series (order + 1, n, p) and pullbacks."""
 
-    def __init__(self, leaves: tuple[Leaf, ...], points: Points, data: Points, cuts: Cuts) -> None:
-        self.leaves, self.points = leaves, points
-        self.parts = [leaf.features(points, data, cuts) for leaf in leaves]
-        order, n = points.order, len(points)
-        series = self.parts[0][0] if leaves else taylor.constant(1.0, (order + 1, 1, n, 1))[:, 0]
-        for part, _ in self.parts[1:]:
+    def __init__(self, parts: Sequence[tuple[Array, Any]], order: int, n: int) -> None:
+        self.parts = parts
+        series = parts[0][0] if parts else taylor.constant(1.0, (order + 1, 1, n, 1))[:, 0]
+        for part, _ in parts[1:]:
             product = taylor.times(series[:, None, :, :, None], part[:, None, :, None, :])
             series = product.reshape(order + 1, n, -1)
         self.series = series
 
-    @property
-    def values(self) -> Array:
-        return self.points.derivative(self.series)
-
-    def pull(self, adjoint: Array, gradient: Gradient) -> None:
+    def pull(self, leaves: Sequence[Leaf], adjoint: Array, gradient: Gradient) -> None:
+        """Add to `gradient`, given the adjoint of the values and the leaf of each part."""
+        if not any(map(gradient.wants, leaves)):
+            return
         n, count = len(adjoint), len(self.parts)
         # Each leaf's features lie along an axis of their own.
         factors = [
@@ -46,8 +45,22 @@ class Loadings:
             for place, (series, _) in enumerate(self.parts)
         ]
         adjoint = adjoint.reshape(n, *(series.shape[2] for series, _ in self.parts))
-        for place, (leaf, (_, pull)) in enumerate(zip(self.leaves, self.parts, strict=True)):
+        for place, (leaf, (_, pull)) in enumerate(zip(leaves, self.parts, strict=True)):
             if gradient.wants(leaf):
                 others = [axis for axis in range(count) if axis != place]
                 share = math.prod((factors[axis] for axis in others), start=adjoint)
                 pull(share.sum(axis=tuple(1 + x for x in others)) if others else share, gradient)
+
+
+class Loadings(Product):
+    """The features of a product of leaves. Those that depend on the data are set by `data`."""
+
+    def __init__(self, leaves: Sequence[Leaf], points: Points, data: Points, cuts: Cuts) -> None:
+        super().__init__(
+            [x.features(points, data, cuts) for x in leaves], points.order, len(points)
+        )
+        self.points = points
+
+    @property
+    def values(self) -> Array:
+        return self.points.derivative(self.series)

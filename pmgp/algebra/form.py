@@ -21,6 +21,7 @@ type Trait = Callable[[Leaf], object]
 GROUPS: Trait = attrgetter("splits_groups")
 OPAQUE: Trait = attrgetter("is_opaque")
 DOT_PRODUCTS: Trait = attrgetter("is_dot_product")
+SCALINGS: Trait = attrgetter("scales_state")
 SERIES: Trait = attrgetter("has_series")
 
 

@@ -58,7 +58,11 @@ class Leaf(ABC):
     is_dot_product: ClassVar[bool] = False  # of the rows in its slot
     splits_groups: ClassVar[bool] = False  # it is 1 where its column is equal, and else 0
     reads_positions: ClassVar[bool] = False  # its column indexes its parameters
+    scales_state: ClassVar[bool] = False  # it has `sides`
+    has_bumps: ClassVar[bool] = False  # it is the kernel of `algebra.bumps` in each column
+    has_spectrum: ClassVar[bool] = False  # `HilbertSpace` can approximate it
     can_extend: ClassVar[bool] = True  # it can be evaluated to 32 digits
+    effort: ClassVar[float] = 1.0  # its time on a pair of inputs, over a Matérn kernel's
 
     def __hash__(self) -> int:
         # Leaves are dictionary keys in every evaluation, and the generated hash is slow.
@@ -129,7 +133,7 @@ class Leaf(ABC):
         return False
 
     def cut(self, points: Points, tiny_noise: bool = False, stretch: float = 1.0) -> int:
-        """Return the last harmonic that matters, with `ls` multiplied by `stretch`."""
+        """Return the last harmonic that matters, or how many bumps, at `ls` times `stretch`."""
         raise Declined(f"{self.name} has no series.")
 
     def weights(self, points: Points, cut: int) -> tuple[Array, Array]:
@@ -143,12 +147,28 @@ class Leaf(ABC):
         """Whether it is the dot product of finitely many features, to rounding."""
         return False
 
+    def has_features(self, cuts: Cuts) -> bool:
+        """Whether it is one at least where one of the two inputs is among the data."""
+        return self.is_finite
+
     def feature_count(self, points: Points, cuts: Cuts) -> int:
         raise Declined(f"{self.name} has no finite set of features.")
 
     def features(self, points: Points, data: Points, cuts: Cuts) -> Evaluated:
         """Return their Taylor series (order + 1, n, count), and the pullback of their values."""
         raise Declined(f"{self.name} has no finite set of features.")
+
+    def basis_slots(self) -> tuple[int, ...]:
+        """If its features are `basis` times `basis_sds`, return what the basis depends on."""
+        raise Declined(f"The shape of {self.name}'s features changes with its parameters.")
+
+    def basis(self, points: Points, data: Points, cuts: Cuts) -> Array:
+        """Return its Taylor series (order + 1, n, count)."""
+        raise NotImplementedError
+
+    def basis_sds(self, points: Points, cuts: Cuts) -> Evaluated:
+        """Return them as the features of one row: (1, 1, count)."""
+        raise NotImplementedError
 
     def frequency(self, points: Points, cuts: Cuts) -> float:
         """Return how often its fastest feature is known to turn in one unit of input."""
@@ -167,6 +187,10 @@ class Leaf(ABC):
 
     def atoms(self, cuts: Cuts) -> list[Atom | None]:
         """Return its linear system, or one for each harmonic. None is the constant."""
+        raise Declined(self.without_state)
+
+    def sides(self, points: Points) -> tuple[Evaluated, Evaluated]:
+        """Return `feature_count` columns for each of two inputs, whose dot product it is."""
         raise Declined(self.without_state)
 
     # Integrals along one column

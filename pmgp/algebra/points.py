@@ -208,6 +208,8 @@ def distinct(columns: Iterable[Array], size: int) -> tuple[Array, Array]:
     for column in columns:
         own, levels = pd.factorize(column, use_na_sentinel=False)
         codes = pd.factorize(codes * len(levels) + own)[0]
+        if size and codes[-1] == size - 1:
+            break
     # Numbers are given in order of first appearance.
     return codes, np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))
 

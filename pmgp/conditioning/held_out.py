@@ -166,7 +166,7 @@ def leave_groups_out(fit: Conditioned, group_of: Array) -> Held:
         groups = np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
         # A large group's block costs its size cubed, which is more than fitting the rest again.
         most = (
-            (100 * solving.plan.operations) ** (1 / 3)
+            (1e12 * solving.plan.seconds) ** (1 / 3)
             if solving.plan.is_linear and groups[1:]
             else np.inf
         )

@@ -30,7 +30,7 @@ _HOPELESS = 1e6
 
 
 # Past these, Python's share of the time is nothing, and a recording would only hold memory.
-_MOST_RECORDED_OPERATIONS, _MOST_RECORDED_BYTES = 2e9, 2**29
+_MOST_RECORDED_SECONDS, _MOST_RECORDED_BYTES = 0.1, 2**29
 
 
 class EvidenceGradient(NamedTuple):
@@ -47,7 +47,7 @@ def log_evidence(planner: Planner, observations: Observations) -> Array:
     """Return each replicate's log evidence."""
     result = DOUBLE.empty(len(observations.y))
     for batch in planner.batches(observations):
-        terms = _solved(planner, batch, partial(_evidence, batch))
+        terms = _solved(planner, batch, partial(_evidence, batch.levelled()))
         result[batch.replicates] = observations.log_evidence(*terms, len(batch.points))
     return _finite(result)
 
@@ -110,7 +110,7 @@ def _add(
 def _solved[T](planner: Planner, batch: Batch, work: Callable[[Solver, Plan, float], T]) -> T:
     """Return `work` of the solver, its plan and the relative jitter that it had to be given."""
     points, plan = batch.points, planner.choice(batch.points, batch.noise).plan
-    if plan.operations > _MOST_RECORDED_OPERATIONS or plan.memory > _MOST_RECORDED_BYTES:
+    if plan.seconds > _MOST_RECORDED_SECONDS or plan.memory > _MOST_RECORDED_BYTES:
         stop_recording("The problem is large.")
     ladder, relative, noise = jitter_ladder(plan, batch.noise), 0.0, batch.noise
 
@@ -144,6 +144,7 @@ def _score(
     plan: Plan,
     jitter: float,
 ) -> EvidenceGradient:
+    batch = batch.levelled() if observations.scale_prior.size else batch
     R, (n, k), by_prior = batch.residuals, batch.residuals.shape, observations.scale_prior
     gradient = Gradient(observations.points, wanted, in_values)
     if by_prior.size:
@@ -156,7 +157,11 @@ def _score(
         )
         by_values = found.by_values / sd
     else:
-        found = solver.score(R, k, gradient)
+        found = (
+            solver.score(R, k, gradient)
+            if batch.level is None
+            else solver.score_less(R, batch.level, k, gradient)
+        )
         quadratic, by_values = found.quadratic, found.by_values
     if jitter:
         terms = plan.rounded_terms or plan.terms

@@ -9,10 +9,11 @@ from contextlib import suppress
 import numpy as np
 
 from pmgp.algebra.features import MOST_HARMONICS, Loadings, width
-from pmgp.algebra.form import DOT_PRODUCTS, GROUPS, OPAQUE, SERIES, Term, leaves_of
+from pmgp.algebra.form import GROUPS, OPAQUE, SCALINGS, SERIES, Term, leaves_of
 from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.points import Points, distinct, keys_of
 from pmgp.errors import Declined
+from pmgp.solvers.banded import solver as banded
 from pmgp.solvers.dense.solver import DensePlan
 from pmgp.solvers.kronecker.solver import along, axis_terms, on_axis, separate
 from pmgp.solvers.memory import require_memory
@@ -62,13 +63,24 @@ class PriorSampler:
         series = [request.harmonics.get(leaf, math.inf) for leaf in term.having(SERIES)]
         if max(series, default=0) > MOST_HARMONICS:
             return None
-        if term.is_finite and width(term.leaves, points, request.harmonics) <= max(n, 100):
-            features = Loadings(term.leaves, points, points, request.harmonics).values
+        with suppress(Declined):
+            return banded.draw(term, points, count, rng)
+        # Bumps must reach every point that is drawn, and not just the data.
+        bells = (
+            x for leaf in term.leaves if leaf.has_bumps for x in leaf.by_axis() if x.width == 1
+        )
+        cuts = {**request.harmonics, **{axis: axis.cut(points) for axis in bells}}
+        most = max(n, 100) if term.is_finite else n / 4
+        if (
+            all(x.has_features(cuts) for x in term.leaves)
+            and width(term.leaves, points, cuts) <= most
+        ):
+            features = Loadings(term.leaves, points, points, cuts).values
             weights = rng.standard_normal((features.shape[1], count))
             return features @ (math.sqrt(points.scale(term)) * weights)
         with suppress(Declined):
             # A plan may outlive its model, as PyTensor takes Ops of the same form for one.
-            key = term.index, *series, width(term.having(DOT_PRODUCTS), points, {})
+            key = term.index, *series, width(term.having(SCALINGS), points, {})
             plan = self._recursions.get(key) or StateSpacePlan((term,), request)
             self._recursions[key] = plan
             if plan.size < max(n / 10, 20):

@@ -87,13 +87,21 @@ class Trials:
         diagonal(self.terms, observations.points)
         return choice
 
-    def choice(self) -> Choice | None:
-        """Return the costliest solver that the priors call for. Raise if no trial is valid."""
+    def explain(self) -> str:
+        if (observations := self.hardest()) is None:
+            raise ValueError(
+                "The kernel is not valid at the initial point. Give its priors an initval."
+            )
+        batch = self.planner.batches(observations)[0]
+        return self.planner.explain(batch.points, batch.noise)
+
+    def hardest(self) -> Observations | None:
+        """Return the trial that needs the costliest solver. Raise if no trial is valid."""
         errors = []
         for observations in self.every():
             try:
                 with np.errstate(all="ignore"):
-                    choices = [self.choice_at(observations)]
+                    choices = [(self.choice_at(observations).plan.seconds, observations)]
             except InvalidKernelError as error:
                 errors.append(error)
                 continue
@@ -102,10 +110,10 @@ class Trials:
                 [s for s in lengths if s in self.options.random_slots], (1,)
             ):
                 try:
-                    choices.append(self.choice_at(shortest))
+                    choices.append((self.choice_at(shortest).plan.seconds, shortest))
                 except InvalidKernelError:
                     continue
-            return max(choices, key=lambda choice: choice.plan.operations)
+            return max(choices, key=lambda pair: pair[0])[1]
         # An improper prior gives no draws, and its initial point alone proves nothing.
         if len(errors) > 1 or not self.centre:
             raise errors[0]

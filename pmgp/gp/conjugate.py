@@ -71,7 +71,7 @@ def whole_posterior(regression: Regression, source: Any, data: str = "fitted") -
 def _with_needed_jitter(regression: Regression, jitter_given: bool) -> Regression:
     """Try the regression, and return it with jitter if its noise is too small a constant."""
     trials = _trials(regression)
-    trials.choice()
+    trials.hardest()
     if jitter_given or unknowns([regression.inputs.noise]):
         return regression
     if amount := least_jitter(trials):
@@ -350,7 +350,7 @@ class ConjugateGP(pm.gp.Marginal):
             name, regression, quantity, Xnew, sd, 0.0 if pred_noise and jitter else jitter
         )
         if given:
-            _trials(regression).choice()
+            _trials(regression).hardest()
         return GaussianProcess(name, law.original, law, **kwargs)
 
     def predict(
@@ -463,9 +463,4 @@ class ConjugateGP(pm.gp.Marginal):
             now = typical(X, self._model) if isinstance(X, Variable) else X
             arguments = Arguments(X, np.zeros(len(read_table("X", now).columns[0])), 1.0)
             regression = bind(self, arguments, None) if note else self._bind(arguments)
-        choice = _trials(regression).choice()
-        if choice is None:
-            raise ValueError(
-                "The kernel is not valid at the initial point. Give its priors an initval."
-            )
-        return choice.explain() + note
+        return _trials(regression).explain() + note

@@ -104,7 +104,7 @@ class Evidence(ReplayedOp):
         return [shapes[0][:1], *self.of_wanted(shapes)]
 
     @cached_property
-    def steady(self) -> list[bool]:
+    def steady(self) -> Sequence[int]:
         changing = {*self.options.random_slots, *self.wanted}
         keys = EvidenceInputs.of(range(4 + len(self.options.form.roles))).keyed()
         steady = [

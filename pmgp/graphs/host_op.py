@@ -6,6 +6,7 @@ meets new data or a new path through the code.
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import threading
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from typing import Any
 
 import numba
 import numpy as np
-from pytensor.graph.basic import Apply
+from pytensor.graph.basic import Apply, Constant
 from pytensor.graph.op import Op
 from pytensor.link.numba.cache import compile_numba_function_src
 from pytensor.link.numba.dispatch.basic import (
@@ -31,6 +32,7 @@ from pmgp.jit.threads import one_blas_thread
 # Cached machine code outlives the process, so it finds its Op by name.
 _OPS: dict[str, HostOp] = {}
 _CALL_VERSION = 1
+_LARGE = 2**15
 
 
 class HostOp(Op):
@@ -59,9 +61,26 @@ class ReplayedOp(HostOp):
         raise NotImplementedError
 
     @cached_property
-    def steady(self) -> Sequence[bool]:
+    def steady(self) -> Sequence[int]:
         """Which inputs keep their values from one call to the next, as data do."""
         raise NotImplementedError
+
+    def knowing(self, node: Apply) -> ReplayedOp:
+        """Return a copy whose key stands for the node's large constants, too many to compare."""
+        large = {
+            i: each.data
+            for i, each in enumerate(node.inputs)
+            if isinstance(each, Constant) and self.steady[i] and each.data.size > _LARGE
+        }
+        if not large:
+            return self
+        known, digest = copy.copy(self), hashlib.sha256(f"{self.key}{list(large)}".encode())
+        for data in large.values():
+            digest.update(np.ascontiguousarray(data))
+        vars(known).pop("number", None)
+        known.steady = [replay.KNOWN if i in large else x for i, x in enumerate(self.steady)]
+        known.key = digest.hexdigest()
+        return known
 
     @cached_property
     def number(self) -> int:
@@ -97,12 +116,13 @@ def compile_call(op: HostOp, node: Apply, **_: Any) -> tuple[Callable[..., Any],
     def single_host_call(*arrays: np.ndarray) -> Any:
         return host_call(*arrays)[0]
 
-    label = hashlib.sha256(f"{key}{results}{_CALL_VERSION}".encode()).hexdigest()
+    label = hashlib.sha256(f"{__name__}{key}{results}{_CALL_VERSION}".encode()).hexdigest()
     return single_host_call if single else host_call, label
 
 
 @register_funcify_and_cache_key(ReplayedOp)
 def _compile_replay(op: ReplayedOp, node: Apply, **_: Any) -> tuple[Callable[..., Any], str]:
+    op = op.knowing(node)
     in_python, label = compile_call(op, node)
     names = [f"x{i}" for i in range(len(node.inputs))]
     sizes = [

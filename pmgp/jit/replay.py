@@ -41,7 +41,8 @@ binding.add_symbol(_SYMBOL, address_of(_TABLE))
 # An argument is a matrix: its address, its two sizes and its two strides in bytes. A program has
 # its status and the number of its steps, then four words for each argument and for each step.
 _ARGUMENT, _MASK_BITS = 5, 62
-_CHANGING, _STEADY, _OUTPUT = range(3)
+# A known input is one that the key stands for, so that nothing needs to compare it.
+CHANGING, STEADY, KNOWN, _OUTPUT = range(4)
 
 
 @inlined
@@ -51,12 +52,12 @@ def _meet(argument: Any, entry: Any) -> bool:
     if count == 1:
         rows, count, along = 1, rows, between
     step, differences = along // 8, 0
-    for i in range(rows):
+    for i in range(0 if role == KNOWN else rows):
         given, held = words_at(address + i * between), words_at(own + 8 * i * count)
-        if role == _STEADY:
+        if role == STEADY:
             for j in range(count):
                 differences |= held[j] ^ given[j * step]
-        elif role == _CHANGING:
+        elif role == CHANGING:
             for j in range(count):
                 held[j] = given[j * step]
         else:
@@ -215,15 +216,15 @@ def _matrix(array: Array) -> tuple[int, ...]:
     return address_of(array), *padding, *array.shape, *padding, *array.strides
 
 
-def mask(steady: Sequence[bool]) -> int:
-    return sum(flag << i for i, flag in enumerate(steady[:_MASK_BITS]))
+def mask(steady: Sequence[int]) -> int:
+    return sum((flag == STEADY) << i for i, flag in enumerate(steady[:_MASK_BITS]))
 
 
 def _record(
     owner: int,
     function: Callable[..., Any],
     inputs: Sequence[Array],
-    steady: Sequence[bool],
+    steady: Sequence[int],
     outputs: int,
 ) -> list[Array] | None:
     recording, entries, results = Recording(), [], None
@@ -232,7 +233,7 @@ def _record(
             x.copy() if fixed else _varying(x) for x, fixed in zip(inputs, steady, strict=True)
         ]
         for each, fixed in zip(given, steady, strict=True):
-            entries.append(_entry(_STEADY if fixed else _CHANGING, each, recording))
+            entries.append(_entry(int(fixed), each, recording))
         try:
             results = [contiguous(each) for each in function(*given)]
             entries += [_entry(_OUTPUT, each, recording) for each in results]
@@ -252,20 +253,21 @@ def _varying(values: Array) -> Any:
 
 
 def _entry(role: int, values: Any, recording: Recording) -> tuple[int, ...]:
-    return role, *_matrix(recording.keep(getattr(values, "array", values)))[:3]
+    array = getattr(values, "array", values)
+    return role, *_matrix(array if role == KNOWN else recording.keep(array))[:3]
 
 
 def run(
     key: int,
     function: Callable[..., Sequence[Array]],
     inputs: Sequence[Array],
-    steady: Sequence[bool],
+    steady: Sequence[int],
     shapes: Sequence[tuple[int, ...]],
 ) -> Sequence[Array]:
     """Return `function(*inputs)`, and leave a program that `replayed` finds under `key`.
 
-    All arrays hold doubles, and `shapes` are the results'. What follows from the `steady` inputs
-    alone is worked out once, and new values of those are recorded afresh.
+    All arrays hold doubles, `shapes` are the results', and `steady` has each input's role. What
+    follows from steady inputs alone is worked out once, and new values of them are recorded afresh.
     """
     if any(each.ndim > 2 for each in inputs):
         return function(*inputs)

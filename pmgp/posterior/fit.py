@@ -14,6 +14,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from pmgp.algebra.points import Points
 from pmgp.algebra.validity import check_semidefinite, check_shapes, check_values
 from pmgp.conditioning.conditioned import Conditioned
 from pmgp.data.observed import check_inputs
@@ -35,7 +36,7 @@ type PerDraw[T] = Callable[..., T]
 
 _THREADS_MEMORY = 2**28
 # Rough costs, to decide when threads are worth having.
-_SECONDS_AN_OPERATION, _SECONDS_A_DRAW = 2e-10, 3e-4
+_SECONDS_AN_ENTRY, _SECONDS_A_DRAW = 2e-8, 3e-4
 
 
 class Fit:
@@ -44,7 +45,9 @@ class Fit:
         self.data = Evaluator(regression.graphs, draws.fixed, draws.drawn)
         moves = EvidenceInputs.of([i in self.data.varying for i in range(len(regression.graphs))])
         self.varying = frozenset(slot for slot, moving in enumerate(moves.slots) if moving)
-        self.planner = Planner(self.structure.form, regression.solver, self.varying, draws.count)
+        self.planner = Planner(
+            self.structure.form, regression.solver, self.varying, draws.count, data_may_change=False
+        )
         self.first = self.observations(0)
         self.k, self.n = self.first.y.shape
         self.y_varies, self.reported_jitter = moves.y, 0.0
@@ -74,7 +77,13 @@ class Fit:
 
     @cached_property
     def choice(self) -> Choice:
-        """Return the solver for the draw that costs the most."""
+        return self.planner.choice(*self._hardest())
+
+    def explain(self) -> str:
+        return self.planner.explain(*self._hardest())
+
+    def _hardest(self) -> tuple[Points, Array]:
+        """Return the points and the noise of the draw that costs the most."""
         hardest, points = 0, self.first.points
         lengths = [leaf.slot_of("ls") for leaf in self.planner.harmonics(points)]
         if not self.varying.isdisjoint(lengths):
@@ -82,7 +91,7 @@ class Fit:
             values = Evaluator(graphs, self.draws.fixed, self.draws.drawn)
             hardest = min(range(self.draws.count), key=lambda i: np.abs(np.hstack(values(i))).min())
         batch = self.planner.batches(self.observations(hardest))[0]
-        return self.planner.choice(batch.points, batch.noise)
+        return batch.points, batch.noise
 
     @cached_property
     def _only(self) -> Conditioned:
@@ -126,7 +135,7 @@ class Fit:
     ) -> Iterator[T]:
         """Yield `job(conditioned, *task)` for each task in order. A result has about `entries`."""
         plan = self.choice.plan
-        seconds = _SECONDS_AN_OPERATION * (plan.operations + 100 * entries)
+        seconds = plan.seconds + _SECONDS_AN_ENTRY * entries
         # A thread holds a solver, and temporaries that are at their largest for a full block.
         held = (
             plan.memory

@@ -122,7 +122,7 @@ class Posterior:
         >>> print(post.explain())
         state_space solver (a state of size 2), n = 3: ...
         """
-        return self._fit.choice.explain()
+        return self._fit.explain()
 
     def _query(
         self,

@@ -77,6 +77,8 @@ def _weights(fit: Fit, quantity: Quantity) -> PosedWeights:
         if names is None and getattr(kernel, "phi", None) is None and count == len(leaf.columns):
             names = [fit.regression.encoding.columns[column].name for column in leaf.columns]
         coordinates["coefficient"] = np.arange(count) if names is None else np.array(names)
+        # A leaf with parameters applies the sds itself.
+        factor = pt.eye(count) if leaf.parameters else factor
         rows[leaf.slot] = pt.tile(pt.cast(factor, "float64"), (cells, 1))
     X = np.tile(fit.first.points.values[0][0], (cells * count, 1))
     for column, codes in zip(axes, np.meshgrid(*axes.values(), indexing="ij"), strict=True):

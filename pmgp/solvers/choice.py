@@ -1,10 +1,13 @@
-"""Picks the solver: the first in order of preference that applies and is worth its cost."""
+"""Picks the solver: of all the plans that apply, nested ones too, the one that costs the least."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
 
 import numpy as np
 
@@ -13,67 +16,76 @@ from pmgp.algebra.form import GROUPS, SERIES, Term, leaves_of
 from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.points import distinct, keys_of
 from pmgp.errors import Declined
+from pmgp.solvers import costs
+from pmgp.solvers.banded.solver import BandedPlan
 from pmgp.solvers.dense.solver import DensePlan
 from pmgp.solvers.grouped.panel import PanelPlan
 from pmgp.solvers.grouped.shared import SharedPlan
 from pmgp.solvers.kronecker.solver import KroneckerPlan
+from pmgp.solvers.low_rank.reduced import ReducedPlan
 from pmgp.solvers.low_rank.solver import LowRankPlan
-from pmgp.solvers.memory import format_bytes
-from pmgp.solvers.repeats import Repeats
+from pmgp.solvers.repeats import Repeats, few_repeats
 from pmgp.solvers.seam import Plan, PlanRequest
 from pmgp.solvers.state_space.diagonal import DiagonalPlan
 from pmgp.solvers.state_space.solver import StateSpacePlan
+from pmgp.solvers.tied.solver import TiedPlan
 
 type Terms = tuple[Term, ...]
-
-# Below this many operations, structure is used even where the dense solver would be quicker.
-_TRIFLING = 2e7
-# What double-double arithmetic multiplies the dense solver's cost by.
-_EXTENDED_COST = 20
 
 
 @dataclass(frozen=True)
 class Choice:
     plan: Plan
-    declined: dict[str, str]
-    n: int
-
-    def explain(self) -> str:
-        plan = self.plan
-        detail = f" ({plan.detail})" if plan.detail else ""
-        head = (
-            f"{plan.name} solver{detail}, n = {self.n:,}: about {plan.operations:.1e} operations "
-            f"and {format_bytes(plan.memory)} for each gradient."
-        )
-        return "\n".join(
-            [head, *(f"{name} declined: {why}" for name, why in self.declined.items())]
-        )
+    declined: dict[str, str]  # why each solver that does not apply does not
+    slower: dict[str, float]  # the seconds of those that do
 
 
 def choose(terms: Terms, request: PlanRequest, requested: str = "auto") -> Choice:
     """Return the plan to use. Naming a solver that cannot apply raises `Declined`."""
-    n = len(request.points)
-    dense, declined = DensePlan(terms, n), {}
     if requested != "auto":
-        return Choice(
-            dense if requested == "dense" else _BUILDERS[requested](terms, request, True), {}, n
-        )
-    for name, build in _BUILDERS.items():
+        return Choice(_BUILDERS[requested](terms, request, True), {}, {})
+    return _cheapest(terms, request, tuple(_BUILDERS))
+
+
+def _cheapest(
+    terms: Terms, request: PlanRequest, names: tuple[str, ...], tie: bool = True
+) -> Choice:
+    plans, declined = [], {}
+    for name in names if terms else ("state_space",):
         try:
-            plan = build(terms, request, False)
-            if plan.operations > max(
-                dense.operations * (_EXTENDED_COST if request.vague else 1), _TRIFLING
-            ):
-                raise Declined(f"With {plan.detail}, it costs more than the dense solver.")
+            plans.append(_BUILDERS[name](terms, request, False))
         except Declined as reason:
             declined[name] = str(reason)
-        else:
-            return Choice(plan, declined, n)
-    return Choice(dense, declined, n)
+    with suppress(Declined):
+        if tie:
+            plans.append(
+                TiedPlan(terms, request, lambda own: _cheapest(terms, own, names, False).plan)
+            )
+
+    def price(plan: Plan) -> float:
+        handicap = costs.EXTENDED if request.vague else costs.PREFERENCE
+        return plan.seconds * (handicap if plan.name == "dense" else 1)
+
+    best = min(plans, key=price)
+    declined.pop(best.name, None)
+    return Choice(best, declined, {x.name: x.seconds for x in plans if x.name != best.name})
+
+
+def _quickest(plans: Iterator[Callable[[], Plan]]) -> Plan:
+    """Return the cheapest of those that can be made, or raise the first one's reason."""
+    made, reasons = [], []
+    for make in plans:
+        try:
+            made.append(make())
+        except Declined as reason:
+            reasons.append(reason)
+    if not made:
+        raise reasons[0]
+    return min(made, key=attrgetter("seconds"))
 
 
 def _check_series(terms: Terms, request: PlanRequest) -> None:
-    if any(request.harmonics.get(leaf, 0) > MOST_HARMONICS for leaf in leaves_of(terms)):
+    if any(request.harmonics[leaf] > MOST_HARMONICS for leaf in leaves_of(terms, SERIES)):
         raise Declined(f"Periodic needs over {MOST_HARMONICS:,} harmonics at this lengthscale.")
 
 
@@ -86,12 +98,6 @@ def _obstacle(own: Terms, inner: Terms, request: PlanRequest) -> str:
     return ""
 
 
-def _split_finite(terms: Terms) -> tuple[Terms, Terms]:
-    return tuple(term for term in terms if term.is_finite), tuple(
-        term for term in terms if not term.is_finite
-    )
-
-
 def _state_space(terms: Terms, request: PlanRequest, forced: bool) -> Plan:
     if not terms:
         return DiagonalPlan(len(request.points))
@@ -99,61 +105,70 @@ def _state_space(terms: Terms, request: PlanRequest, forced: bool) -> Plan:
         raise Declined("ByGroup is the grouped solver's, which runs a state for each group.")
     plan = StateSpacePlan(terms, request)
     _check_series(terms, request)
-    finite, rest = _split_finite(terms)
+    finite = tuple(term for term in terms if term.is_finite)
+    rest = tuple(term for term in terms if not term.is_finite)
     if not forced and leaves_of(finite) and not _obstacle(finite, rest, request):
         names = ", ".join(dict.fromkeys(leaf.name for leaf in leaves_of(finite)))
-        raise Declined(f"{names} has finite rank, which is cheaper outside the state.")
+        raise Declined(f"{names} has finite rank, which keeps more digits outside the state.")
     return plan
 
 
-def _few_phases(term: Term, request: PlanRequest) -> Repeats | None:
-    """Return a Periodic term's distinct phases, if there are fewer of them than features."""
+def _banded(terms: Terms, request: PlanRequest, forced: bool) -> Plan:
+    if leaves_of(terms, GROUPS):
+        raise Declined("ByGroup is the grouped solver's, which runs a band for each group.")
+    return BandedPlan(terms, request)
+
+
+def _latent_values(term: Term, request: PlanRequest) -> tuple[float, Repeats | None]:
+    """Return a term's rank, with its distinct inputs if those serve better than features."""
+    n, features = len(request.points), math.inf
+    if all(leaf.has_features(request.harmonics) for leaf in term.leaves):
+        features = width(term.leaves, request.points, request.harmonics)
     with suppress(Declined):
-        if term.having(SERIES):
-            repeats = Repeats(term.leaves, request)
-            features = width(term.leaves, request.points, request.harmonics)
-            if len(repeats.first) <= min(features / 2, len(request.points) / 2):
-                return repeats
-    return None
+        if not all(leaf.is_dot_product for leaf in term.leaves):
+            repeats = few_repeats(term.leaves, request, min(features, n) / 2)
+            return len(repeats.first), repeats
+    return features, None
 
 
 def _low_rank(terms: Terms, request: PlanRequest, forced: bool) -> Plan:
-    finite, rest = _split_finite(terms)
-    if not finite:
-        raise Declined("No term has finitely many features.")
-    if reason := _obstacle(finite, rest, request):
-        raise Declined(reason)
-    inner = choose(rest, request)
-    if inner.plan.name == "dense" and not (forced or request.vague):
-        raise Declined("The other terms need the dense solver anyway.")
-    plan, featured = inner.plan, []
-    for term in finite:
-        if (repeats := _few_phases(term, request)) is None:
-            featured.append(term)
-        else:
-            plan = SharedPlan((term,), repeats, plan)
-    _check_series(tuple(featured), request)
-    return LowRankPlan(tuple(featured), plan, request) if featured else plan
+    """Put the finite terms on top, and with them as many others of low rank as is cheapest."""
+    ranks = {term: _latent_values(term, request) for term in terms}
+    finite = [term for term in terms if term.is_finite]
+    optional = [term for term in terms if not term.is_finite and ranks[term][0] < math.inf]
+    optional.sort(key=lambda term: ranks[term][0])
+    if not finite and not optional:
+        raise Declined("No term has finitely many features, or few distinct inputs.")
+
+    def nested(top: Terms) -> Plan:
+        rest = tuple(term for term in terms if term not in top)
+        if reason := _obstacle(top, rest, request):
+            raise Declined(reason)
+        plan = _cheapest(rest, request, tuple(x for x in _BUILDERS if x != "low_rank")).plan
+        if (
+            plan.name == "dense"
+            and plan.seconds > DensePlan(terms, len(request.points)).seconds / 4
+            and not (forced or request.vague)
+        ):
+            raise Declined("The other terms need the dense solver anyway.")
+        for term in top:
+            plan = SharedPlan((term,), repeats, plan) if (repeats := ranks[term][1]) else plan
+        if not (featured := tuple(term for term in top if not ranks[term][1])):
+            return plan
+        _check_series(featured, request)
+        return _quickest(
+            partial(kind, featured, plan, request) for kind in (LowRankPlan, ReducedPlan)
+        )
+
+    counts = range(0 if finite else 1, len(optional) + 1)
+    return _quickest(partial(nested, (*finite, *optional[:count])) for count in reversed(counts))
 
 
 def _grouped(terms: Terms, request: PlanRequest, forced: bool) -> Plan:
-    partitions = dict.fromkeys(
-        leaves
-        for term in terms
-        for leaves in (term.having(GROUPS), term.having(GROUPS)[:1])
-        if leaves
-    )
-    if not partitions:
+    every = (each for term in terms for each in (term.having(GROUPS), term.having(GROUPS)[:1]))
+    if not (partitions := dict.fromkeys(filter(None, every))):
         raise Declined("No term is a ByGroup.")
-    plans, reasons = [], []
-    for leaves in partitions:
-        try:
-            plans.append(_grouped_by(leaves, terms, request, forced))
-        except Declined as reason:
-            reasons.append(reason)
-    if not plans:
-        raise reasons[0]
-    return min(plans, key=lambda plan: plan.operations)
+    return _quickest(partial(_grouped_by, each, terms, request, forced) for each in partitions)
 
 
 def _grouped_by(leaves: tuple[Leaf, ...], terms: Terms, request: PlanRequest, forced: bool) -> Plan:
@@ -165,13 +180,13 @@ def _grouped_by(leaves: tuple[Leaf, ...], terms: Terms, request: PlanRequest, fo
         codes, first = distinct(keys_of(points, term.having(GROUPS)), n)
         return bool(term.having(GROUPS)) and np.array_equal(block_of[first][codes], block_of)
 
-    within = tuple(filter(stays_within, terms))
-    plan: Plan = DensePlan(within, n, block_of)
-    with suppress(Declined):
+    def recursion() -> Plan:
         _check_series(within, request)
-        recursion = StateSpacePlan(within, request)
-        if recursion.operations <= max(plan.operations, _TRIFLING):
-            plan = recursion
+        return StateSpacePlan(within, request)
+
+    within = tuple(filter(stays_within, terms))
+    ways = recursion, partial(BandedPlan, within, request), partial(DensePlan, within, n, block_of)
+    plan = _quickest(iter(ways))
     by_columns: dict[frozenset[int], list[Term]] = {}
     for term in (term for term in terms if term not in within):
         columns = frozenset(column for leaf in term.leaves for column in leaf.columns)
@@ -183,19 +198,20 @@ def _grouped_by(leaves: tuple[Leaf, ...], terms: Terms, request: PlanRequest, fo
         if len(repeats.first) > n / 2 and not forced:
             raise Declined(
                 f"{shared[0].name} is shared between groups and has {len(repeats.first):,} "
-                "distinct inputs, so no route is linear in the groups. pmgp.cov.HilbertSpace gives "
-                "that term a finite basis, which is an approximation."
+                "distinct inputs, so no route is linear in the groups."
             )
         inner, plan = plan, SharedPlan(shared, repeats, plan)
         with suppress(Declined):
-            plan = min(plan, PanelPlan(shared, repeats, inner, request), key=lambda x: x.operations)
+            plan = min(plan, PanelPlan(shared, repeats, inner, request), key=attrgetter("seconds"))
     return plan
 
 
 _BUILDERS: dict[str, Callable[[Terms, PlanRequest, bool], Plan]] = {
     "state_space": _state_space,
-    "low_rank": _low_rank,
+    "banded": _banded,
     "grouped": _grouped,
+    "low_rank": _low_rank,
     "kronecker": lambda terms, request, forced: KroneckerPlan(terms, request),
+    "dense": lambda terms, request, forced: DensePlan(terms, len(request.points)),
 }
-SOLVERS = ("auto", "dense", *_BUILDERS)
+SOLVERS = ("auto", *_BUILDERS)

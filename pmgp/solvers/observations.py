@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from pmgp.algebra.form import Form, Term, leaves_of
 from pmgp.algebra.pairs import PairList
 from pmgp.algebra.points import Points, distinct
 from pmgp.errors import InvalidKernelError
-from pmgp.jit.arrays import all_finite, contiguous, pinned
+from pmgp.jit.arrays import all_finite, contiguous, is_varying, pinned
 
 Array = np.ndarray
 
@@ -57,6 +57,12 @@ class Batch(NamedTuple):
     points: Points
     noise: Array
     residuals: Array  # (rows, replicates)
+    level: Array | None = None  # a constant mean that is still to be taken from them
+
+    def levelled(self) -> Batch:
+        if self.level is None:
+            return self
+        return self._replace(residuals=self.residuals - self.level, level=None)
 
 
 @dataclass(frozen=True)
@@ -90,8 +96,12 @@ class Observations:
 
     def batches(self, terms: tuple[Term, ...], merge_repeats: bool) -> list[Batch]:
         """Leave out the rows that are not observed, and those that only repeat another."""
-        residuals = self.y - self.mean
         is_noisy = bool(self.noise.min() > 0)
+        if is_noisy and is_varying(self.mean) and self.mean.size == 1 and all_finite(self.mean):
+            # In a recording, y then stays a constant.
+            batches = replace(self, mean=np.zeros((1, 1))).batches(terms, merge_repeats)
+            return [batch._replace(level=self.mean) for batch in batches]
+        residuals = self.y - self.mean
         if is_noisy and all_finite(self.y) and all_finite(self.mean):
             return [Batch(slice(None), None, self.points, self.noise, contiguous(residuals.T))]
         seen = pinned(np.isnan(self.y)) == 0

@@ -20,6 +20,7 @@ from pmgp.errors import (
 )
 from pmgp.jit.arrays import peek, pinned
 from pmgp.jit.recording import recording_by, stop_recording
+from pmgp.solvers import advice, costs
 from pmgp.solvers.choice import Choice, choose
 from pmgp.solvers.memory import require_memory
 from pmgp.solvers.observations import Batch, Observations
@@ -47,6 +48,7 @@ class Planner:
         varying: frozenset[int] = frozenset(),
         evaluations: int = 1,
         merge_repeats: bool = True,
+        data_may_change: bool = True,
     ) -> None:
         self.form, self.requested, self.varying, self.evaluations = (
             form,
@@ -55,30 +57,31 @@ class Planner:
             evaluations,
         )
         self.merge_repeats = merge_repeats and 0 not in varying
-        self._periodic = leaves_of(form.terms, SERIES)
+        self._periodic, self.data_may_change = leaves_of(form.terms, SERIES), data_may_change
+        self._bells = leaves_of(
+            form.terms, lambda leaf: leaf.has_bumps and len(leaf.by_axis()) == leaf.width
+        )
         self._groups = [leaf.columns[0] for leaf in leaves_of(form.terms, GROUPS)]
         self._finite, self.adds_jitter = tuple(term for term in form.terms if term.is_finite), True
         self._plans: dict[Hashable, tuple[Array, Choice]] = {}
         self.plans_for_draws: dict[Hashable, Any] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Planner, (
-            self.form,
-            self.requested,
-            self.varying,
-            self.evaluations,
-            self.merge_repeats,
-        )
 
     def harmonics(
         self, points: Points, noise: Array | None = None, stretch: float = 1.0
     ) -> dict[Leaf, int]:
         """Return where to cut each series."""
         cuts = {}
-        for leaf in self._periodic:
+        # With few rows, bumps cannot beat the dense solver, and each cut would be a new plan.
+        rows = len(points) if self.requested == "auto" else math.inf
+        bells = (
+            x
+            for x in self._bells
+            if self.requested != "dense" and rows > costs.ROWS_FOR_BUMPS**x.width
+        )
+        for leaf in (*self._periodic, *bells):
             scales = (points.scale(term) for term in self.form.terms if leaf in term.leaves)
             tiny = noise is not None and any(each > _VAGUE * noise.min() for each in scales)
-            cuts[leaf] = leaf.cut(points, tiny, stretch)
+            cuts |= {axis: axis.cut(points, tiny, stretch) for axis in leaf.by_axis()}
         return cuts
 
     def choice(self, points: Points, noise: Array) -> Choice:
@@ -89,6 +92,7 @@ class Planner:
         return choice
 
     def _choice(self, points: Points, noise: Array, vague: bool) -> Choice:
+        check_shapes(self.form.terms, points)
         X, harmonics = points.values[0], self.harmonics(points, noise)
         # Random inputs change every time, and a plan for them rests on their groups alone.
         inputs = pinned(X[:, self._groups] if 0 in self.varying else X)
@@ -118,9 +122,20 @@ class Planner:
         self._plans[key] = inputs.copy(), choice
         return choice
 
+    def _request(
+        self, points: Points, noise: Array, cuts: Cuts, vague: bool = False
+    ) -> PlanRequest:
+        return PlanRequest(
+            points, noise, self.varying, self.evaluations, cuts, vague, self.data_may_change
+        )
+
+    def explain(self, points: Points, noise: Array) -> str:
+        automatic = Planner(self.form, varying=self.varying)
+        request = self._request(points, noise, automatic.harmonics(points, noise))
+        return advice.explain(self.form.terms, request, self.choice(points, noise))
+
     def _choose(self, points: Points, noise: Array, harmonics: Cuts, vague: bool) -> Choice:
-        check_shapes(self.form.terms, points)
-        request = PlanRequest(points, noise, self.varying, self.evaluations, harmonics, vague)
+        request = self._request(points, noise, harmonics, vague)
         try:
             choice = choose(self.form.terms, request, self.requested)
         except Declined as reason:
@@ -131,19 +146,18 @@ class Planner:
         return choice
 
     def _require_room(self, choice: Choice, request: PlanRequest) -> None:
-        name = f"The {choice.plan.name} solver for {choice.n:,} rows"
+        name = f"The {choice.plan.name} solver for {len(request.points):,} rows"
         try:
             require_memory(choice.plan.memory, name, "")
         except TooLargeError as error:
-            way_out = self._longer_lengthscale(request) or (
-                "Use a kernel with structure: Matern12, Matern32 or Matern52 on one input runs in "
-                "linear time, and pmgp.cov.HilbertSpace or pmgp.cov.InducingPoints approximates "
-                "any other."
+            way_out = (
+                self._longer_lengthscale(request)
+                or advice.way_out(self.form.terms, request, choice)
+                or "Use fewer rows, or approximate the kernel with pmgp.cov.InducingPoints."
             )
-            reasons = "".join(
-                f"\n{solver} declined: {why}" for solver, why in choice.declined.items()
-            )
-            raise TooLargeError(f"{error}{way_out}{reasons}") from None
+            raise TooLargeError(
+                "\n".join([f"{error}{way_out}", *advice.obstacles(choice)])
+            ) from None
 
     def _longer_lengthscale(self, request: PlanRequest) -> str:
         """Return the bound on Periodic's lengthscale at which the problem would fit, if any."""

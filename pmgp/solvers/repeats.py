@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from pmgp.algebra.leaf import Leaf
@@ -10,6 +12,8 @@ from pmgp.errors import Declined
 from pmgp.solvers.seam import PlanRequest
 
 Array = np.ndarray
+
+_SAMPLED_FROM = 1000
 
 
 class Repeats:
@@ -36,3 +40,19 @@ class Repeats:
             return True
         partners = self.first[self.codes]
         return all(np.all(key[partners] == key) for key in self._keys(points))
+
+
+def few_repeats(leaves: tuple[Leaf, ...], request: PlanRequest, most: float) -> Repeats:
+    """Return the distinct inputs, or raise if there are over `most`, which is below 0.8 n."""
+    n = len(request.points)
+    if n > _SAMPLED_FROM:
+        # That few would give this sample about 20 ties or more, and it spares a pass over all.
+        sample = np.random.default_rng(0).choice(n, int(10 * n**0.5), replace=False)
+        if len(Repeats(leaves, replace(request, points=request.points.take(sample))).first) == len(
+            sample
+        ):
+            raise Declined("Hardly any rows have equal inputs.")
+    repeats = Repeats(leaves, request)
+    if len(repeats.first) > most:
+        raise Declined(f"There are {len(repeats.first):,} distinct inputs.")
+    return repeats

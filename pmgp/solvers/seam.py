@@ -32,7 +32,7 @@ PIVOT_FLOOR = 1e-13
 # How many times a variance may exceed what the data leave of it, for six digits to hold: in
 # doubles, and in double-doubles.
 DOUBLE_LOSS, EXTENDED_LOSS = 1e8, 1e20
-_LONG_CALLS = 1e11
+_LONG_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class PlanRequest:
     evaluations: int  # about how many evaluations will follow
     harmonics: Mapping[Leaf, int]  # where each Periodic's cosine series may be cut
     vague: bool = False  # whether the terms of finite rank would drown the noise in a dense matrix
+    data_may_change: bool = True  # whether slots that are not `varying` may, as by pm.set_data
 
 
 class Score(NamedTuple):
@@ -59,7 +60,8 @@ class Plan(ABC):
 
     name: str
     terms: tuple[Term, ...]
-    operations: float  # for one gradient
+    seconds: float  # for one gradient, as `costs` reckons
+    column_seconds: float  # for each further column of R
     memory: float  # bytes
     detail: str = ""
     block_of: Array | None = None  # for each row, if K is block diagonal
@@ -90,7 +92,7 @@ class Plan(ABC):
     def gains_from_threads(self) -> bool:
         # NumPy and SciPy each bring a pool of BLAS threads, which spin while the other's work.
         # Short calls to both in turn took up to eight times as long as on one thread.
-        return self.operations > _LONG_CALLS
+        return self.seconds > _LONG_SECONDS
 
     def threads(self) -> AbstractContextManager[None]:
         """Return the context to use a solver in."""
@@ -120,6 +122,10 @@ class Solver(ABC):
     @abstractmethod
     def score(self, R: Array, replicates: float, gradient: Gradient) -> Score:
         """Differentiate −(tr RᵀK⁻¹R + replicates · log det K)/2, adding to `gradient`."""
+
+    def score_less(self, R: Array, level: Array, replicates: float, gradient: Gradient) -> Score:
+        """Return the score of R less one number. R is then steady, and may be reduced once."""
+        return self.score(R - level, replicates, gradient)
 
     @abstractmethod
     def solve(self, R: Array) -> Array:
@@ -188,6 +194,41 @@ class Solver(ABC):
             matrix(target.among(self.terms), target.points, self.points.in_doubles()).T
         )
         return np.broadcast_to(true_noise, len(weights)) @ weights**2
+
+
+class Shortcut(Solver):
+    """A faster way to some of a `general` solver's results, which gives all the others."""
+
+    @property
+    @abstractmethod
+    def general(self) -> Solver: ...
+
+    def whiten(self, R: Array) -> tuple[Array, float]:
+        return self.general.whiten(R)
+
+    def solve(self, R: Array) -> Array:
+        return self.general.solve(R)
+
+    def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
+        return self.general.predict(R, target, spread)
+
+    def precision_diagonal(self) -> Array:
+        return self.general.precision_diagonal()
+
+    def precision_bound(self) -> Array | None:
+        return self.general.precision_bound()
+
+    def precision_blocks(self, groups: list[Array]) -> list[Array]:
+        return self.general.precision_blocks(groups)
+
+    def innovations(self, R: Array) -> tuple[Array, Array]:
+        return self.general.innovations(R)
+
+    def integrate(self, R: Array, integrals: Integrals) -> tuple[Array, Array]:
+        return self.general.integrate(R, integrals)
+
+    def sampling_variance(self, target: Target, true_noise: Array) -> Array:
+        return self.general.sampling_variance(target, true_noise)
 
 
 def explained(rows: Array, spread: Spread) -> Array:

@@ -24,11 +24,12 @@ from pmgp.cov.by_group import ByGroup, SizedByGroup
 from pmgp.data.columns import Encoding
 from pmgp.data.labels import covers, label_index, places_of, same_labels, some_of
 from pmgp.data.tables import is_counted
+from pmgp.graphs.evaluator import sources
 from pmgp.graphs.internals import factors_of, with_exact_distances
 from pmgp.graphs.interpreter import fixed_value
 from pmgp.graphs.tensors import as_tensor
 from pmgp.structure.leaves import KIND_OF
-from pmgp.structure.leaves.dot_product import DotProduct, GroupAmplitude
+from pmgp.structure.leaves.dot_product import DotProduct, GroupAmplitude, WeightedProduct
 from pmgp.structure.leaves.opaque import Opaque
 from pmgp.structure.leaves.same_group import SameGroup
 from pmgp.structure.structure import Grouping, Structure, White, summands_of
@@ -139,6 +140,14 @@ def _keeps_to_its_features(kind: type) -> bool:
     return all(getattr(kind, name) is getattr(cov.FiniteFeatures, name) for name in methods)
 
 
+def _varying_sds(kernel: Any) -> TensorVariable | None:
+    """Return the sds of a kernel's independent weights, if they are not plain numbers."""
+    if type(kernel).features is not cov.FiniteFeatures.features:
+        return None
+    factor = as_tensor("weight_factor", kernel.weight_factor())
+    return factor if factor.ndim == 1 and sources([factor]) else None
+
+
 def _function_of(kernel: Any) -> tuple[str, bool]:
     """Return the name of what gives a kernel's features, and whether a user wrote that."""
     if isinstance(kernel, cov.Features) and kernel.phi is not None:
@@ -199,7 +208,13 @@ class _Reader:
         if isinstance(kernel, cov.FiniteFeatures) and _keeps_to_its_features(kind):
             name, own = _function_of(kernel)
             recipe = Rows(view, kernel.features, name, own)
-            return self._features(kernel, recipe, view.select(kernel.active_dims).sources)
+            columns, sds = view.select(kernel.active_dims).sources, _varying_sds(kernel)
+            if sds is None:
+                return self._features(kernel, recipe, columns)
+            slots = self.parameter(replace(recipe, function=kernel.basis)), self.parameter(sds)
+            leaf = WeightedProduct(kind.__name__, columns, slots[0], slots[1:])
+            self.diagonals[leaf], self.finite[leaf] = recipe, kernel
+            return [_Product((leaf,))]
         return self._on_active_columns(kernel, view) if kind in _ON_ACTIVE_COLUMNS else None
 
     def _on_active_columns(self, kernel: Any, whole: View) -> _Sum | None:

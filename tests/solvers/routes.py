@@ -59,6 +59,28 @@ def stations():
     return RNG.permutation(X), RNG.uniform(0, 3, (3, 3))
 
 
+def long_line(n=64, columns=1, span=6):
+    """Enough rows for bumps, with a tie and a wide gap; new ones in the gap and far outside."""
+    rng = np.random.default_rng(7)
+    X = rng.uniform(0, span, (n, columns))
+    X[7], X[-5:, 0] = X[2], X[-5:, 0] + 4 * span * (columns == 1)
+    first = np.array([0.55, -0.07, X[2, 0] / span, 1.5, 0.55, 3.2, -9])
+    return X, np.column_stack([span * first, rng.uniform(0, span, (7, columns - 1))])
+
+
+def outputs(n=30):
+    """Three outputs, each at its own times."""
+    X = np.column_stack([np.random.default_rng(8).uniform(0, 6, n), np.arange(n) % 7 % 3])
+    X[7, 0] = X[2, 0]
+    return X, np.array([[3.3, 0], [-0.4, 2], X[2], [7.0, 1], [3.3, 1]])
+
+
+def tied(distinct, n=70):
+    rng = np.random.default_rng(9)
+    rows = rng.uniform(0, 3, (distinct, 2))
+    return rows[rng.integers(distinct, size=n)], np.vstack([rng.uniform(0, 3, (3, 2)), rows[0]])
+
+
 @dataclass(frozen=True)
 class Route:
     solver: str
@@ -176,6 +198,57 @@ ROUTES = {
         days(),
         lambda k, t: [k.periodic(7.0, t[2]) * t[0], m32(k, 5 * t[1]), k.constant(t[3])],
         1,
+    ),
+    "bell": Route("banded", long_line(), lambda k, t: [k.radial("ExpQuad", t[0]) * t[1]], 2),
+    "narrow bell": Route("banded", long_line(), lambda k, t: [k.radial("ExpQuad", t[0] / 30)]),
+    "bell + line": Route(
+        "low_rank", long_line(), lambda k, t: [k.radial("ExpQuad", t[0]), k.linear(t[1]) * 0.1], 2
+    ),
+    "additive bells": Route(
+        "low_rank",
+        long_line(columns=2),
+        lambda k, t: [k.radial("ExpQuad", 2 * t[0]) * t[1], k.radial("ExpQuad", t[3], (1,)) * t[2]],
+        2,
+    ),
+    "bell × line + state": Route(
+        "low_rank",
+        long_line(columns=2),
+        lambda k, t: [k.radial("ExpQuad", t[3]) * k.linear(t[0], (1,)) * t[2], m52(k, t[1])],
+        2,
+    ),
+    "coregion": Route(
+        "state_space", outputs(), lambda k, t: [m52(k, t[0]) * k.coregion(t[1], t[2], 1)], 2
+    ),
+    "coregion sum": Route(
+        "state_space",
+        outputs(),
+        lambda k, t: [
+            m32(k, t[0]) * k.coregion(t[1], t[2], 1),
+            k.coregion(t[3], t[4], 1) * k.oscillator(t[5], 0.3),
+            k.coregion(t[2], t[0], 1),
+        ],
+        1,
+    ),
+    "tied": Route(
+        "dense", tied(40), lambda k, t: [k.radial("RatQuad", t[0], (0, 1), alpha=t[1]) * t[2]], 2
+    ),
+    "few values + state": Route(
+        "low_rank",
+        (
+            np.column_stack([LINE[0], np.arange(24) % 4]),
+            np.column_stack([LINE[1], np.arange(6) / 2]),
+        ),
+        lambda k, t: [k.radial("RatQuad", t[0], (1,), alpha=t[1]) * t[2], m32(k, t[3])],
+        1,
+    ),
+    "fixed features": Route(
+        "low_rank",
+        CLOUD,
+        lambda k, t: [k.weighted(t[:3]) * t[3], k.periodic(2.5, t[5]) * t[4], k.constant(t[1])],
+        2,
+    ),
+    "weighted × state": Route(
+        "state_space", LINE, lambda k, t: [k.weighted(t[:3]) * m32(k, t[3])], 1
     ),
     "dense radial": Route(
         "dense",

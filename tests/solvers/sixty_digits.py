@@ -98,6 +98,24 @@ MODELS = {
     "dense": Model(
         LINE, lambda v, ls: v * C.ExpQuad(1, ls), lambda a, b, v, ls: v * bell(a, b, ls)
     ),
+    "banded": Model(
+        LINE, lambda v, ls: v * C.ExpQuad(1, ls), lambda a, b, v, ls: v * bell(a, b, ls), "banded"
+    ),
+    "bumps": Model(
+        LINE, lambda v, ls: v * C.ExpQuad(1, ls), lambda a, b, v, ls: v * bell(a, b, ls), "low_rank"
+    ),
+    "tied": Model(
+        np.tile(LINE[:8], (3, 1)),
+        lambda v, ls: v * C.Matern52(1, 9 * ls),
+        lambda a, b, v, ls: v * matern52(a, b, 9 * ls),
+    ),
+    "outputs": Model(
+        PANEL + np.array([0.01, 0]) * PANEL[:, 1:],
+        lambda v, ls: (
+            first(C.Matern52, 30 * ls) * C.Coregion(2, B=v * (0.5 + np.eye(3)), active_dims=[1])
+        ),
+        lambda a, b, v, ls: v * (0.5 + (a[1] == b[1])) * matern52(a[:1], b[:1], 30 * ls),
+    ),
     "dense Matérn": Model(
         GRID,
         lambda v, ls: v * C.Matern52(2, 300 * ls),

@@ -82,6 +82,9 @@ def test_gradient_matches_finite_differences_of_the_oracle(name, solver, python_
         "dense products",
         "own kernel",
         "own values",
+        "bell",
+        "additive bells",
+        "coregion",
         "grid",
     ],
 )

@@ -19,6 +19,7 @@ from pmgp.errors import InvalidKernelError, NotPositiveDefiniteError
 from pmgp.jit.arrays import all_finite, as_doubles, log_sum, sums_by
 from pmgp.jit.compiled import Compiled
 from pmgp.jit.lapack import Blocks
+from pmgp.solvers import costs
 from pmgp.solvers.memory import require_memory
 from pmgp.solvers.seam import (
     DOUBLE_LOSS,
@@ -39,8 +40,8 @@ _KEPT_ENTRIES = 2**20
 # Matrices that PyTensor holds to evaluate and differentiate one opaque kernel, roughly.
 _OPAQUE_MATRICES = 8
 _THREADED_ROWS = 400
-# Past this, one gradient in double-doubles would take many minutes.
-_MOST_EXTENDED_OPERATIONS = 1e12
+# Past this cost in doubles, one gradient in double-doubles would take many minutes.
+_MOST_EXTENDED_SECONDS = 30.0
 
 
 @Compiled
@@ -71,9 +72,9 @@ class DensePlan(Plan):
         self.sizes = np.array([n]) if block_of is None else np.bincount(block_of)
         self.order = None if block_of is None else np.argsort(block_of, kind="stable")
         entries = float(self.sizes.astype(float) @ self.sizes)
-        self.operations = float(np.sum(self.sizes**3.0)) + 20 * len(leaves_of(terms)) * entries
+        self.seconds, self.column_seconds = costs.dense(self.sizes, leaves_of(terms))
         self.memory = 8 * (entries + _OPAQUE_MATRICES * len(leaves_of(terms, OPAQUE)) * n * n)
-        self.can_extend = extendable(terms) and self.operations < _MOST_EXTENDED_OPERATIONS
+        self.can_extend = extendable(terms) and self.seconds < _MOST_EXTENDED_SECONDS
         if block_of is not None:
             self.detail = f"{len(self.sizes):,} dense blocks of up to {self.sizes.max():,} rows"
 

@@ -18,15 +18,16 @@ import numpy as np
 
 from pmgp.algebra.covariance import Matrix
 from pmgp.algebra.form import GROUPS, Term, leaves_of
-from pmgp.algebra.points import Gradient, Points, Target, distinct, keys_of
+from pmgp.algebra.points import Gradient, Points, distinct, keys_of
 from pmgp.errors import Declined
 from pmgp.jit import lapack
 from pmgp.jit.arrays import DOUBLE, contiguous, log_sum, sums_by
 from pmgp.jit.compiled import Compiled
 from pmgp.jit.lapack import Blocks
+from pmgp.solvers import costs
 from pmgp.solvers.grouped.shared import Shared, SharedPlan
 from pmgp.solvers.repeats import Repeats
-from pmgp.solvers.seam import Plan, PlanRequest, Score, Solver, Spread, like_noise
+from pmgp.solvers.seam import Plan, PlanRequest, Score, Shortcut, Solver, like_noise
 
 Array = np.ndarray
 
@@ -103,8 +104,7 @@ class PanelPlan(SharedPlan):
         self.block_codes = codes[rows][first[block[group]] == group]
         groups_detail = f"{len(sizes):,} groups that share {len(first):,} block(s)"
         self.detail = self.detail.removesuffix(inner.detail) + groups_detail
-        cubes = np.sum(sizes[first] ** 3.0) + self.count**3.0
-        self.operations = float(6 * cubes + 10.0 * sizes @ sizes)
+        self.seconds = costs.panel(n, self.count, sizes[first], sizes)
 
     def fits(self, points: Points, noise: Array) -> bool:
         same_noise = self.one_noise == (len(noise) == 1)
@@ -132,7 +132,7 @@ def _factors_safely(blocks: Blocks, buffer: Array) -> bool:
     return factored and bool(np.all(buffer[blocks.diagonal] ** 2 * _MOST_LOSS > variances))
 
 
-class Panel(Solver):
+class Panel(Shortcut):
     def __init__(self, plan: PanelPlan, points: Points, noise: Array) -> None:
         super().__init__(plan, points, noise)
         self.plan, self.blocks, self.latent = plan, plan.blocks, plan.latent
@@ -210,21 +210,3 @@ class Panel(Solver):
             by_noise[plan.order] = by_noise.copy()
         quadratic = np.einsum("ij,ij->j", white, white) + np.einsum("ij,ij->j", weights, mean)
         return Score(quadratic, self.log_determinant, by_values, like_noise(by_noise, self.noise))
-
-    def solve(self, R: Array) -> Array:
-        return self.general.solve(R)
-
-    def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
-        return self.general.predict(R, target, spread)
-
-    def precision_diagonal(self) -> Array:
-        return self.general.precision_diagonal()
-
-    def precision_bound(self) -> Array | None:
-        return self.general.precision_bound()
-
-    def precision_blocks(self, groups: list[Array]) -> list[Array]:
-        return self.general.precision_blocks(groups)
-
-    def innovations(self, R: Array) -> tuple[Array, Array]:
-        return self.general.innovations(R)

@@ -13,6 +13,7 @@ from pmgp.algebra.covariance import Matrix, matrix, prior_spread
 from pmgp.algebra.form import GROUPS, Term, leaves_of
 from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.jit.arrays import as_doubles
+from pmgp.solvers import costs
 from pmgp.solvers.eigen import EIGEN_LOSS, MOST_EXTENDED_ROWS, check_noise_survives, eigen
 from pmgp.solvers.low_rank.solver import LatentPlan, LatentSolver, LeastSquares
 from pmgp.solvers.repeats import Repeats
@@ -23,12 +24,13 @@ Array = np.ndarray
 
 class SharedPlan(LatentPlan):
     def __init__(self, own: tuple[Term, ...], repeats: Repeats, inner: Plan) -> None:
-        super().__init__(own, inner, len(repeats.codes), len(repeats.first))
+        super().__init__(own, inner, len(repeats.codes), len(repeats.first), eigenvalues=True)
         self.repeats, self.own_can_extend = (
             repeats,
             extendable(own) and self.count <= MOST_EXTENDED_ROWS,
         )
         self.can_extend, self.is_linear = inner.can_extend or self.own_can_extend, False
+        self.seconds += costs.on_pairs(leaves_of(own), self.count**2)
         self.ample_jitter = max(inner.ample_jitter, len(repeats.codes) / EIGEN_LOSS)
         self.name = "grouped" if leaves_of(inner.terms, GROUPS) else "low_rank"
         names = " + ".join(dict.fromkeys(term.name for term in own))

@@ -21,6 +21,7 @@ from pmgp.algebra.points import Gradient, Points, Target, distinct
 from pmgp.errors import Declined
 from pmgp.jit.arrays import as_doubles
 from pmgp.jit.recording import stop_recording
+from pmgp.solvers import costs
 from pmgp.solvers.eigen import EIGEN_LOSS, MOST_EXTENDED_ROWS, check_noise_survives, eigen
 from pmgp.solvers.repeats import Repeats
 from pmgp.solvers.seam import (
@@ -98,7 +99,7 @@ class KroneckerPlan(Plan):
             n / EIGEN_LOSS,
         )
         self.detail = "a grid of " + " × ".join(f"{size:,}" for size in self.shape)
-        self.operations = sum(12.0 * size**3 + 12.0 * n * size for size in self.shape)
+        self.seconds, self.column_seconds = costs.kronecker(n, self.shape)
         self.memory = 8.0 * (8 * n + 6 * sum(size**2 for size in self.shape))
 
     @staticmethod

@@ -10,9 +10,11 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from pmgp.algebra.covariance import prior_spread
 from pmgp.algebra.features import Loadings, width
 from pmgp.algebra.form import Term
 from pmgp.algebra.integrals import Integrals
@@ -20,13 +22,15 @@ from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.errors import InvalidKernelError
 from pmgp.jit import lapack
 from pmgp.jit.arrays import DOUBLE, all_finite, contiguous, log_sum
+from pmgp.solvers import costs
 from pmgp.solvers.seam import BLOCK_ENTRIES, Plan, PlanRequest, Score, Solver, Spread, explained
 
 Array = np.ndarray
 
 # Forming WᵀW squares the condition number. Below this relative squared pivot, QR takes over.
-_SAFE_PIVOT = 1e-5
+_SAFE_PIVOT = 1e-6
 _ROWS_AT_ONCE = 64
+_ROUNDING = 1e-12
 # Waves that turn more often in an interval are integrated in closed form, against every row.
 _MOST_TURNS = 50
 
@@ -68,10 +72,17 @@ class LeastSquares:
         return _triangle(self.T, rows.T, transposed=True).T
 
 
+def sd_of(term: Term, points: Points) -> Any:
+    # A scale of exactly zero would leave its gradient at 0/0.
+    return np.sqrt(np.maximum(points.scale(term), 1e-200))
+
+
 class LatentPlan(Plan):
     """What the plans with `count` latent values on top of `inner` have in common."""
 
-    def __init__(self, own: tuple[Term, ...], inner: Plan, n: int, count: int) -> None:
+    def __init__(
+        self, own: tuple[Term, ...], inner: Plan, n: int, count: int, eigenvalues: bool = False
+    ) -> None:
         self.own, self.inner, self.count = own, inner, count
         self.terms = own + inner.terms
         self.can_extend, self.is_linear, self.ample_jitter = (
@@ -79,7 +90,8 @@ class LatentPlan(Plan):
             inner.is_linear,
             inner.ample_jitter,
         )
-        self.operations = inner.operations * (2 + count / 4) + 6.0 * n * count**2 + 10.0 * count**3
+        cost = inner.seconds, inner.column_seconds
+        self.seconds, self.column_seconds = costs.latent(n, count, cost, eigenvalues)
         self.memory = inner.memory + 8.0 * count * (7 * n + 6 * count)
 
     def fits(self, points: Points, noise: Array) -> bool:
@@ -201,8 +213,7 @@ class LowRank(LatentSolver):
     def __init__(self, plan: LowRankPlan, points: Points, noise: Array) -> None:
         super().__init__(plan, points, noise)
         self.harmonics = plan.harmonics
-        # A scale of exactly zero would leave its gradient at 0/0.
-        self.sds = [np.sqrt(np.maximum(points.scale(term), 1e-200)) for term in self.own]
+        self.sds = [sd_of(term, points) for term in self.own]
         self.loadings = self._loadings(points)
         self.Z = self._features(self.loadings, self.own)
         self.white, inner_determinant = self.inner.whiten(self.Z)
@@ -235,7 +246,7 @@ class LowRank(LatentSolver):
             share = by_features[:, start : start + loadings.series.shape[2]]
             gradient.add(term.scale, np.einsum("ij,ij", share, loadings.values) / (2 * sd))
             if any(map(gradient.wants, term.leaves)):
-                loadings.pull(share * sd, gradient)
+                loadings.pull(term.leaves, share * sd, gradient)
             start += share.shape[1]
 
     def _unexplained(self, target: Target, through_inner: Array) -> Array:
@@ -253,11 +264,24 @@ class LowRank(LatentSolver):
             variances = variances + explained(
                 self.regression.divide(features - inner[:, k:]), spread
             )
+            variances = variances + self._beyond_the_data(target, spread)
         return inner[:, :k] + features @ mean, variances
+
+    def _beyond_the_data(self, target: Target, spread: Spread) -> Array | float:
+        """Return the prior spread of the features that are left out, as they reach no data."""
+        total: Array | float = 0.0
+        for term in (each for each in target.among(self.own) if not each.is_finite):
+            features = Loadings(term.leaves, target.points, self.points, self.harmonics).values
+            prior = prior_spread((term,), target.points, spread)
+            left = prior - explained(features, spread) * self.points.scale(term)
+            sizes = np.sqrt(np.outer(np.diag(prior), np.diag(prior))) if spread == "full" else prior
+            # Near the data nothing is left out, and rounding could outweigh a small variance.
+            total += left * (np.abs(left) > _ROUNDING * sizes)
+        return total
 
     def integrate(self, R: Array, integrals: Integrals) -> tuple[Array, Array]:
         own, k = integrals.among(self.own), R.shape[1]
-        if max((self._turns(term, integrals) for term in own), default=0) > _MOST_TURNS:
+        if any(not term.is_finite or self._turns(term, integrals) > _MOST_TURNS for term in own):
             return super().integrate(R, integrals)
         mean, features = self.fit(self.inner.whiten(R)[0])[0], []
         for term, loadings, sd in zip(self.own, self.loadings, self.sds, strict=True):

@@ -9,6 +9,7 @@ from pmgp.algebra.integrals import Integrals
 from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.errors import NotPositiveDefiniteError
 from pmgp.jit.arrays import log_sum
+from pmgp.solvers import costs
 from pmgp.solvers.seam import (
     BLOCK_ENTRIES,
     PIVOT_FLOOR,
@@ -29,7 +30,8 @@ class DiagonalPlan(Plan):
     is_linear = True
 
     def __init__(self, n: int) -> None:
-        self.operations, self.memory, self.block_of = 10.0 * n, 8.0 * n, np.arange(n)
+        self.memory, self.block_of = 8.0 * n, np.arange(n)
+        self.seconds, self.column_seconds = costs.diagonal(n)
 
     def least_jitter(self, noise: Array) -> float:
         return PIVOT_FLOOR

@@ -12,9 +12,9 @@ import numpy as np
 
 from pmgp.algebra import taylor
 from pmgp.algebra.atoms import Atom
-from pmgp.algebra.features import Loadings, width
-from pmgp.algebra.form import DOT_PRODUCTS, SERIES, Term, has_state, leaves_of
-from pmgp.algebra.leaf import Leaf
+from pmgp.algebra.features import Product, width
+from pmgp.algebra.form import SCALINGS, SERIES, Term, has_state, leaves_of
+from pmgp.algebra.leaf import Cuts, Leaf
 from pmgp.algebra.points import Gradient, Points
 from pmgp.jit.arrays import DOUBLE, Precision, as_doubles, dot, sums_by
 from pmgp.solvers.state_space import kalman
@@ -42,8 +42,17 @@ def _picked(by_harmonic: Array, places: Array, otherwise: float) -> Array:
 
 def state_size(terms: tuple[Term, ...], points: Points, harmonics: Mapping[Leaf, int]) -> int:
     return sum(
-        width(term.having(DOT_PRODUCTS), points, harmonics)
+        width(term.having(SCALINGS), points, harmonics)
         * math.prod(leaf.state_size(harmonics) for leaf in term.having(has_state))
+        for term in terms
+    )
+
+
+def transition_entries(terms: tuple[Term, ...], points: Points, cuts: Cuts) -> int:
+    """Return about how many entries of the transition are not zero. A harmonic's block is 2 × 2."""
+    return sum(
+        state_size((term,), points, cuts)
+        * math.prod(2 if x.has_series else x.state_size(cuts) for x in term.having(has_state))
         for term in terms
     )
 
@@ -58,7 +67,7 @@ class StateModel:
         self.terms, self.time = terms, timed[0] if timed else None
         self.harmonics = {leaf: harmonics[leaf] for leaf in leaves_of(terms, SERIES)}
         self.drifts = not all(leaf.is_stationary for leaf in timed)
-        self.by_row = self.drifts or bool(leaves_of(terms, DOT_PRODUCTS))
+        self.by_row = self.drifts or bool(leaves_of(terms, SCALINGS))
         self.blocks = list(self._lay_out(points))
         self.size = self.blocks[-1].states.stop
         self.basis_of: dict[Atom, slice] = {}
@@ -88,7 +97,7 @@ class StateModel:
         start, constant = 0, Atom()
         atoms = {leaf: leaf.atoms(self.harmonics) for leaf in leaves_of(self.terms, has_state)}
         for term in self.terms:
-            leaves, features = term.having(has_state), width(term.having(DOT_PRODUCTS), points, {})
+            leaves, features = term.having(has_state), width(term.having(SCALINGS), points, {})
             choices = [[(leaf, j) for j in range(len(atoms[leaf]))] for leaf in leaves]
             for feature, picked in itertools.product(range(features), itertools.product(*choices)):
                 own = [atom for leaf, j in picked if (atom := atoms[leaf][j]) is not None]
@@ -153,8 +162,16 @@ class StateVectors:
 
     def _fill_rows(self) -> None:
         model, points = self.model, self.points
-        self.loadings = {
-            term.index: Loadings(term.having(DOT_PRODUCTS), points, points, {})
+        # What scales h, and what scales u.
+        self.scalings = {
+            term.index: [
+                Product(
+                    [leaf.sides(points)[side] for leaf in term.having(SCALINGS)],
+                    points.order,
+                    len(points),
+                )
+                for side in (0, 1)
+            ]
             for term in model.terms
         }
         shifts = [taylor.constant(1.0, (points.order + 1, 1, 1))]
@@ -162,12 +179,14 @@ class StateVectors:
             shifts = taylor.powers(self.direction * points.series(model.time)[:, None, :, 0])
         self.read, self.cross = (self.number.zeros((len(points), model.size)) for _ in "hu")
         for block, amplitude in zip(model.blocks, self.amplitudes, strict=True):
-            loading = self.loadings[block.term.index].series[:, None, :, block.feature]
+            sides = [x.series[:, None, :, block.feature] for x in self.scalings[block.term.index]]
             # The chain rule through the scaling and the warp weighs the block's own series.
             for shift, read, cross in zip(shifts, *self._series(block), strict=False):
-                weight = points.derivative(taylor.times(loading, shift)[:, 0])[:, None]
-                self.read[:, block.states] += read * weight
-                self.cross[:, block.states] += cross * amplitude * weight
+                left, right = (
+                    points.derivative(taylor.times(x, shift)[:, 0])[:, None] for x in sides
+                )
+                self.read[:, block.states] += read * left
+                self.cross[:, block.states] += cross * amplitude * right
 
     def _series(self, block: _Block) -> list[list[Array]]:
         points = self.points
@@ -194,21 +213,22 @@ class StateVectors:
     def _pull_rows(
         self, by_read: Array, by_cross: Array, gradient: Gradient
     ) -> tuple[Array, Array | float]:
-        by_loadings = {
-            index: DOUBLE.zeros(each.series.shape[1:]) for index, each in self.loadings.items()
+        by_scalings = {
+            index: DOUBLE.zeros((2, *sides[0].series.shape[1:]))
+            for index, sides in self.scalings.items()
         }
         by_amplitudes = DOUBLE.empty(len(self.amplitudes))
         by_times: Array | float = 0.0
         arguments = self.model.times(self.points), self.points.values, self.number
         for number, block in enumerate(self.model.blocks):
             amplitude = self.amplitudes[number]
-            loading = self.loadings[block.term.index].series[0, :, block.feature]
+            loading = self.scalings[block.term.index][1].series[0, :, block.feature]
             adjoint = by_cross[:, block.states]
             crosses = [atom.series(0, *arguments)[1] for atom in block.atoms]
             along = (adjoint * reduce(_kronecker_series, crosses)[0]).sum(axis=1)
             by_amplitudes[number] = as_doubles(dot(along, loading))
-            by_loading = along * amplitude + by_read[:, block.states.start]
-            by_loadings[block.term.index][:, block.feature] += as_doubles(by_loading)
+            for side, by in enumerate((by_read[:, block.states.start], along * amplitude)):
+                by_scalings[block.term.index][side, :, block.feature] += as_doubles(by)
             for place, atom in enumerate(block.atoms):
                 if atom.origin_slot >= 0:
                     slopes = [
@@ -220,8 +240,11 @@ class StateVectors:
                     by_elapsed = as_doubles(along) * amplitude * loading
                     gradient.add(atom.origin_slot, -by_elapsed.sum())
                     by_times = by_times + by_elapsed
-        for index, adjoint in by_loadings.items():
-            self.loadings[index].pull(adjoint, gradient)
+        for term in self.model.terms:
+            for side, adjoint in zip(
+                self.scalings[term.index], by_scalings[term.index], strict=True
+            ):
+                side.pull(term.having(SCALINGS), adjoint, gradient)
         return by_amplitudes, by_times
 
     def keep_only(self, terms: frozenset[int], start: int) -> None:

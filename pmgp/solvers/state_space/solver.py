@@ -11,19 +11,20 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pmgp.algebra.form import GROUPS, Term, has_state, leaves_of
+from pmgp.algebra.form import GROUPS, SERIES, Term, has_state, leaves_of
 from pmgp.algebra.integrals import Integrals
-from pmgp.algebra.points import Gradient, Points, Target, distinct
+from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.errors import Declined, NotPositiveDefiniteError
-from pmgp.jit.arrays import DOUBLE, EXTENDED, Precision, all_finite, as_doubles, is_varying, log_sum
+from pmgp.jit.arrays import DOUBLE, EXTENDED, Precision, all_finite, as_doubles, log_sum
 from pmgp.jit.extended import as_extended
 from pmgp.jit.recording import stop_recording
+from pmgp.solvers import costs
 from pmgp.solvers.memory import require_memory
 from pmgp.solvers.seam import BLOCK_ENTRIES, Plan, PlanRequest, Score, Solver, Spread
 from pmgp.solvers.state_space import blocks, tangents
-from pmgp.solvers.state_space.model import StateModel, StateVectors, state_size
-from pmgp.solvers.state_space.sweep import PIVOT_LOSS, Sweep
-from pmgp.solvers.state_space.timeline import MovingTimeline, Timeline
+from pmgp.solvers.state_space.model import StateModel, StateVectors, state_size, transition_entries
+from pmgp.solvers.state_space.sweep import NEVER_UNROLL, PIVOT_LOSS, Sweep
+from pmgp.solvers.timeline import Timelines
 
 Array = np.ndarray
 
@@ -37,16 +38,18 @@ _FEWEST_INTERVALS = 16
 
 def check_applies(terms: tuple[Term, ...]) -> None:
     """Raise `Declined` unless the terms are state-space kernels of one input, grouped alike."""
-    timed = leaves_of(terms, has_state)
+    timed, reasons = leaves_of(terms, has_state), []
     for leaf in leaves_of(terms):
-        if not (leaf in timed or leaf.is_dot_product or leaf.splits_groups):
-            raise Declined(leaf.without_state)
-        if leaf in timed and leaf.width != 1:
-            raise Declined(f"{leaf.name} acts on {leaf.width} columns, and a state follows one.")
+        if not (leaf in timed or leaf.scales_state or leaf.splits_groups):
+            reasons.append(leaf.without_state)
+        elif leaf in timed and leaf.width != 1:
+            reasons.append(f"{leaf.name} acts on {leaf.width} columns, and a state follows one.")
     if len({(leaf.slot, leaf.columns) for leaf in timed}) > 1:
-        raise Declined("The terms act on different columns or warps, and a state follows one.")
+        reasons.append("The terms act on different columns or warps, and a state follows one.")
     if len({frozenset(term.having(GROUPS)) for term in terms}) > 1:
-        raise Declined("Some terms are shared between groups that others keep apart.")
+        reasons.append("Some terms are shared between groups that others keep apart.")
+    if reasons:
+        raise Declined(" ".join(dict.fromkeys(reasons)))
 
 
 class StateSpacePlan(Plan):
@@ -54,19 +57,25 @@ class StateSpacePlan(Plan):
 
     def __init__(self, terms: tuple[Term, ...], request: PlanRequest) -> None:
         check_applies(terms)
-        n, self.size = len(request.points), state_size(terms, request.points, request.harmonics)
-        self.terms, self.harmonics, self.evaluations = terms, request.harmonics, request.evaluations
-        self.groups = leaves_of(terms, GROUPS)
+        points, cuts, n = request.points, request.harmonics, len(request.points)
+        self.terms, self.harmonics, self.evaluations = terms, cuts, request.evaluations
+        self.size, timed = state_size(terms, points, cuts), leaves_of(terms, has_state)
+        tabulate = all(leaf.is_stationary and leaf.slot not in request.varying for leaf in timed)
+        self.timeline = Timelines(
+            next(iter(timed), None), leaves_of(terms, GROUPS), points, tabulate
+        )
         self.name, self.detail = "state_space", f"a state of size {self.size}"
-        if self.groups:
-            self.name, self.block_of = "grouped", self.group_of(request.points)
-            self.detail = f"{self.block_of.max() + 1:,} groups, each {self.detail}"  # type: ignore[union-attr]
-        self.operations = n * (40.0 * self.size**2 + 100)
+        if (groups := self.timeline.group_of) is not None:
+            self.name, self.block_of = "grouped", groups
+            self.detail = f"{groups.max() + 1:,} groups, each {self.detail}"
+        unrolled = self.size * (self.size + 1) <= NEVER_UNROLL and not leaves_of(terms, SERIES)
+        by_row = any(not x.is_stationary and not x.splits_groups for x in leaves_of(terms))
+        entries = transition_entries(terms, points, cuts)
+        self.seconds, self.column_seconds = costs.state_space(
+            n, self.size, entries, unrolled, by_row
+        )
         self.memory = 8.0 * n * (3 * self.size + 8) + 8 * self.size**2 * min(n, n**0.5 + 10)
-        timed = leaves_of(terms, has_state)
-        self.tabulate = all(x.is_stationary and x.slot not in request.varying for x in timed)
         self._model: StateModel | None = None
-        self._timelines: dict[tuple[bool, float], Timeline] = {}
 
     def least_jitter(self, noise: Array) -> float:
         return _EXTENDED_FLOOR
@@ -76,22 +85,6 @@ class StateSpacePlan(Plan):
         if self._model is None:
             self._model = StateModel(self.terms, points, self.harmonics)
         return self._model
-
-    def group_of(self, points: Points) -> Array | None:
-        columns = [points.inputs(leaf)[:, 0] for leaf in self.groups]
-        return distinct(columns, len(points))[0] if columns else None
-
-    def timeline(self, points: Points, joined: bool, direction: float = 1.0) -> Timeline:
-        """Return the rows in order. The last sort is kept while the inputs stay the same."""
-        times = self.model(points).times(points)
-        times = times if direction > 0 else -times
-        groups = self.group_of(points) if joined else self.block_of
-        if is_varying(times):
-            return MovingTimeline(times, groups)
-        timeline = self._timelines.get((joined, direction))
-        if timeline is None or not timeline.matches(times, groups):
-            timeline = self._timelines[joined, direction] = Timeline(times, groups, self.tabulate)
-        return timeline
 
     def solver(self, points: Points, noise: Array) -> StateSpace:
         return StateSpace(self, points.in_doubles(), noise)
@@ -245,12 +238,7 @@ class StateSpace(Solver):
 
     def innovations(self, R: Array) -> tuple[Array, Array]:
         sweep = self._filter(R)
-        order, groups = sweep.timeline.order, self.block_of
-        in_order = order is None or (
-            groups is not None and np.array_equal(order, np.argsort(groups, kind="stable"))
-        )
-        if not in_order:
-            raise Declined("The rows are not in the order of the state's own input.")
+        sweep.timeline.require_given_order()
         errors, precisions = sweep.filtered.errors, sweep.filtered.precisions
         return sweep.timeline.unsort(as_doubles(errors)), sweep.timeline.unsort(
             1 / as_doubles(precisions)

@@ -13,7 +13,7 @@ from pmgp.jit.arrays import all_finite, as_doubles
 from pmgp.jit.unroll import Unrollable
 from pmgp.solvers.state_space import kalman
 from pmgp.solvers.state_space.model import StateVectors
-from pmgp.solvers.state_space.timeline import Timeline
+from pmgp.solvers.timeline import Timeline
 
 Array = np.ndarray
 

@@ -23,7 +23,7 @@ from pmgp.solvers.seam import Score
 from pmgp.solvers.state_space import kalman
 from pmgp.solvers.state_space.model import StateModel
 from pmgp.solvers.state_space.sweep import PIVOT_LOSS
-from pmgp.solvers.state_space.timeline import Timeline
+from pmgp.solvers.timeline import Timeline
 
 Array = np.ndarray
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from pymc.gp import cov
 
-from pmgp.algebra.leaf import Evaluated, Leaf
+from pmgp.algebra.leaf import Cuts, Evaluated, Leaf
 from pmgp.algebra.pairs import PairList
 from pmgp.algebra.points import Gradient, Points
 from pmgp.errors import InvalidKernelError
@@ -17,7 +17,8 @@ Array = np.ndarray
 class Coregion(Leaf):
     reads = (cov.Coregion,)
     parameter_names = may_be_zero = matrices = ("B",)
-    reads_positions = True
+    reads_positions = scales_state = True
+    effort = 1.5
 
     @property
     def is_always_valid(self) -> bool:
@@ -44,6 +45,24 @@ class Coregion(Leaf):
             gradient.add(self.slot_of("B"), (by_entry + by_entry.T) / 2)
 
         return ((B + B.T) / 2).ravel()[entries], pull
+
+    def feature_count(self, points: Points, cuts: Cuts) -> int:
+        return len(points.values[self.slot_of("B")])
+
+    def sides(self, points: Points) -> tuple[Evaluated, Evaluated]:
+        """A row reads its own output's copy of a state, and covaries with each copy by B."""
+        B, outputs = points.values[self.slot_of("B")], self.outputs(points)
+
+        def pull(adjoint: Array, gradient: Gradient) -> None:
+            by_row = sums_by(outputs, adjoint, len(B))
+            gradient.add(self.slot_of("B"), (by_row + by_row.T) / 2)
+
+        left, right = (each[outputs][None] for each in (np.eye(len(B)), (B + B.T) / 2))
+        if points.order:
+            left, right = (
+                np.pad(each, ((0, points.order), (0, 0), (0, 0))) for each in (left, right)
+            )
+        return (left, lambda *_: None), (right, pull)
 
     def smoothness(self, points: Points) -> float:
         return 0

@@ -41,6 +41,7 @@ class Rotation(Atom):
 
 class Cosine(Radial):
     reads = (cov.Cosine,)
+    effort = 6.0
 
     @property
     def is_always_valid(self) -> bool:

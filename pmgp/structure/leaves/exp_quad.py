@@ -5,15 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from pymc.gp import cov
 from scipy import special
 
-from pmgp.algebra.leaf import Leaf
+from pmgp.algebra import bumps, taylor
+from pmgp.algebra.features import Loadings
+from pmgp.algebra.leaf import Cuts, Evaluated, Leaf
 from pmgp.algebra.lines import Bell, Line
-from pmgp.algebra.points import Points
+from pmgp.algebra.points import Gradient, Points
 from pmgp.jit.arrays import contiguous
 from pmgp.jit.compiled import Compiled
 from pmgp.jit.elementary import fast_exp
@@ -27,6 +30,15 @@ Array = np.ndarray
 def _bell_curve(q: Array) -> None:
     for i in range(q.size):
         q[i] = fast_exp(-0.5 * q[i])
+
+
+@Compiled
+def _next_size(needed: float) -> int:
+    """Round up to 48, 64, 96, 128, …. Each size is a plan of its own, so they are few."""
+    size = 48
+    while size < needed and size < 2**40:
+        size = size // 3 * 4 if size % 3 == 0 else size // 2 * 3
+    return size
 
 
 class BellShaped(Radial):
@@ -62,13 +74,12 @@ def _tail(level: int, t: Array) -> Array:
 
 class ExpQuad(BellShaped):
     reads = (cov.ExpQuad,)
+    has_bumps = has_spectrum = True
+    effort = 0.7
 
     @property
     def without_state(self) -> str:
-        return (
-            "ExpQuad has no exact state-space form. Matern52 has one, and so has "
-            "pmgp.cov.Matern with nu=3.5 or 4.5, which is nearer to it."
-        )
+        return "ExpQuad has no exact state-space form."
 
     def by_axis(self) -> list[Leaf]:
         if self.slot or self.width == 1:
@@ -76,6 +87,42 @@ class ExpQuad(BellShaped):
         return [
             replace(self, columns=(c,), width=1, component=i) for i, c in enumerate(self.columns)
         ]
+
+    def cut(self, points: Points, tiny_noise: bool = False, stretch: float = 1.0) -> int:
+        inputs, lattice = points.inputs(self), bumps.FINE if tiny_noise else bumps.COARSE
+        span = (inputs.max() - inputs.min()) / (stretch * bumps.length(self, points))
+        return _next_size((span + 2 * bumps.REACH) / lattice.spacing + 1)
+
+    def has_features(self, cuts: Cuts) -> bool:
+        return all(axis in cuts for axis in self.by_axis())
+
+    def feature_count(self, points: Points, cuts: Cuts) -> int:
+        return math.prod(cuts[axis] for axis in self.by_axis())
+
+    def features(self, points: Points, data: Points, cuts: Cuts) -> Evaluated:
+        """They are the bumps that reach the data."""
+        if self.width > 1:
+            product = Loadings(axes := self.by_axis(), points, data, cuts)
+            return product.series, partial(product.pull, axes)
+        ls, count = bumps.length(self, points), cuts[self]
+        low, high = data.inputs(self).min(), data.inputs(self).max()
+        spacing = ((high - low) / ls + 2 * bumps.REACH) / (count - 1)
+        is_value = np.eye(points.order + 1, 1)[:, :, None]
+        centres = is_value * (np.arange(count) * spacing - bumps.REACH)
+        t = ((points.series(self) - is_value * low) / ls - centres)[:, None]
+        squares = taylor.times(t, t)
+        height = bumps.height(spacing)
+        series = taylor.compose(lambda q, j: np.exp(-q) * ((-1) ** j * height), squares)[:, 0]
+
+        def pull(adjoint: Array, gradient: Gradient) -> None:
+            shares, signed = adjoint * series[0], self.vector(points, "ls")
+            by_ls = bumps.by_length(shares.sum(), np.einsum("ij,ij", shares, squares[0, 0]), signed)
+            gradient.add(self.slot_of("ls"), by_ls, self.component)
+            if self.slot in gradient.wanted:
+                by_input = bumps.by_input(np.einsum("ij,ij->i", shares, t[0, 0]), ls)
+                gradient.add_rows(points, self, by_input[:, None])
+
+        return series, pull
 
     def line(self, points: Points, column: int, others: Sequence[Leaf]) -> Line | None:
         if not all(isinstance(each, ExpQuad) for each in others):

@@ -115,7 +115,7 @@ class HalfIntegerMatern(Radial):
     order: int = 1
 
     reads = tuple(_ORDERS)
-    is_invertible = True
+    is_invertible = has_spectrum = True
     __hash__ = Radial.__hash__
 
     @classmethod
@@ -164,7 +164,7 @@ class Matern(Radial):
 
     reads = (cov.Matern,)
     parameter_names = ("ls", "nu")
-    can_extend = False
+    has_spectrum, can_extend, effort = True, False, 12.0
 
     @classmethod
     def read(cls, kernel: Any) -> Reading:

@@ -15,7 +15,7 @@ Array = np.ndarray
 
 class Opaque(Leaf):
     is_opaque = True
-    can_extend = False
+    can_extend, effort = False, 12.0
 
     @property
     def is_always_valid(self) -> bool:

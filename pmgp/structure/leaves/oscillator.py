@@ -114,6 +114,7 @@ class Oscillator(Leaf):
     reads = (cov.DampedOscillator,)
     parameter_names = ("period", "damping")
     is_stationary = is_invertible = True
+    effort = 13.0
 
     def _at(self, points: Points, lags: Array) -> tuple[Oscillation, Array, Array]:
         """Return the atom, the scaled distances and the atom's basis at them."""

@@ -143,24 +143,36 @@ class Periodic(BellShaped):
     def feature_count(self, points: Points, cuts: Cuts) -> int:
         return 2 * cuts[self] + 1
 
-    def features(self, points: Points, data: Points, cuts: Cuts) -> Evaluated:
-        """They are √w₀, then √wⱼ cos jθ, then √wⱼ sin jθ."""
-        count, period, origin = cuts[self], self.scalar(points, "period"), data.inputs(self)[0]
-        orders, (weights, log_slopes) = np.arange(1, count + 1), self.weights(points, count)
+    def basis_slots(self) -> tuple[int, ...]:
+        return self.slot, self.slot_of("period")
+
+    def basis(self, points: Points, data: Points, cuts: Cuts) -> Array:
+        """It is 1, then cos jθ, then sin jθ."""
+        period = self.scalar(points, "period")
         angles = points.series(self) * (2 * np.pi / period)
-        angles[0] = _phases(points.inputs(self), origin, period)
-        turns, harmonic_of = (angles * orders)[:, None], np.r_[0, orders, orders]
+        angles[0] = _phases(points.inputs(self), data.inputs(self)[0], period)
+        turns = (angles * np.arange(1, cuts[self] + 1))[:, None]
         waves = [taylor.compose(wave, turns) for wave in (taylor.cosine, taylor.sine)]
-        ones = taylor.constant(1.0, (*turns.shape[:3], 1))
-        series = np.concatenate([ones, *waves], axis=3)[:, 0] * np.sqrt(weights)[harmonic_of]
+        return np.concatenate([taylor.constant(1.0, (*turns.shape[:3], 1)), *waves], axis=3)[:, 0]
+
+    def basis_sds(self, points: Points, cuts: Cuts) -> Evaluated:
+        harmonic_of = np.r_[0 : cuts[self] + 1, 1 : cuts[self] + 1]
+        weights, log_slopes = (each[harmonic_of] for each in self.weights(points, cuts[self]))
+        sds, slot = np.sqrt(weights), self.slot_of("ls")
+        return sds[None, None], lambda by, gradient: gradient.add(slot, by * sds * log_slopes / 2)
+
+    def features(self, points: Points, data: Points, cuts: Cuts) -> Evaluated:
+        count, basis = cuts[self], self.basis(points, data, cuts)
+        sds, pull_sds = self.basis_sds(points, cuts)
+        series = basis * sds
 
         def pull(adjoint: Array, gradient: Gradient) -> None:
-            by_log_weight = np.einsum("ij,ij->j", adjoint, series[0]) / 2
-            gradient.add(self.slot_of("ls"), by_log_weight @ log_slopes[harmonic_of])
-            if not gradient.wanted.isdisjoint((self.slot, self.slot_of("period"))):
+            pull_sds(np.einsum("ij,ij->j", adjoint, basis[0]), gradient)
+            if not gradient.wanted.isdisjoint(self.basis_slots()):
                 cos, sin = slice(1, count + 1), slice(count + 1, None)
                 turning = adjoint[:, sin] * series[0, :, cos] - adjoint[:, cos] * series[0, :, sin]
-                self._pull_phases(points, origin, turning @ orders[:, None], gradient)
+                by_phase = turning @ np.arange(1.0, count + 1)[:, None]
+                self._pull_phases(points, data.inputs(self)[0], by_phase, gradient)
 
         return series, pull
 

@@ -41,6 +41,7 @@ def _tail(alpha: float, level: int, t: Array) -> Array:
 class RatQuad(Radial):
     reads = (cov.RatQuad,)
     parameter_names = ("ls", "alpha")
+    has_spectrum, effort = True, 4.0
 
     def profile(self, points: Points, q: Array) -> Profile:
         alpha = self.scalar(points, "alpha")
@@ -64,13 +65,6 @@ class RatQuad(Radial):
 
     def smoothness(self, points: Points) -> float:
         return math.inf
-
-    @property
-    def without_state(self) -> str:
-        return (
-            "RatQuad has no exact state-space form. A sum of Matern52 terms with different "
-            "lengthscales has one."
-        )
 
     def line(self, points: Points, column: int, others: Sequence[Leaf]) -> Line | None:
         if others or (alpha := self.scalar(points, "alpha")) < _LEAST_ALPHA:

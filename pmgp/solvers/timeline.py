@@ -7,7 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from pmgp.jit.arrays import DOUBLE, contiguous
+from pmgp.algebra.leaf import Leaf
+from pmgp.algebra.points import Points, distinct
+from pmgp.errors import Declined
+from pmgp.jit.arrays import DOUBLE, contiguous, is_varying
 from pmgp.jit.compiled import Compiled, inlined
 
 Array = np.ndarray
@@ -64,6 +67,13 @@ class Timeline:
         restored[self.order] = rows
         return restored
 
+    def require_given_order(self) -> None:
+        """Raise unless each group's rows came in the order of their times."""
+        groups = self.key[1]
+        by_group = None if groups is None else np.argsort(groups, kind="stable")
+        if self.order is not None and not np.array_equal(self.order, by_group):  # type: ignore[arg-type]
+            raise Declined("The rows are not in the order of the kernel's own input.")
+
     def pieces(self, length: int) -> list[Piece]:
         """Cut the rows up. Unless the gaps are tabulated, each piece has only its own."""
         n, found = len(self.gap_of), []
@@ -106,6 +116,33 @@ class MovingTimeline(Timeline):
 
     def unsort(self, rows: Array) -> Array:
         return self._moved(rows, False)
+
+
+class Timelines:
+    """Puts any points in the order of one leaf's input. A sort is kept while its inputs stay."""
+
+    def __init__(
+        self, time: Leaf | None, groups: tuple[Leaf, ...], data: Points, tabulate: bool
+    ) -> None:
+        self.time, self.groups, self.tabulate = time, groups, tabulate
+        self.group_of = self._group_of(data)
+        self._kept: dict[tuple[bool, float], Timeline] = {}
+
+    def _group_of(self, points: Points) -> Array | None:
+        columns = [points.inputs(leaf)[:, 0] for leaf in self.groups]
+        return distinct(columns, len(points))[0] if columns else None
+
+    def __call__(self, points: Points, joined: bool = False, direction: float = 1.0) -> Timeline:
+        """The points are the data, unless `joined` by others. A `direction` of −1 goes back."""
+        times = np.zeros(len(points)) if self.time is None else points.inputs(self.time)[:, 0]
+        times = times if direction > 0 else -times
+        groups = self._group_of(points) if joined else self.group_of
+        if is_varying(times):
+            return MovingTimeline(times, groups)
+        timeline = self._kept.get((joined, direction))
+        if timeline is None or not timeline.matches(times, groups):
+            timeline = self._kept[joined, direction] = Timeline(times, groups, self.tabulate)
+        return timeline
 
 
 @inlined

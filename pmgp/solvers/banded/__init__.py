@@ -1,0 +1,1 @@
+"""The linear-time solver for ExpQuad on one input."""

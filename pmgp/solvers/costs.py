@@ -1,0 +1,103 @@
+"""Seconds for a gradient on each solver, on one core of the machine in docs/performance.md.
+
+The choice of solver rests on these constants and on no clock, so that a seed gives the same draws
+anywhere. `python -m benchmarks choice` sets them beside measured times. Where there are two
+results, the second is what each further column of R adds.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from functools import cache
+
+import numpy as np
+
+from pmgp.algebra.leaf import Leaf
+from pmgp.jit.threads import one_blas_thread
+
+type Cost = tuple[float, float]
+
+# A multiplication and an addition in a large matrix product; a pass over one entry of an array.
+PRODUCT, PASS = 5.2e-11, 6e-10
+# A gradient's fixed share: replayed, and in NumPy.
+REPLAYED, IN_NUMPY = 3e-6, 4e-4
+# A Matérn kernel and its gradient on one pair. `Leaf.effort` is in this unit.
+_PAIR = 4e-9
+# What double-double arithmetic multiplies the dense solver's cost by.
+EXTENDED = 20
+# Structure is worth this much more time: it keeps more digits, and it predicts faster.
+PREFERENCE = 1.3
+# Bumps are tried where the rows outnumber this to the power of the columns.
+ROWS_FOR_BUMPS = 60
+
+
+def on_pairs(leaves: Iterable[Leaf], pairs: float) -> float:
+    return pairs * _PAIR * (0.5 + sum(leaf.effort for leaf in leaves))
+
+
+def dense(sizes: np.ndarray, leaves: Iterable[Leaf]) -> Cost:
+    squares, cubes = (float(np.sum(sizes.astype(float) ** power)) for power in (2, 3))
+    factoring = PRODUCT * cubes / 2 + 6 * PASS * squares + 1.2e-7 * float(sizes.sum())
+    return REPLAYED + factoring + on_pairs(
+        leaves, squares / 2
+    ), 2 * PRODUCT * squares + 20 * PASS * float(sizes.sum())
+
+
+def state_space(n: int, size: int, entries: int, unrolled: bool, by_row: bool) -> Cost:
+    """`entries` is how many of the transition's are not zero."""
+    step = size * (size + entries)
+    row = 2e-8 + 1.7e-9 * step if unrolled else 2e-7 + 3.2e-9 * step + 2e-8 * entries
+    return REPLAYED + n * (row + 12 * PASS * size * by_row), n * 3 * PASS * (size + entries)
+
+
+def diagonal(n: int) -> Cost:
+    return REPLAYED + 4 * PASS * n, 4 * PASS * n
+
+
+def banded(n: int, bumps: int) -> Cost:
+    return 2 * REPLAYED + 4.5e-7 * n + 4e-7 * bumps, 2e-8 * (n + bumps)
+
+
+def latent(n: int, count: int, inner: Cost, eigenvalues: bool) -> Cost:
+    """For `count` latent values on top of an inner solver."""
+    # The inner solver runs forwards three times and backwards once.
+    around = 2 * inner[0] + 1.5 * count * inner[1]
+    own = n * count * (PRODUCT * count * (0.5 if eigenvalues else 2.5) + 14 * PASS)
+    square = PRODUCT * count**3 * (8 if eigenvalues else 1.5) + PASS * count**2 * (
+        130 if eigenvalues else 12
+    )
+    return 2 * REPLAYED + around + own + square, 2 * inner[1] + 5 * PRODUCT * n * count
+
+
+def reduced(count: int) -> float:
+    return 2 * REPLAYED + PRODUCT * count**3 / 2 + 12 * PASS * count**2
+
+
+def panel(n: int, count: int, distinct_blocks: np.ndarray, blocks: np.ndarray) -> float:
+    sizes = distinct_blocks.astype(float)
+    own = float(np.sum(3.5 * PRODUCT * sizes**3 + 11 * PASS * sizes**2 + 5e-7))
+    shared = 4.5 * PRODUCT * count**3 + 25 * PASS * count**2
+    return 3 * REPLAYED + own + shared + 15 * PASS * n + 4 * PRODUCT * float(blocks @ blocks)
+
+
+def tied(n: int, seconds: float, column_seconds: float) -> Cost:
+    return seconds + REPLAYED + PASS * n, column_seconds + 10 * PASS * n
+
+
+def kronecker(n: int, shape: tuple[int, ...]) -> Cost:
+    axes = sum(5 * PRODUCT * size**3 + 70 * PASS * size**2 + 2e-4 for size in shape)
+    column = n * (4 * PRODUCT * sum(shape) + 15 * PASS)
+    return IN_NUMPY + axes + column, column
+
+
+@cache
+def slowness() -> float:
+    """Return this machine's time for a matrix product, over the one that the constants have."""
+    matrix, times = np.ones((200, 200)), []
+    with one_blas_thread:
+        for _ in range(5):
+            start = time.perf_counter()
+            matrix @ matrix
+            times.append(time.perf_counter() - start)
+    return min(times) / (PRODUCT * 200**3)

@@ -1,0 +1,212 @@
+"""Features that are a fixed basis Φ times sds s, with one noise value v, at no cost for each row.
+
+The data enter only through G = ΦᵀΦ, ΦᵀR and the squares of R, which are found once. With
+A = I + s G s/v and z = A⁻¹ s ΦᵀR/v,
+
+    RᵀK⁻¹R = RᵀR/v − zᵀA z,   log det K = n log v + log det A
+
+Both subtract. Where that would cost digits, `LowRank` takes over.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pmgp.algebra.features import Loadings, Product
+from pmgp.algebra.form import Term, leaves_of
+from pmgp.algebra.points import Gradient, Points, Target
+from pmgp.errors import Declined
+from pmgp.jit import lapack
+from pmgp.jit.arrays import is_varying, log_sum
+from pmgp.solvers import costs
+from pmgp.solvers.low_rank.solver import LowRank, LowRankPlan, sd_of
+from pmgp.solvers.seam import Plan, PlanRequest, Score, Shortcut, Solver, Spread, explained
+
+Array = np.ndarray
+
+# The most that a variance may exceed its squared pivot, and the squares what is left of them.
+_MOST_LOSS = 1e6
+
+
+class _Sums(NamedTuple):
+    """All that matters of R, whose columns are taken about their means to keep their digits."""
+
+    centre: Array  # (k,)
+    projected: Array  # (m, k)
+    squares: Array  # (k,)
+
+
+class ReducedPlan(LowRankPlan):
+    def __init__(self, own: tuple[Term, ...], inner: Plan, request: PlanRequest) -> None:
+        super().__init__(own, inner, request)
+        self.slots = sorted({slot for leaf in leaves_of(own) for slot in leaf.basis_slots()})
+        if inner.terms or len(request.noise) > 1 or not request.varying.isdisjoint(self.slots):
+            raise Declined("The basis, or the noise's pattern, changes with the parameters.")
+        self.detail = f"{self.count:,} fixed feature(s), with the rows reduced once"
+        self.seconds = costs.reduced(self.count)
+        self.memory = 8.0 * self.count * (2 * len(request.points) + 4 * self.count)
+        points, kept = request.points, self.slots if request.data_may_change else []
+        self._seen = points.index, {slot: points.values[slot].copy() for slot in kept}
+        self._gram: tuple[Array, Array] | None = None
+        self._last: tuple[Array, _Sums] | None = None
+
+    def fits(self, points: Points, noise: Array) -> bool:
+        index, values = self._seen
+        same_rows = index is points.index or np.array_equal(index, points.index)  # type: ignore[arg-type]
+        same_basis = all(np.array_equal(points.values[slot], x) for slot, x in values.items())
+        return len(noise) == 1 and same_rows and same_basis
+
+    def basis(self, points: Points) -> Array:
+        parts = [
+            Product(
+                [(x.basis(points, points, self.harmonics), None) for x in term.leaves],
+                0,
+                len(points),
+            ).series[0]
+            for term in self.own
+        ]
+        return parts[0] if len(parts) == 1 else np.hstack(parts)
+
+    def gram(self, points: Points) -> tuple[Array, Array]:
+        """Return ΦᵀΦ, and the sum of Φ's rows."""
+        if self._gram is None:
+            basis = self.basis(points)
+            self._gram = basis.T @ basis, basis.sum(axis=0)
+        return self._gram
+
+    def sums(self, points: Points, R: Array) -> _Sums:
+        last = None if is_varying(R) else self._last
+        if last is not None and np.array_equal(last[0], R):
+            return last[1]
+        centre = R.sum(axis=0) / len(R)
+        left = R - centre
+        sums = _Sums(centre, self.basis(points).T @ left, np.einsum("ij,ij->j", left, left))
+        if not is_varying(R):
+            self._last = R.copy(), sums
+        return sums
+
+    def solver(self, points: Points, noise: Array) -> Solver:
+        return (LowRank if points.is_extended else Reduced)(self, points, noise)
+
+
+class _Fitted(NamedTuple):
+    quadratic: Array
+    z: Array
+    projected: Array  # ΦᵀR
+    total: Array  # the sum of R's rows
+
+
+class Reduced(Shortcut):
+    def __init__(self, plan: ReducedPlan, points: Points, noise: Array) -> None:
+        super().__init__(plan, points, noise)
+        self.plan, self.blocks, self.v = plan, lapack.one_block(plan.count), noise.item()
+        self.G, self.totals = plan.gram(points)
+        self.products = [
+            Product([leaf.basis_sds(points, plan.harmonics) for leaf in term.leaves], 0, 1)
+            for term in plan.own
+        ]
+        self.sds = [sd_of(term, points) for term in plan.own]
+        self.s = np.concatenate(
+            [x.series[0, 0] * sd for x, sd in zip(self.products, self.sds, strict=True)]
+        )
+
+    @cached_property
+    def general(self) -> LowRank:
+        return LowRank(self.plan, self.points, self.noise)
+
+    @cached_property
+    def factor(self) -> Array | None:
+        """Return A's Cholesky factor, if it keeps enough digits."""
+        A, diagonal = (
+            (self.G * self.s * (self.s / self.v)[:, None]).reshape(-1),
+            self.blocks.diagonal,
+        )
+        A = A if is_varying(A) else self.points.number.copy(A)
+        A[diagonal] = self.variances = A[diagonal] + 1.0
+        sound = self.blocks.factor(A) and np.all(A[diagonal] ** 2 * _MOST_LOSS > self.variances)
+        return A if sound else None
+
+    def _fit(self, R: Array, level: Any = 0.0) -> _Fitted | None:
+        if self.factor is None:
+            return None
+        sums, n = self.plan.sums(self.points, R), len(R)
+        centre = (sums.centre - level).reshape(-1)
+        projected, squares = (
+            sums.projected + self.totals[:, None] * centre,
+            sums.squares + n * centre**2,
+        )
+        white = self.blocks.solve(self.factor, projected * (self.s / self.v)[:, None])
+        quadratic = squares / self.v - np.einsum("ij,ij->j", white, white)
+        if not np.all(squares / self.v <= _MOST_LOSS * (quadratic + n)):
+            return None
+        return _Fitted(
+            quadratic, self.blocks.solve(self.factor, white, transposed=True), projected, n * centre
+        )
+
+    def _log_determinant(self) -> float:
+        assert self.factor is not None
+        return len(self.points) * np.log(self.v) + 2 * log_sum(self.factor[self.blocks.diagonal])
+
+    def evidence(self, R: Array) -> tuple[Array, float]:
+        fitted = self._fit(R)
+        return (
+            self.general.evidence(R)
+            if fitted is None
+            else (fitted.quadratic, self._log_determinant())
+        )
+
+    def score(self, R: Array, replicates: float, gradient: Gradient) -> Score:
+        return self.score_less(R, np.zeros((1, 1)), replicates, gradient)
+
+    def score_less(self, R: Array, level: Array, replicates: float, gradient: Gradient) -> Score:
+        if (fitted := self._fit(R, level)) is None:
+            return self.general.score(R - level, replicates, gradient)
+        s, v, z, log_determinant, inverse = (
+            self.s,
+            self.v,
+            fitted.z,
+            self._log_determinant(),
+            self.factor,
+        )
+        assert inverse is not None
+        del self.factor
+        self.blocks.invert(inverse)
+        weights, learnt = z * s[:, None], 1.0 - inverse[self.blocks.diagonal]
+        squares = np.einsum("ij,ij->i", z, z)
+        # Each of these two forms of the gradient in s cancels where the other does not.
+        charged = self.blocks.multiply_symmetric(inverse * self.G.reshape(-1), s[:, None])[:, 0]
+        weak = (
+            np.einsum("ij,ij->i", fitted.projected - self.G @ weights, z) - replicates * charged
+        ) / v
+        is_strong = self.variances > 2.0
+        by_s = is_strong * (squares - replicates * learnt) / (s + ~is_strong) + ~is_strong * weak
+        self._pull(by_s, gradient)
+        by_noise = fitted.quadratic.sum() - squares.sum() - replicates * (len(R) - learnt.sum())
+        by_values = (self.totals @ weights - fitted.total)[None] / v
+        if gradient.in_values == "rows":
+            by_values = (self.plan.basis(self.points) @ weights - (R - level)) / v
+        return Score(fitted.quadratic, log_determinant, by_values, 0.5 * by_noise / self.noise)
+
+    def _pull(self, by_s: Array, gradient: Gradient) -> None:
+        start = 0
+        for term, product, sd in zip(self.plan.own, self.products, self.sds, strict=True):
+            share = by_s[start : (start := start + product.series.shape[2])]
+            gradient.add(term.scale, (share * product.series[0, 0]).sum() / (2 * sd))
+            product.pull(term.leaves, (share * sd)[None], gradient)
+
+    def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
+        if (fitted := self._fit(R)) is None or self.factor is None:
+            return self.general.predict(R, target, spread)
+        own, cuts = self.plan.own, self.plan.harmonics
+        features = np.hstack(
+            [
+                Loadings(term.leaves, target.points, self.points, cuts).values
+                * (sd * (term.index in target.terms))
+                for term, sd in zip(own, self.sds, strict=True)
+            ]
+        )
+        white = features if spread == "none" else self.blocks.solve(self.factor, features.T).T
+        return features @ fitted.z, explained(white, spread)
