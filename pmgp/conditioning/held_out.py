@@ -148,9 +148,8 @@ def _by_refitting(solving: BatchSolver, rows: Array) -> _LeftOut:
     means, variances = fewer.run(
         lambda solver: solver.predict(fewer.batch.residuals, target, "diagonal")
     )
-    quadratic, log_determinant = (
-        a - b for a, b in zip(solving.evidence, fewer.evidence, strict=True)
-    )  # type: ignore[operator]
+    quadratic = solving.evidence[0] - fewer.evidence[0]
+    log_determinant = solving.evidence[1] - fewer.evidence[1]
     return _LeftOut(
         batch.residuals[rows] - means, variances + noise[rows], quadratic, log_determinant
     )

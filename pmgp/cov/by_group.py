@@ -54,6 +54,7 @@ class ByGroup(stock.BaseCovariance):
     ls: Any
     labels: list[Any] | None
     indexes: dict[str, list[Any]]  # the labels that `amplitude` or `ls` came with
+    counted: set[str]  # those of the two whose index was 0, 1, 2, …, which may be no labels
     coordinates: dict[str, list[Any]]  # those of their dimensions, once a GP has looked
 
     def __new__(cls, cov_func: Any = None, *_: Any, input_dim: int | None = None, **__: Any) -> Any:
@@ -86,7 +87,7 @@ class ByGroup(stock.BaseCovariance):
         self.labels = None if labels is None else list(labels)
         if self.labels is not None and len(set(self.labels)) < len(self.labels):
             raise ValueError("labels names a group twice. Pass each label once.")
-        self.indexes, self.coordinates = {}, {}
+        self.indexes, self.counted, self.coordinates = {}, set(), {}
         self.amplitude = _by_group("amplitude", self._values("amplitude", amplitude), or_equal=True)
         self.ls = _by_group("ls", self._values("ls", ls), or_equal=False)
         if width is not None:
@@ -98,7 +99,10 @@ class ByGroup(stock.BaseCovariance):
         by_key = isinstance(values, Mapping)
         values = pd.Series(values) if by_key else values
         index = row_labels(values)
-        if index is None or (is_counted(index) and not by_key and self.labels is None):
+        if index is None:
+            return values
+        if is_counted(index) and not by_key and self.labels is None:
+            self.counted.add(name)
             return values
         wanted = index if self.labels is None else label_index(self.labels)
         if covers(index, wanted):
@@ -126,6 +130,7 @@ class ByGroup(stock.BaseCovariance):
     def _with(self, cov_func: Any, input_dim: int | None = None) -> ByGroup:
         other = ByGroup(cov_func, self.group_dim, labels=self.labels, input_dim=input_dim)
         other.amplitude, other.ls, other.indexes = self.amplitude, self.ls, self.indexes
+        other.counted = self.counted
         return other
 
     def _within(self, X: TensorVariable) -> tuple[Any, Any]:

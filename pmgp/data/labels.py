@@ -50,7 +50,7 @@ def places_of(wanted: pd.Index, labels: pd.Index) -> Array:
     places = (labels if alike else labels.astype(object)).get_indexer(
         wanted if alike else wanted.astype(object)
     )
-    if (places < 0).any() and kind_of(labels) not in ("numbers", "string"):
+    if (places < 0).any() and labels.dtype.kind not in "biuf" and kind_of(labels) != "string":
         # Results and traces hold such labels as text.
         texts = pd.Index(_texts(labels))
         if texts.is_unique:

@@ -38,8 +38,12 @@ def read_table(name: str, X: Any) -> Table:
     return Table(
         [frame.iloc[:, place] for place in range(frame.shape[1])],
         None if is_counted(frame.columns) else list(frame.columns),
-        isinstance(X, Mapping) or hasattr(X, "columns"),
+        isinstance(X, Mapping) or hasattr(X, "columns") or _is_records(X),
     )
+
+
+def _is_records(X: Any) -> bool:
+    return isinstance(X, np.ndarray) and bool(X.dtype.names)
 
 
 def _frame(name: str, X: Any) -> pd.DataFrame:

@@ -22,6 +22,8 @@ SAMPLE_DIMS = ("chain", "draw")
 _OTHER_STEPS = frozenset({"accept", "accepted", "scaling", "nstep_in", "p_jump"})
 # How nutpie reports a log density that raised.
 _RAISED = re.compile(r"(?i)(error ?code\W*)1\b")
+# How ArviZ and xarray name a dimension that has no name. Its numbers are positions.
+_MADE_UP = re.compile(r"(^|_)dim_\d+$")
 
 
 def is_trace(source: Any) -> bool:
@@ -131,20 +133,21 @@ def in_model_order(
     values = values.transpose(*front, *own)
     for dim, model_dim in zip(own, dims if len(dims) == len(own) else [None] * len(own)):  # noqa: B905
         if (labels := values.indexes.get(dim)) is not None:
-            places = _places(name, labels, coords.get(model_dim), dim == model_dim, strict)
+            made_up = dim != model_dim and bool(_MADE_UP.search(str(dim)))
+            places = _places(name, labels, coords.get(model_dim), made_up, strict)
             values = values if places is None else values.isel({dim: places})
     array = np.array(values)
     return array.reshape(-1, *array.shape[len(front) :]) if front else array
 
 
 def _places(
-    name: str, labels: pd.Index, wanted: pd.Index | None, same_dim: bool, strict: bool
+    name: str, labels: pd.Index, wanted: pd.Index | None, made_up: bool, strict: bool
 ) -> Array | None:
     """Return where the model's entries lie along one axis, or None if they are in order."""
     if wanted is not None and same_labels(labels, wanted):
         return None
     counted = labels.dtype.kind in "iu" and is_counted(labels.sort_values())
-    if wanted is not None and (same_dim or not counted):
+    if wanted is not None and not (made_up and counted):
         if wanted.is_unique and (strict or len(labels) == len(wanted)) and covers(labels, wanted):
             return places_of(wanted, labels)
         comparable = kind_of(labels) == kind_of(wanted) or covers(labels, wanted[:1])

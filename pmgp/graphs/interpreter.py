@@ -8,9 +8,12 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from pymc.pytensorf import resolve_shapes
+from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.mode import Mode
-from pytensor.graph.basic import Constant, Variable
+from pytensor.compile.rewriting import inline_ofg_node
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.replace import clone_replace
+from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.graph.traversal import ancestors, graph_inputs, toposort
 from pytensor.graph.utils import MissingInputError
 from pytensor.scalar.basic import Pow
@@ -22,12 +25,23 @@ type Point = Mapping[str, Any] | None
 _INTERPRETING = threading.RLock()
 
 
+@node_rewriter([OpFromGraph])
+def _inline(fgraph: Any, node: Apply) -> list[Variable]:
+    return inline_ofg_node(node)
+
+
+def without_compiler(rewrites: str | None = None) -> Mode:
+    """Return a mode that runs on NumPy. It inlines inner graphs, which PyTensor compiles to C."""
+    return Mode("py", rewrites).register((dfs_rewriter(_inline, ignore_newtrees=False), -1))
+
+
+_PLAIN = without_compiler()
+
+
 def interpret(inputs: Sequence[Variable], outputs: Any) -> Callable[..., Any]:
     """Turn a graph into a function that runs on NumPy."""
     with _INTERPRETING:
-        function = pytensor.function(
-            list(inputs), outputs, mode=Mode("py", None), on_unused_input="ignore"
-        )
+        function = pytensor.function(list(inputs), outputs, mode=_PLAIN, on_unused_input="ignore")
 
     def quiet(*values: Any) -> Any:
         # A switch computes both of its branches; callers inspect the result for NaN.

@@ -11,15 +11,15 @@ import numpy as np
 import pymc as pm
 import pytensor
 from pymc.initial_point import make_initial_point_expression
-from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from pmgp.graphs.evaluator import Evaluator, is_random, shared_values, unknowns
+from pmgp.graphs.interpreter import without_compiler
 
 Array = np.ndarray
 
-_NO_COMPILER = Mode("py", "fast_compile")
+_NO_COMPILER = without_compiler("fast_compile")
 
 
 def central_values(outputs: Sequence[Variable], initial: Any = None) -> dict[Variable, Array]:

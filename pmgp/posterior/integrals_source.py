@@ -16,6 +16,7 @@ from pmgp.algebra.form import Role, leaves_of
 from pmgp.algebra.integrals import Spans
 from pmgp.algebra.points import Points
 from pmgp.algebra.validity import check_shapes
+from pmgp.cov import InducingPoints
 from pmgp.graphs.evaluator import Evaluator
 from pmgp.graphs.interpreter import interpret
 from pmgp.posterior import breaks
@@ -118,7 +119,7 @@ class Graphs:
     def breaks(self, draw: int, spans: Spans) -> Array:
         """Return where a function may change faster than quadrature would see."""
         kernels = (self.structure.finite.get(leaf) for leaf in leaves_of(self.terms))
-        centres = [each.Xu[:, spans.column] for each in kernels if hasattr(each, "Xu")]
+        centres = [each.Xu[:, spans.column] for each in kernels if isinstance(each, InducingPoints)]
         found = Evaluator(centres, self.fit.draws.fixed, self.drawn)(draw) if centres else []
         if self.has_users_functions:
             found.append(breaks.by_roots(lambda X: self.evaluate("turns", draw, X), spans))

@@ -39,7 +39,7 @@ def position(fit: Fit, name: str, column: int | str) -> int:
             f"{name} is {column!r}, which is the name of one column and the place of another. "
             f"Pass the name as text: {str(column)!r}."
         )
-    if column in keys or column in names:
+    if column in keys or column in names or (str(column) in names and not counts):
         return names.index(str(column))
     if counts:
         return int(column) % len(names)

@@ -14,6 +14,7 @@ from pmgp.algebra.form import NOISE, leaves_of
 from pmgp.data.labels import common_rows, row_labels
 from pmgp.data.tables import numbers
 from pmgp.data.traces import SAMPLE_DIMS
+from pmgp.graphs.evaluator import Evaluator
 from pmgp.graphs.tensors import as_tensor
 from pmgp.regression.binding import check_sd, noise_sd
 from pmgp.regression.regression import Regression
@@ -60,6 +61,7 @@ class NewNoise:
 
     def __init__(self, draws: Draws, sigma_new: Any, Xnew: Any, count: int) -> None:
         self.count = count
+        self.values: Array | Evaluator
         if _goes_by_draw(sigma_new, draws, count):
             self.values = per_draw("sigma_new", sigma_new, draws)
             check_sd("sigma_new", self.values)

@@ -12,7 +12,9 @@ import pytensor.tensor as pt
 import xarray as xr
 from pymc.gp.cov import BaseCovariance, WhiteNoise
 from pytensor.graph.basic import Variable
+from scipy.linalg.lapack import dpotrf
 
+from pmgp.algebra.validity import CLEARLY_NEGATIVE
 from pmgp.cov.arguments import parameter
 from pmgp.data.columns import Encoding
 from pmgp.data.copies import Copies
@@ -211,10 +213,28 @@ def noise_kernel(sigma: Any, n: int) -> Any:
                 f"sigma has shape {shape}, and X has {n} rows. Pass one sd, one for each row, the "
                 f"{n} × {n} covariance matrix of the noise, or a covariance function."
             )
-        return as_tensor("sigma", sigma)
+        if not unknowns([matrix := as_tensor("sigma", sigma)]):
+            _check_covariance(typical(matrix))
+        return matrix
     if isinstance(sigma, Variable) and not unknowns([sigma]):
         noise_sd("sigma", typical(sigma))
     return WhiteNoise(noise_sd("sigma", sigma))
+
+
+def _check_covariance(matrix: Array) -> None:
+    """Refuse what is no covariance by itself, even if adding the kernel would make it one."""
+    allowed = -CLEARLY_NEGATIVE * np.abs(np.diag(matrix)).mean()
+    if not np.isfinite(matrix).all():
+        fault = "holds NaN or infinity"
+    elif np.any(matrix - matrix.T > allowed):
+        fault = "is not symmetric"
+    elif dpotrf(matrix + (allowed + 1e-300) * np.eye(len(matrix)), overwrite_a=True)[1]:
+        fault = "is not positive semi-definite"
+    else:
+        return
+    raise ValueError(
+        f"sigma is a matrix that {fault}. Pass the covariance of the noise, not a factor of it."
+    )
 
 
 def check_jitter(jitter: Any) -> float | None:

@@ -46,7 +46,7 @@ def fitted_data(
     assert likelihood is not None
     graphs = regression.graphs
     shared = [each for each in sources(graphs, known) if isinstance(each, SharedVariable)]
-    # PlannerOptions a shared variable replaces its array, so an untouched one still has the first.
+    # Setting a shared variable replaces its array, so an untouched one still has the first.
     touched = [x for x in shared if x.get_value(borrow=True) is not likelihood.originals.get(x)]
     at_build = _with_y(y, {each: unmasked(likelihood.originals[each]) for each in shared}, known)
     found = {each: held.fixed(each) for each in shared if each.name in held.constants}

@@ -119,6 +119,10 @@ class GroupBinder:
                     f"{name} has its groups in the order {some_of(labels)}, but it also indexes a "
                     f"variable with the coordinates {some_of(other)}. Give them one order."
                 )
+        if not is_counted(labels) and covers(pd.RangeIndex(len(labels)), labels):
+            # Here an index of 0, 1, 2, … holds the groups' own labels, in another order.
+            for kernel in (each.kernel for each in groupings if isinstance(each.kernel, ByGroup)):
+                kernel.indexes |= dict.fromkeys(kernel.counted, list(range(len(labels))))
         by_position = outputs or bool(readers.indexing)
         keeps = exact and (not by_position or is_counted(labels))
         if not keeps and (self.is_tensor or (numeric and readers.computing)):

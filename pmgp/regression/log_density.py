@@ -160,6 +160,9 @@ class RecordedDensity:
             value = variable.type()
             if variable in values:
                 values = {**values, value: values[variable]}
+                # Its shape may come from the pm.Data that it observes, which traces leave out.
+                if isinstance(observed := self.model.rvs_to_values[variable], SharedVariable):
+                    values[observed] = values[variable]
             elif variable in self.model.observed_RVs:
                 value = self.model.rvs_to_values[variable]
             graph = pm.logp(variable, value, warn_rvs=False).sum()
