@@ -3,9 +3,9 @@
 import multiprocessing
 import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
 
 import cloudpickle
+import mpmath as mp
 import numpy as np
 import pymc as pm
 import pytest
@@ -99,11 +99,19 @@ def test_jitter_in_a_log_density_is_fixed_when_the_model_is_built():
         assert function(eta)[0] + 4 * np.log(eta) == pytest.approx(function(1.0)[0], abs=1e-2)
 
 
-def test_a_matrix_that_does_not_factor_under_random_noise_gives_minus_infinity():
+def test_tiny_random_noise_meets_no_wall_of_minus_infinity():
+    def exact(sigma):
+        lags = (abs(mp.mpf(a) - b) * mp.sqrt(3) for a in NEAR for b in NEAR)
+        K = mp.matrix(np.reshape([(1 + r) * mp.exp(-r) for r in lags], (4, 4)).tolist())
+        K, y = K + mp.mpf(sigma) ** 2 * mp.eye(4), mp.matrix(np.sin(NEAR).tolist())
+        return -((y.T * K**-1 * y)[0] + mp.log(mp.det(2 * mp.pi * K))) / 2
+
     with pm.Model() as model:
         gp = pmgp.ConjugateGP(cov_func=C.Matern32(1, ls=1), solver="dense")
         gp.marginal_likelihood("y", NEAR, np.sin(NEAR), pm.Normal("sigma", 1))
-    assert logp_and_gradient(model)(1e-10) == [-np.inf, 0]
+    with mp.workdps(60):
+        expected = [float(exact(1e-10)), float(mp.diff(exact, 1e-10, h=1e-20))]
+    assert_allclose(logp_and_gradient(model)(1e-10), expected, rtol=1e-6)
 
 
 def test_jitter_that_the_user_gives_is_added_to_the_noise_variance(make):
@@ -249,8 +257,7 @@ def test_periodic_keeps_pymcs_meaning(solver):
 @pytest.mark.parametrize("solver", ["auto", "dense"])
 def test_rounding_never_makes_a_variance_negative(solver):
     gp = pmgp.ConjugateGP(cov_func=C.Polynomial(1, c=0, d=2, offset=1), solver=solver)
-    with pytest.warns(pmgp.JitterWarning) if solver == "dense" else nullcontext():
-        found = gp.condition(np.arange(5), 1 + np.arange(5) ** 2, 1e-6).predict([2.5])
+    found = gp.condition(np.arange(5), 1 + np.arange(5) ** 2, 1e-6).predict([2.5])
     assert found["mean"].item() == pytest.approx(7.25)
     assert 0 <= found["sd"].item() <= 1e-5
 

@@ -10,7 +10,7 @@ from scipy import stats
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 import pmgp
-from tests.oracle import QUICK, assert_draws_follow, logp_and_gradient, slopes
+from tests.oracle import QUICK, Kernels, Oracle, assert_draws_follow, logp_and_gradient, slopes
 
 C = pm.gp.cov
 RNG = np.random.default_rng(2)
@@ -237,11 +237,29 @@ def test_bad_parameter_values_never_crash_or_give_nan(solver):
         gp = pmgp.ConjugateGP(mean_func=pm.gp.mean.Constant(t[5]), cov_func=kernel, solver=solver)
         gp.marginal_likelihood("y", X[:, 0], Y, t[6])
     function = logp_and_gradient(model)
-    for bad in (np.nan, np.inf, -np.inf, 0.0, -1.0, 1e-300, 1e300):
+
+    def expected(t, k=Kernels()):  # noqa: B008
+        kernel = k.radial("Matern52", abs(t[1])) * t[0] + k.periodic(t[2], t[3])
+        return Oracle(kernel + k.oscillator(2.0, t[4]), X[:, :1], Y - t[5], t[6]).log_evidence()
+
+    # For each odd value, the places at which it is valid, and those at which it is not.
+    odd = {
+        np.nan: ([], range(7)),
+        np.inf: ([], [0, 5, 6]),
+        -np.inf: ([], [0, 4, 5, 6]),
+        0.0: ([0, 5, 6], [1, 2, 3]),
+        -1.0: ([1, 2, 3, 5, 6], [0, 4]),
+        1e-300: ([0, 4, 5, 6], []),
+        1e300: ([1, 2, 3], [5]),
+    }
+    for bad, (valid, invalid) in odd.items():
         for place in range(7):
+            point = np.where(np.arange(7) == place, bad, 1.0)
             with np.errstate(all="ignore"):
-                value = function(np.where(np.arange(7) == place, bad, 1.0))[0]
-            assert value == -np.inf if np.isnan(bad) else value < np.inf, (bad, place)
+                value = function(point)[0]
+            assert value == -np.inf if place in invalid else value < np.inf, (bad, place)
+            if place in valid:
+                assert value == pytest.approx(expected(point), rel=1e-8), (bad, place)
 
 
 def test_a_second_likelihood_and_an_unknown_solver_raise():

@@ -28,7 +28,11 @@ def test_each_of_our_kernels_gets_its_solver_and_the_right_answer(case, shift):
     oracle = Oracle(Pair(None, case.matrix), cases.X, y, 0.3)
     assert post.solver == case.solver
     assert post.log_evidence() == pytest.approx(oracle.log_evidence(), rel=1e-8)
-    assert_allclose(post.covariance(cases.XS + shift), oracle.predict(cases.XS)[1], atol=1e-8)
+    covariance = oracle.predict(cases.XS)[1]
+    if variance := {"HilbertSpace": 1.0, "InducingPoints": 2.0}.get(case.name):
+        # Predictions put back the prior variance that an approximation leaves out.
+        covariance += np.diag(np.maximum(variance - np.diag(case.matrix(cases.XS)), 0))
+    assert_allclose(post.covariance(cases.XS + shift), covariance, atol=1e-8)
 
 
 @pytest.mark.parametrize(("ls", "count"), [(1, 10), (0.2, 26), (0.05, 85)])

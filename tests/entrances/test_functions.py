@@ -1,0 +1,187 @@
+"""Users' own means and features, and the variance that an approximation leaves out."""
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from numpy.testing import assert_allclose
+from scipy import integrate, special, stats
+
+import pmgp
+from tests.oracle import QUICK, Kernels, Oracle, Pair, assert_draws_follow
+
+C, K = pm.gp.cov, Kernels()
+X = np.linspace(1, 10, 12)[:, None]
+Y, SMOOTH = np.sin(X[:, 0]), K.radial("Matern32", 2.0)
+PLAIN = pmgp.ConjugateGP(cov_func=SMOOTH.pymc).condition(X, Y, 0.1)
+
+
+def with_mean(mean):
+    """Return a posterior that is `PLAIN` plus the mean function."""
+    y = Y + pt.as_tensor(mean(X)).eval(mode=QUICK)
+    return pmgp.ConjugateGP(mean_func=mean, cov_func=SMOOTH.pymc).condition(X, y, 0.1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda X: X - X.mean(),
+        lambda X: X / X.max(),
+        lambda X: X - X[0],
+        lambda X: X.cumsum(axis=0),
+        lambda X: X / X.shape[0],
+        lambda X: stats.rankdata(np.asarray(X, float), axis=0),
+        lambda X: (X > 5) * (X - X.mean()),
+    ],
+)
+@pytest.mark.parametrize("role", ["phi", "mean_func", "warp_func"])
+def test_a_function_of_other_rows_is_refused_when_the_model_is_built(function, role):
+    options = {
+        "phi": lambda: {"cov_func": pmgp.cov.Features(1, function, 1.0)},
+        "mean_func": lambda: {"cov_func": SMOOTH.pymc, "mean_func": lambda X: function(X)[:, 0]},
+        "warp_func": lambda: {
+            "cov_func": C.WarpedInput(1, SMOOTH.pymc, lambda X: function(X.eval(mode=QUICK)))
+        },
+    }
+    with pm.Model(), pytest.raises(ValueError, match=f"{role} gives a row another value"):
+        pmgp.ConjugateGP(**options[role]()).marginal_likelihood("y", X, Y, 0.1)
+
+
+def test_a_mean_with_a_value_for_each_row_fits_but_does_not_predict():
+    gp = pmgp.ConjugateGP(mean_func=pm.gp.mean.Constant(X[:, 0]), cov_func=SMOOTH.pymc)
+    post = gp.condition(X, Y + X[:, 0], 0.1)
+    assert post.log_evidence() == pytest.approx(PLAIN.log_evidence())
+    with pytest.raises(ValueError, match="mean_func holds values for the rows of X"):
+        post.predict(X + 1)
+
+
+def test_a_numpy_mean_integrates_and_its_slope_is_refused_by_name():
+    post = with_mean(lambda X: np.interp(X[:, 0], [0, 3, 12], [0, 3, 3]))
+    with pytest.warns(UserWarning, match="breaks="):
+        found = post.integral(2, 5)
+    for area in (found, post.integral(2, 5, breaks=[])):
+        assert_allclose(area["mean"], PLAIN.integral(2, 5)["mean"] + 8.5, rtol=1e-10)
+    with pytest.raises(ValueError, match="mean_func uses calls that PyTensor cannot trace"):
+        post.derivative().predict([3.5])
+
+
+def test_a_mean_that_traces_wrongly_is_not_differentiated():
+    post = with_mean(lambda X: X[:, 0] * (1 + (np.asarray(X).ndim == 2)))
+    with pytest.raises(ValueError, match="mean_func"):
+        post.derivative().predict([3.5])
+
+
+BUMPS = {
+    "normal": (lambda m, u: m.exp(-(u**2) / 2), np.sqrt(2 * np.pi)),
+    "box": (lambda m, u: 1.0 * (abs(u) < 1), 2.0),
+    "tent": (lambda m, u: m.maximum(1 - abs(u), 0), 1.0),
+    "two steps": (lambda m, u: m.tanh(u + 1) - m.tanh(u - 1), 4.0),
+}
+
+
+@pytest.mark.parametrize("width", [1e-2, 1e-4])
+@pytest.mark.parametrize("name", BUMPS)
+def test_quadrature_finds_a_narrow_bump(name, width):
+    shape, area = BUMPS[name]
+    expected = PLAIN.integral(0, [3, 10])["mean"] + [0, area]
+    traced = with_mean(lambda X: shape(pt, (X[:, 0] - 3.7123) / width) / width)
+    assert_allclose(traced.integral(0, [3, 10])["mean"], expected, rtol=1e-8)
+    plain = with_mean(lambda X: shape(np, (np.asarray(X, float)[:, 0] - 3.7123) / width) / width)
+    assert_allclose(plain.integral(0, [3, 10], breaks=[])["mean"], expected, rtol=1e-8)
+
+
+def test_break_points_find_a_bump_that_no_scan_would():
+    def bump(X):
+        return stats.norm.pdf(np.asarray(X, float)[:, 0], 3.7123, 1e-7)
+
+    found = with_mean(bump).integral(0, 1000, breaks=[3.7123])["mean"]
+    assert_allclose(found, PLAIN.integral(0, 1000)["mean"] + 1, rtol=1e-6)
+    with pytest.raises(ValueError, match="breaks"):
+        with_mean(bump).integral(0, 10, breaks=[np.nan])
+
+
+def test_a_narrow_feature_has_its_weights_integral():
+    bump = pmgp.cov.Features(1, lambda X: pt.exp(-(((X - 4.2) / 1e-4) ** 2)), 9.0)
+    found = pmgp.ConjugateGP(cov_func=bump).condition(X, Y, 0.1).integral(0, 10)
+    assert found["sd"].item() == pytest.approx(3e-4 * np.sqrt(np.pi), rel=1e-8)
+
+
+def test_a_short_kernel_of_the_users_own_is_integrated_or_refused():
+    short = pmgp.cov.from_function(lambda x, y: pt.exp(-pt.sum((x - y) ** 2) / 2e-4), 1)
+    found, expected = (
+        pmgp.ConjugateGP(cov_func=kernel).condition(X, Y, 0.1).integral(0, 5)
+        for kernel in (short, C.ExpQuad(1, ls=0.01))
+    )
+    assert_allclose(found.to_dataarray(), expected.to_dataarray(), rtol=1e-7)
+
+
+@pytest.mark.parametrize(("order", "expected"), [(1, 2.0), (2, -6.0), (3, 0.0)])
+def test_powers_have_slopes_at_zero(order, expected):
+    weights, powers = np.array([1.0, 2, -3]), lambda X: X ** np.arange(3)
+    gp = pmgp.ConjugateGP(cov_func=pmgp.cov.Features(1, powers, 1e8))
+    for post in (
+        gp.condition(X, powers(X) @ weights, 1e-3),
+        pmgp.ConjugateGP(mean_func=lambda X: powers(X) @ weights).condition(X, Y, 1),
+    ):
+        assert_allclose(post.derivative(order=order).predict([0])["mean"], expected, atol=1e-8)
+
+
+EXACT, XU = K.radial("ExpQuad", 1.0), np.linspace(0, 10, 8)[:, None]
+FAR = np.array([[5.5], [11.5], [14.9]])
+
+
+def inducing(A, B):
+    return EXACT(A, XU) @ np.linalg.solve(EXACT(XU), EXACT(XU, A if B is None else B))
+
+
+def sines(A, B):
+    omega = np.pi * np.arange(1, 31) / 20
+    density = np.sqrt(2 * np.pi) * np.exp(-(omega**2) / 2)
+    return np.sin((A + 5) * omega) * density @ np.sin(((A if B is None else B) + 5) * omega).T / 10
+
+
+@pytest.fixture(params=["inducing", "sines"])
+def approximation(request):
+    if request.param == "sines":
+        return Pair(pmgp.cov.HilbertSpace(EXACT.pymc, 30, (-5, 15)), sines)
+    return Pair(pmgp.cov.InducingPoints(EXACT.pymc, XU), inducing)
+
+
+def test_values_and_draws_get_back_the_variance_that_is_left_out(approximation):
+    part = approximation * 4.0
+    oracle = Oracle(part + SMOOTH, X, Y, 0.1)
+    lacking = np.diag(np.maximum(4 - np.diag(part(FAR)), 0))
+    (mean, covariance), own = oracle.predict(FAR), oracle.predict(FAR, part)[1]
+    with pm.Model():
+        gp = pmgp.ConjugateGP(cov_func=part.pymc + SMOOTH.pymc)
+        gp.marginal_likelihood("y", X, Y, 0.1)
+        f = gp.conditional("f", FAR, shape=(4000, 3))
+    post, covariance = gp.posterior(), covariance + lacking
+    assert covariance[-1, -1] > 4.9
+    assert_allclose(gp.predict(FAR)[1], covariance, atol=1e-9)
+    assert_allclose(
+        post.band(FAR)["upper"], mean + special.ndtri(0.975) * np.diag(covariance) ** 0.5
+    )
+    assert_allclose(post.component(part.pymc).covariance(FAR), own + lacking, atol=1e-9)
+    assert_allclose(post.component(SMOOTH.pymc).covariance(FAR), oracle.predict(FAR, SMOOTH)[1])
+    for draws in (post.draw(FAR, 4000, random_seed=1), pm.draw(f, random_seed=1, mode=QUICK)):
+        assert_draws_follow(draws, mean, covariance)
+    density = pm.logp(f, np.broadcast_to(mean + 1, (4000, 3))).eval(mode=QUICK)[0]
+    assert density == pytest.approx(stats.multivariate_normal(mean, covariance).logpdf(mean + 1))
+
+
+def test_slopes_and_integrals_get_it_back_too(approximation):
+    post = pmgp.ConjugateGP(cov_func=approximation.pymc).condition(X, Y, 0.1)
+    oracle, grid = Oracle(approximation, X, Y, 0.1), np.linspace(13, 14.9, 401)[:, None]
+    area = integrate.simpson(np.eye(401), x=grid[:, 0])
+    slope = np.r_[np.zeros(399), -1, 1] / 1e-4
+    near = np.vstack([grid[:399], [[14.0 - 5e-5], [14.0 + 5e-5]]])
+    for found, weights, rows in (
+        (post.integral(13, 14.9), area, grid),
+        (post.derivative().predict([14.0]), slope, near),
+    ):
+        lacking = max(weights @ (EXACT(rows) - approximation(rows)) @ weights, 0)
+        expected = weights @ oracle.predict(rows)[1] @ weights + lacking
+        assert found["sd"].item() ** 2 == pytest.approx(expected, rel=1e-6)
+    draws, found = post.draw_integral(13, 14.9, 4000, random_seed=1), post.integral(13, 14.9)
+    assert draws.std() == pytest.approx(found["sd"].item(), rel=0.05)
