@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 import numpy as np
 from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.traversal import ancestors
 
 from pmgp.data.traces import Trace
 from pmgp.graphs.evaluator import Evaluator, shared_values, sources, unknowns, unmasked
@@ -94,8 +95,8 @@ def fitted_data(
             f"recorded is {density.gap:.3g} away from this model's at the same draw. The data, "
             f"their order, the kernel or a prior differ. Sample this model. {_ON_PURPOSE}"
         )
-    if y in found and not any(each in found for each in sources([regression.inputs.X])):
-        _check_order(likelihood, recorded[y], at_build.get(y))
+    if y in recorded:
+        _check_order(regression, likelihood, recorded, at_build, known)
     return _own(likelihood, y, recorded, at_build)
 
 
@@ -116,12 +117,29 @@ def _own(likelihood: Likelihood, y: Variable, data: Values, at_build: Values) ->
     return data
 
 
-def _check_order(likelihood: Likelihood, recorded: Array, own: Array | None) -> None:
-    """Refuse the model's own y in another order, since nothing says that X has moved with it."""
-    if own is None or recorded.shape != own.shape or likelihood.values.has_met(recorded):
-        return
-    if _close(np.sort(recorded), np.sort(own)):
+def _check_order(
+    regression: Regression, likelihood: Likelihood, recorded: Values, own: Values, known: Values
+) -> None:
+    """Refuse the model's own data in another order, unless all that goes by row has moved."""
+    y, moved, stayed = regression.y, [], False
+    for each in ancestors(regression.graphs, blockers=[y, *known]):
+        ours = own.get(each, each.data if isinstance(each, Constant) else None)
+        theirs = recorded.get(each, ours)
+        if recorded[y].shape[-1] not in np.shape(ours) or np.shape(theirs) != np.shape(ours):
+            continue
+        ours, theirs = np.asarray(ours), np.asarray(theirs)
+        if _close(theirs, ours):
+            stayed |= bool(np.any(ours != ours.flat[0]))
+        elif _close(np.sort(theirs, None), np.sort(ours, None)):
+            # The model may have been given that order on purpose.
+            met = likelihood.values.has_met(theirs) if each is y else _holds(each, theirs)
+            moved += [] if met else [likelihood.name if each is y else each.name]
+    if moved and stayed:
         raise ValueError(
-            f"source holds this model's values of {likelihood.name} in another order, and does not "
-            f"record X, so its rows cannot be paired with the model's. {_ON_PURPOSE}"
+            f"source holds this model's values of {moved[0]} in another order, but not the rest "
+            f"of its data, so their rows cannot be paired. {_ON_PURPOSE}"
         )
+
+
+def _holds(shared: Variable, values: Array) -> bool:
+    return _close(values, unmasked(shared.get_value(borrow=True)))

@@ -122,7 +122,7 @@ class GroupBinder:
         if not is_counted(labels) and covers(pd.RangeIndex(len(labels)), labels):
             # Here an index of 0, 1, 2, … holds the groups' own labels, in another order.
             for kernel in (each.kernel for each in groupings if isinstance(each.kernel, ByGroup)):
-                kernel.indexes |= dict.fromkeys(kernel.counted, list(range(len(labels))))
+                kernel.indexes |= {name: list(range(len(labels))) for name in kernel.counted}
         by_position = outputs or bool(readers.indexing)
         keeps = exact and (not by_position or is_counted(labels))
         if not keeps and (self.is_tensor or (numeric and readers.computing)):

@@ -13,6 +13,9 @@ import numpy as np
 import pymc as pm
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
+from pytensor.graph.replace import clone_replace
+from pytensor.graph.traversal import ancestors
+from pytensor.scalar import Cast
 
 from pmgp.data.traces import Trace
 from pmgp.graphs.evaluator import Evaluator, sources, unknowns
@@ -157,19 +160,30 @@ class RecordedDensity:
     def _term(self, variable: Variable, values: Values) -> tuple[Variable, Values]:
         graph: Any = variable
         if variable not in self.model.potentials:
-            value = variable.type()
+            value, values = variable.type(), dict(values)
             if variable in values:
-                values = {**values, value: values[variable]}
+                values[value] = values[variable]
                 # Its shape may come from the pm.Data that it observes, which traces leave out.
-                if isinstance(observed := self.model.rvs_to_values[variable], SharedVariable):
-                    values[observed] = values[variable]
+                observed = _uncast(self.model.rvs_to_values[variable])
+                if isinstance(observed, SharedVariable):
+                    values.setdefault(observed, values[variable])
             elif variable in self.model.observed_RVs:
                 value = self.model.rvs_to_values[variable]
-            graph = pm.logp(variable, value, warn_rvs=False).sum()
+            # To derive a density PyMC may rewrite its parents, which would then have no values.
+            parents = ancestors(variable.owner.inputs, blockers=values)
+            stand_ins = {each: each.type() for each in parents if each.owner and each in values}
+            values |= {new: values[old] for old, new in stand_ins.items()}
+            law = clone_replace(variable, stand_ins)
+            graph = pm.logp(law, value, warn_rvs=False).sum()
             transform = self.model.rvs_to_transforms[variable]
             if transform is not None and variable in self._sampled:
-                inputs = variable.owner.inputs
+                inputs = law.owner.inputs
                 graph += transform.log_jac_det(transform.forward(value, *inputs), *inputs).sum()
         if missing := unknowns([graph], values):
             raise LookupError(missing)
         return graph, values
+
+
+def _uncast(variable: Variable) -> Variable:
+    is_cast = variable.owner and isinstance(getattr(variable.owner.op, "scalar_op", None), Cast)
+    return _uncast(variable.owner.inputs[0]) if is_cast else variable

@@ -224,6 +224,64 @@ def test_a_recorded_y_is_never_paired_with_rows_in_another_order():
             built(ORDER)[1].posterior(source)
 
 
+@pytest.mark.parametrize(
+    ("dims", "fixed"),
+    [({"X", "y"}, ()), ({"y", "sd"}, ()), ({"y"}, {"sd"}), ({"X", "y", "sd"}, ()), ((), ())],
+)
+def test_recorded_rows_are_paired_rightly_or_refused(dims, fixed):
+    columns = {"X": X[:, 0], "y": Y, "sd": 0.1 + X[:, 0] / 9}
+
+    def built(rows):
+        with pm.Model(coords={"row": np.array(list("abcdefghijkl"))[rows]}) as model:
+            data = [
+                values[rows]
+                if name in fixed
+                else pm.Data(f"{name}_data", values[rows], dims="row" if name in dims else None)
+                for name, values in columns.items()
+            ]
+            gp = pmgp.ConjugateGP(cov_func=C.Matern32(1, ls=pm.LogNormal("ell")))
+            gp.marginal_likelihood("y", *data, dims="row" if "y" in dims else None)
+        return model, gp
+
+    model, gp = built(slice(None))
+    idata = sample(model, step=pm.Slice(model=model))
+    shuffled = idata.isel(row=ORDER, missing_dims="ignore")
+    for own, source in ((built(ORDER)[1], idata), (gp, shuffled)):
+        try:
+            assert_right(own.posterior(source), idata, sigma=columns["sd"])
+        except ValueError as error:
+            assert "rows cannot be paired" in str(error) and len(dims) not in (0, 3)
+
+
+def test_rows_that_were_reordered_on_purpose_are_not_refused():
+    model, gp = build(data=True)
+    for data in ({"X": X[ORDER], "values": Y}, {"X": X, "values": Y[ORDER]}):
+        pm.set_data(data, model)
+        idata = sample(model, step=pm.Slice(model=model))
+        assert_right(gp.posterior(idata), idata, *data.values())
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda mu: pm.Censored("more", pm.Normal.dist(mu), 0, None, observed=[0, 1.0]),
+        lambda mu: pm.Poisson("more", pt.exp(mu), observed=pm.Data("counts", [0, 1])),
+        lambda mu: pm.Uniform("more", mu, 1 + pt.exp(mu)),
+        lambda mu: pm.Potential("more", -(mu**2)),
+    ],
+    ids=["censored", "observed data", "random bounds", "potential"],
+)
+def test_the_check_reads_the_rest_of_the_model(term):
+    (model, gp), (other, wrong) = build(), build(X=2 * X)
+    for each in (model, other):
+        with each:
+            term(each["log_ell"])
+    idata = sample(model)
+    assert_right(gp.posterior(idata), idata)
+    with pytest.raises(ValueError, match=WAY_OUT):
+        wrong.posterior(idata)
+
+
 @pytest.mark.parametrize("hide", [np.ma.masked_invalid, np.asarray])
 def test_nan_that_is_set_later_is_missing_as_from_the_start(hide):
     (model, gp), gaps = build(data=True), np.where(np.arange(12) == 3, np.nan, Y)
