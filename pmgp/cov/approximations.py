@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc.gp.cov import Covariance
+from pymc.gp.cov import BaseCovariance, Covariance
 from pytensor.tensor import TensorVariable
 
 from pmgp.cov._factor import whitener
@@ -66,6 +66,15 @@ class Approximation(FiniteFeatures):
         if not np.isfinite(error):
             raise ValueError("The kernel is not finite on X. Check the values in point.")
         return float(error / variance) if error else 0.0
+
+
+def holds_approximation(kernel: Any) -> bool:
+    """Whether a kernel is an `Approximation`, or is made of kernels of which one is."""
+    if isinstance(kernel, list | tuple):
+        return any(map(holds_approximation, kernel))
+    return isinstance(kernel, Approximation) or (
+        isinstance(kernel, BaseCovariance) and holds_approximation([*vars(kernel).values()])
+    )
 
 
 class HilbertSpace(Approximation):

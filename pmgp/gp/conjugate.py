@@ -24,6 +24,7 @@ from pmgp.gp.variable import GaussianProcess
 from pmgp.graphs.evaluator import unknowns
 from pmgp.graphs.typical import initial_values, typical
 from pmgp.posterior import Posterior, levels, summands
+from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.noise import NewNoise, check_length, check_request, sd_graph
 from pmgp.posterior.quantity import Quantity, check_predicts
@@ -64,8 +65,13 @@ def _fitted(
     return fit
 
 
-def whole_posterior(regression: Regression, source: Any, data: str = "fitted") -> Posterior:
-    return Posterior(_fitted(regression, source, data=data), summands.whole(regression))
+def whole_posterior(
+    regression: Regression, source: Any, data: str = "fitted", progressbar: bool = False
+) -> Posterior:
+    with Execution(progressbar).showing() as execution:
+        fit = _fitted(regression, source, data=data)
+        execution.advance(1.0)
+    return Posterior(fit, summands.whole(regression))
 
 
 def _with_needed_jitter(regression: Regression, jitter_given: bool) -> Regression:
@@ -395,7 +401,11 @@ class ConjugateGP(pm.gp.Marginal):
         ) else spread
 
     def posterior(
-        self, source: Any = None, *, data: Literal["fitted", "current"] = "fitted"
+        self,
+        source: Any = None,
+        *,
+        data: Literal["fitted", "current"] = "fitted",
+        progressbar: bool = True,
     ) -> Posterior:
         """Return the closed-form posterior of f.
 
@@ -408,6 +418,8 @@ class ConjugateGP(pm.gp.Marginal):
         data
             "fitted" refuses draws that belong to another model or to other data. "current" takes
             only the hyperparameters from them, unchecked, and conditions on the data as they stand.
+        progressbar
+            Show a bar if the first solve takes over a second.
 
         Examples
         --------
@@ -416,7 +428,7 @@ class ConjugateGP(pm.gp.Marginal):
         """
         if data not in ("fitted", "current"):
             raise ValueError(f'data is {data!r}. Pass "fitted" or "current".')
-        return whole_posterior(self._own(), source, data)
+        return whole_posterior(self._own(), source, data, progressbar)
 
     def condition(
         self,
@@ -427,10 +439,11 @@ class ConjugateGP(pm.gp.Marginal):
         jitter: float | None = None,
         time_unit: Any = None,
         scale_prior: Any = None,
+        progressbar: bool = True,
     ) -> Posterior:
         """Return the posterior for fixed hyperparameters, with no model and no graph compile.
 
-        The arguments are those of `marginal_likelihood`. `sigma=0` interpolates.
+        The arguments are those of `marginal_likelihood` and `posterior`. `sigma=0` interpolates.
 
         Examples
         --------
@@ -439,7 +452,7 @@ class ConjugateGP(pm.gp.Marginal):
         -0.5
         """
         regression = self._bind(Arguments(X, y, sigma, jitter, time_unit, scale_prior))
-        return whole_posterior(regression, None)
+        return whole_posterior(regression, None, progressbar=progressbar)
 
     def explain(self, X: Any = None) -> str:
         """Say which solver runs, what it costs, and why each faster one declined.

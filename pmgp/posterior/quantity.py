@@ -12,7 +12,8 @@ import pytensor.tensor as pt
 from pytensor.gradient import NullTypeGradError, pushforward
 from pytensor.graph.basic import Variable
 
-from pmgp.algebra.form import NOISE, Role, Term, leaves_of
+from pmgp.algebra.form import NOISE, Kind, Role, Term, leaves_of
+from pmgp.cov.approximations import holds_approximation
 from pmgp.graphs.interpreter import with_safe_powers
 from pmgp.graphs.typical import typical
 from pmgp.regression.functions import mean_at
@@ -83,9 +84,15 @@ def check_predicts(regression: Regression, quantities: Sequence[Quantity], X: Ar
     """Refuse new inputs at which a user's function has no value, or not the one that it had."""
     functions, structure = regression.functions, regression.structure
     functions.check_unchanged()
+    terms = [term for each in quantities for term in each.terms(structure) if term.summand != NOISE]
+    for leaf in leaves_of(tuple(terms), Kind.OPAQUE):
+        if holds_approximation(structure.recipes[leaf.slot].kernel):
+            raise ValueError(
+                f"cov_func has an approximation inside {leaf.name}, so the variance that it leaves "
+                "out is unknown. That term is dense anyway: use the exact kernel in it."
+            )
     if not functions.positional:
         return
-    terms = [term for each in quantities for term in each.terms(structure) if term.summand != NOISE]
     data = regression.X if isinstance(regression.X, np.ndarray) else typical(regression.X)
     functions.check_predicts(
         {leaf.slot for leaf in leaves_of(tuple(terms))},

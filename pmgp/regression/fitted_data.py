@@ -123,11 +123,10 @@ def _check_order(
     """Refuse the model's own data in another order, unless all that goes by row has moved."""
     y, moved, stayed = regression.y, [], False
     for each in ancestors(regression.graphs, blockers=[y, *known]):
-        ours = own.get(each, each.data if isinstance(each, Constant) else None)
+        ours = np.asarray(own.get(each, each.data if isinstance(each, Constant) else 0))
         theirs = recorded.get(each, ours)
-        if recorded[y].shape[-1] not in np.shape(ours) or np.shape(theirs) != np.shape(ours):
+        if recorded[y].shape[-1] not in ours.shape or theirs.shape != ours.shape:
             continue
-        ours, theirs = np.asarray(ours), np.asarray(theirs)
         if _close(theirs, ours):
             stayed |= bool(np.any(ours != ours.flat[0]))
         elif _close(np.sort(theirs, None), np.sort(ours, None)):

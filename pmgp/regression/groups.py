@@ -121,8 +121,8 @@ class GroupBinder:
                 )
         if not is_counted(labels) and covers(pd.RangeIndex(len(labels)), labels):
             # Here an index of 0, 1, 2, … holds the groups' own labels, in another order.
-            for kernel in (each.kernel for each in groupings if isinstance(each.kernel, ByGroup)):
-                kernel.indexes |= {name: list(range(len(labels))) for name in kernel.counted}
+            for term in (each.kernel for each in groupings if isinstance(each.kernel, ByGroup)):
+                term.indexes |= {key: list(range(len(labels))) for key in term.counted}
         by_position = outputs or bool(readers.indexing)
         keeps = exact and (not by_position or is_counted(labels))
         if not keeps and (self.is_tensor or (numeric and readers.computing)):

@@ -185,3 +185,18 @@ def test_slopes_and_integrals_get_it_back_too(approximation):
         assert found["sd"].item() ** 2 == pytest.approx(expected, rel=1e-6)
     draws, found = post.draw_integral(13, 14.9, 4000, random_seed=1), post.integral(13, 14.9)
     assert draws.std() == pytest.approx(found["sd"].item(), rel=0.05)
+
+
+def test_it_is_put_back_inside_other_kernels_or_the_prediction_is_refused():
+    few, far = pmgp.cov.InducingPoints(EXACT.pymc, XU[:3]), [60.0]
+    for kernel, variance in (
+        (few * EXACT.pymc, 1),
+        ((few + EXACT.pymc) ** 2, 4),
+        (C.WarpedInput(1, few, lambda X: X / 2), 1),
+        (C.ScaledCov(1, few, lambda X: X / 20), 9),
+    ):
+        post = pmgp.ConjugateGP(cov_func=kernel).condition(X, Y, 0.1)
+        assert post.predict(far)["sd"].item() ** 2 == pytest.approx(variance)
+    hidden = pmgp.ConjugateGP(cov_func=(few + 1) ** 9).condition(X, Y, 0.1)
+    with pytest.raises(ValueError, match="an approximation inside Exponentiated"):
+        hidden.predict(far)

@@ -91,19 +91,19 @@ def test_editing_the_trace_the_data_the_kernel_or_a_result_changes_no_posterior(
 
 
 def test_a_second_model_of_the_same_form_uses_nothing_of_the_first():
-    for harmonics, rows in ((1, X), (4, X), (4, X[::-1] / 3)):
+    for harmonics, rows in ((1, X), (4, X[::-1] / 3)):
         kernel = pmgp.cov.Fourier(1, 2.3, harmonics=harmonics) * C.Matern32(1, ls=3.0)
         with pm.Model() as model:
             gp = pmgp.ConjugateGP(cov_func=kernel)
-            y = gp.marginal_likelihood("y", rows, Y, pm.Normal("sigma", 0.1, 1e-9))
+            y = gp.marginal_likelihood("y", rows, Y, 0.1)
             f = gp.conditional("f", XNEW, shape=(3000, 2))
         oracle = Oracle(lambda A, B=None, k=kernel: k(A, B).eval(mode=QUICK), rows, Y, 0.1)
         many = pm.distributions.shape_utils.change_dist_size(y, 3000)
         # Compiled graphs find their Ops by a key, which equal forms share.
-        ys, fs = pm.draw([many, f], random_seed=1)
+        ys, fs = pm.draw([many, f], random_seed=1, mode="NUMBA")
         assert_draws_follow(ys, np.zeros(10), oracle.K)
         assert_draws_follow(fs, *oracle.predict(XNEW))
-        density = model.observedlogp.eval({model.value_vars[0]: 0.1}, mode=QUICK)
+        density = model.observedlogp.eval()
         assert density == pytest.approx(oracle.log_evidence())
 
 

@@ -20,12 +20,6 @@ Y = np.sin(X[:, 0]) + 0.2 * RNG.normal(size=9)
 NOISE = 0.04 * 0.6 ** np.abs(np.subtract.outer(range(9), range(9)))
 
 
-@pytest.fixture(autouse=True)
-def _uncompiled():
-    with pytensor.config.change_flags(mode=QUICK, cxx=""):
-        yield
-
-
 def cauchy(X, Xs, ls):
     return 1 / (1 + ((X - (X if Xs is None else Xs).T) / ls) ** 2)
 

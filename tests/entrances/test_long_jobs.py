@@ -167,3 +167,17 @@ def test_slow_work_shows_progress_and_stops_at_ctrl_c(slow, name, monkeypatch):
         thread.join(5)
     assert time.monotonic() - start < 5.5
     assert ("Conditioning" in out.getvalue()) == shown
+
+
+@pytest.mark.parametrize("shown", [True, False])
+def test_a_slow_first_solve_shows_progress(shown, monkeypatch):
+    monkeypatch.setattr(execution, "_PATIENCE_SECONDS", 0.0)
+    monkeypatch.setattr("pymc.progress_bar.rich_progress.stderr", out := io.StringIO())
+
+    def slow_mean(X):
+        time.sleep(0.02)
+        return X[:, 0]
+
+    gp = pmgp.ConjugateGP(mean_func=slow_mean, cov_func=KERNEL.pymc)
+    gp.condition([0.0, 1], [0, 1], 0.3, progressbar=shown)
+    assert ("100%" in out.getvalue()) == shown

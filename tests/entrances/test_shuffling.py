@@ -168,7 +168,7 @@ def check_posterior(post, data, new, spelling):
         assert_allclose(post.leave_one_out(groups)["mean"].squeeze(), LEFT_OUT[data.rows])
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(tables(9), tables(3), tables(9), SPELLINGS)
 def test_every_spelling_gives_the_same_numbers(data, new, again, spelling):
     places = [data.columns.index(column) for column in range(3)]

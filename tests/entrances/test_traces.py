@@ -12,7 +12,7 @@ from pytensor.link.basic import JITLinker
 from pytensor.link.c.basic import CLinker
 
 import pmgp
-from tests.oracle import QUICK, Kernels, Oracle, logp_and_gradient
+from tests.oracle import Kernels, Oracle, logp_and_gradient
 
 C, K = pm.gp.cov, Kernels()
 RNG = np.random.default_rng(11)
@@ -22,12 +22,6 @@ ORDER = RNG.permutation(12)
 TINY = {"draws": 6, "tune": 8, "chains": 1, "random_seed": 1, "progressbar": False}
 TINY["compute_convergence_checks"] = False
 WAY_OUT = r'data="current"'
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _uncompiled():
-    with pytensor.config.change_flags(mode=QUICK, cxx=""):
-        yield
 
 
 def build(X=X, y=Y, data=False, kernel=C.Matern32, scale=0.5, **options):
