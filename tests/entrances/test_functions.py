@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import integrate, special, stats
 
 import pmgp
-from tests.oracle import QUICK, Kernels, Oracle, Pair, assert_draws_follow
+from tests.oracle import QUICK, Kernels, Oracle, Pair, assert_draws_follow, logp_and_gradient
 
 C, K = pm.gp.cov, Kernels()
 X = np.linspace(1, 10, 12)[:, None]
@@ -124,6 +124,22 @@ def test_powers_have_slopes_at_zero(order, expected):
         pmgp.ConjugateGP(mean_func=lambda X: powers(X) @ weights).condition(X, Y, 1),
     ):
         assert_allclose(post.derivative(order=order).predict([0])["mean"], expected, atol=1e-8)
+
+
+def test_a_vague_line_on_dates_keeps_its_digits_beside_a_dense_kernel():
+    t = 19723 + 30 * X
+    # Whitening by the well-conditioned part leaves a ridge regression, which QR solves.
+    L = np.linalg.cholesky(K.radial("ExpQuad", 40.0)(t) + 0.01 * np.eye(12))
+    W, u = 100 * np.linalg.solve(L, t ** np.arange(2)), np.linalg.solve(L, Y)
+    R = np.linalg.qr(np.block([[W, u[:, None]], [np.eye(2, 3)]]), mode="r")
+    pivots = np.r_[np.diag(L), np.diag(R)[:2]]
+    expected = -(R[2, 2] ** 2) / 2 - np.log(np.abs(pivots)).sum() - 6 * np.log(2 * np.pi)
+    kernel = pmgp.cov.Features(1, lambda X: X ** np.arange(2), 1e4) + C.ExpQuad(1, ls=40)
+    with pm.Model() as model:
+        gp = pmgp.ConjugateGP(cov_func=kernel)
+        gp.marginal_likelihood("y", t, Y, pm.Normal("sigma", 1))
+    assert gp.posterior({"sigma": 0.1}).log_evidence() == pytest.approx(expected, abs=1e-8)
+    assert logp_and_gradient(model)(0.1)[0] == pytest.approx(expected, abs=1e-8)
 
 
 EXACT, XU = K.radial("ExpQuad", 1.0), np.linspace(0, 10, 8)[:, None]

@@ -8,6 +8,7 @@ import pandas as pd
 import pymc as pm
 import pytest
 import xarray as xr
+from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 
 import pmgp
@@ -239,6 +240,9 @@ def test_zoned_dates_span_a_clock_change_and_results_are_valid_inputs(tmp_path):
     band.to_netcdf(tmp_path / "band.nc")
     for Xnew in (post.data["x"], post.data, band, xr.load_dataset(tmp_path / "band.nc")["x"]):
         assert_predicts(post, Xnew, HOURLY, HOURS)
+    ax = pmgp.plot_band(band, ax=Figure().subplots())
+    ticks = ax.xaxis.get_major_formatter().format_ticks(ax.lines[0].get_xdata(orig=False))
+    assert ticks[5:9] == ["01:00", "02:00", "02:00", "03:00"]
     area = post.integral(t[0], t[-1])
     assert_allclose(post.integral(area["lower_limit"], area["upper_limit"])["mean"], area["mean"])
     for naive in (t.tz_localize(None), band["x"].values):

@@ -295,7 +295,7 @@ def test_nan_that_is_set_later_is_missing_as_from_the_start(hide):
             ask()
 
 
-def test_an_exception_in_the_log_density_is_shown_under_nutpie_and_its_trace_refused():
+def test_nutpie_hides_neither_swapped_data_nor_an_exception():
     armed = []
 
     class Faulty:
@@ -308,9 +308,13 @@ def test_an_exception_in_the_log_density_is_shown_under_nutpie_and_its_trace_ref
         gp = pmgp.ConjugateGP(cov_func=pmgp.cov.Features(1, Faulty(), 1.0))
         gp.marginal_likelihood("y", pm.Data("X", X), Y, pm.HalfNormal("sigma"))
     compiled = nutpie.compile_pymc_model(model)
+    options = {"tune": 3, "chains": 1, "maxdepth": 2, "seed": 1, "progress_bar": False}
+    assert gp.posterior(nutpie.sample(compiled, draws=5, **options)).data.size == 12
+    # This trace records no data, so only its log density can tell.
+    with pytest.raises(ValueError, match=WAY_OUT):
+        gp.posterior(nutpie.sample(compiled.with_data(X=6 - X), draws=5, **options))
     # Tuning is over before the first fault.
     armed += [True, False, False] * 10 + [False] * 150
-    options = {"tune": 3, "chains": 1, "maxdepth": 2, "seed": 1, "progress_bar": False}
     with pytest.warns(RuntimeWarning, match="OSError: the table of features is gone"):
         idata = nutpie.sample(compiled, draws=200, **options)
     armed.clear()

@@ -248,9 +248,12 @@ def test_bad_parameter_values_never_crash_or_give_nan(solver):
         np.inf: ([], [0, 5, 6]),
         -np.inf: ([], [0, 4, 5, 6]),
         0.0: ([0, 5, 6], [1, 2, 3]),
-        -1.0: ([1, 2, 3, 5, 6], [0, 4]),
+        # As in PyMC, a negative scale is valid while the whole covariance is.
+        -1.0: ([0, 1, 2, 3, 5, 6], [4]),
+        -1e3: ([], [0]),
         1e-300: ([0, 4, 5, 6], []),
-        1e300: ([1, 2, 3], [5]),
+        1e100: ([1, 2, 3], []),
+        1e300: ([1, 2], [5]),
     }
     for bad, (valid, invalid) in odd.items():
         for place in range(7):
