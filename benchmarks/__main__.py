@@ -13,8 +13,11 @@ import warnings
 # Gradients are timed on one thread. Whole runs get two cores, as do their peers.
 ONE_THREAD = {
     "state_space": ["against_pymc", "against_peers", "oscillators", "spacing"],
+    "gallery": ["exp_quad", "exp_quad_million", "additive", "outputs", "hilbert_space"],
+    "small": ["few_rows"],
+    "choice": ["choice"],
     "dense": ["one_term_small", "one_term", "several_terms"],
-    "structured": ["groups", "grid", "seasons"],
+    "structured": ["groups", "grid", "vectorised", "seasons"],
     "sampling": ["million_points", "importing"],
     "exact_coverage": ["exact_coverage"],
     "scaling": ["scaling"],
@@ -22,6 +25,7 @@ ONE_THREAD = {
 TWO_THREADS = {
     "sampling": ["band", "first_draw", "against_hsgp", "million_sampled"],
     "structured": ["seasons_sampled", "groups_sampled"],
+    "small": ["two_chains"],
 }
 BENCHMARKS = {
     name: (module, threads)
@@ -29,7 +33,7 @@ BENCHMARKS = {
     for module, names in modules.items()
     for name in names
 }
-LIMIT_SECONDS = {"million_sampled": 1200}
+LIMIT_SECONDS = {"million_sampled": 1200, "groups_sampled": 1800, "choice": 1200}
 
 
 def run_here(name: str) -> None:

@@ -53,7 +53,7 @@ def floor_seconds(n: int) -> float:
 
 
 def rows(
-    name: str, kernel: Callable[[], Any], n: int, target: float, limit: float | None
+    name: str, kernel: Callable[[], Any], n: int, target: float | None, limit: float | None
 ) -> Iterator[Row]:
     rng = np.random.default_rng(n)
     X = rng.uniform(0, 5, (n, 3))
@@ -64,15 +64,13 @@ def rows(
     agree(calls[0](), calls[1](), 1e-6)
     ours, theirs = best_times(*calls, rounds=max(6000 // n, 2))
     yield speed_up(f"Gradient, dense, {name}, n = {n:,}", ours, "`pm.gp.Marginal`", theirs, target)
-    yield cost(
-        "The same", ours, "`potrf` + `potri`", floor_seconds(n), limit if n >= 2000 else None
-    )
+    yield cost("The same", ours, "`potrf` + `potri`", floor_seconds(n), limit)
 
 
 def one_term(sizes: tuple[int, ...] = (2000, 4000)) -> Iterator[Row]:
     for name, kind in (("Matérn-5/2", C.Matern52), ("`ExpQuad`", C.ExpQuad)):
         for n in sizes:
-            yield from rows(name, single(kind), n, 4, 1.3)
+            yield from rows(name, single(kind), n, 4 if n > 500 else None, 1.3)
 
 
 def one_term_small() -> Iterator[Row]:

@@ -74,13 +74,13 @@ def agree(ours: Any, theirs: Any, tolerance: float) -> None:
         np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(b).max())
 
 
-def gradient_call(model: pm.Model) -> Callable[[], Any]:
-    """Return a call of the compiled log density and gradient, as NUTS makes it."""
+def gradient_call(model: pm.Model) -> Callable[..., Any]:
+    """Return the compiled log density and gradient as NUTS calls it, at a shift from the start."""
     function = model.logp_dlogp_function(ravel_inputs=True)
     function.set_extra_values({})
     start = model.initial_point()
     point = np.concatenate([start[each.name] for each in model.value_vars], axis=None)
-    return lambda: function(point)
+    return lambda shift=0: function(point + shift if shift else point)
 
 
 def compare(*models: pm.Model, tolerance: float = 1e-6, rounds: int = 5) -> list[float]:

@@ -41,10 +41,10 @@ print(time.perf_counter() - start)
 """
 
 
-def sample(model: pm.Model, draws: int, **options: Any) -> xr.DataTree:
+def sample(model: pm.Model, draws: int, seed: int = 1, **options: Any) -> xr.DataTree:
     with model:
         return pm.sample(
-            draws, tune=draws, chains=2, cores=2, random_seed=1, progressbar=False, **options
+            draws, tune=draws, chains=2, cores=2, random_seed=seed, progressbar=False, **options
         )
 
 

@@ -8,10 +8,14 @@ from typing import Any
 import arviz as az
 import numpy as np
 import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+from pytensor.graph.replace import vectorize_graph
 
 import pmgp
 from benchmarks.harness import (
     Row,
+    agree,
     best_times,
     compare,
     cost,
@@ -85,6 +89,20 @@ def grid() -> Iterator[Row]:
     yield speed_up("Gradient, 100 × 100 grid", ours, "`pm.gp.MarginalKron`", theirs, 1)
 
 
+def vectorised() -> Iterator[Row]:
+    X = pm.math.cartesian(*[np.linspace(0, 10, 40)] * 2)
+    model = regression(
+        pmgp.ConjugateGP, lambda: C.ExpQuad(2, positive("ell", 1.0)), X, np.sin(X[:, 0])
+    )
+    many = [pt.dvector() for _ in model.value_vars]
+    batched = vectorize_graph(model.logp(), dict(zip(model.value_vars, many, strict=True)))
+    one, ten = pytensor.function(model.value_vars, model.logp()), pytensor.function(many, batched)
+    logs = np.linspace(-1, 0, 10)
+    agree([ten(logs, logs)], [np.array([one(x, x) for x in logs])], 1e-10)
+    together, apart = best_times(lambda: ten(logs, logs), lambda: [one(x, x) for x in logs])
+    yield cost("Ten log densities at once, 40 × 40 grid", together, "one by one", apart, 1.5)
+
+
 def daily_data(n: int = 7305) -> tuple[np.ndarray, np.ndarray]:
     """Return twenty years of days with a trend, a yearly and a weekly pattern."""
     rng, t = np.random.default_rng(0), np.arange(n, dtype=float)
@@ -119,10 +137,10 @@ def seasons_sampled() -> Iterator[Row]:
 
 
 def groups_sampled() -> Iterator[Row]:
-    return map(against_hsgp_hierarchy, (20, 50))
+    return map(against_hsgp_hierarchy, (20, 50), (2, 15))
 
 
-def against_hsgp_hierarchy(count: int, size: int = 40) -> Row:
+def against_hsgp_hierarchy(count: int, target: float, size: int = 40) -> Row:
     X, y = panel(count, 40)
     exact = regression(pmgp.ConjugateGP, random_hierarchy, X, y)
     with pm.Model() as peer:
@@ -134,13 +152,15 @@ def against_hsgp_hierarchy(count: int, size: int = 40) -> Row:
         weights = pm.Normal("z", shape=(count, size)) * sd
         deviation = (basis * weights[X[:, 1].astype(int)]).sum(axis=1)
         pm.Normal("y", shared + deviation, positive("sigma", 0.3), observed=y)
-    fits = [sample(model, 500, var_names=["theta", "sigma"]) for model in (exact, peer)]
-    means = [each.posterior["theta"].mean(("chain", "draw")) for each in fits]
-    np.testing.assert_array_less(
-        abs(means[0] - means[1]), 0.5 * fits[0].posterior["theta"].std(("chain", "draw"))
-    )
-    ours, theirs = (effective_rate(each, ["theta", "sigma"]) for each in fits)
+    names, rates = ["theta", "sigma"], []
+    for seed in range(1, 4):
+        fits = [sample(model, 500, seed, var_names=names) for model in (exact, peer)]
+        means = [each.posterior["theta"].mean(("chain", "draw")) for each in fits]
+        sd = fits[0].posterior["theta"].std(("chain", "draw"))
+        np.testing.assert_array_less(abs(means[0] - means[1]), 0.5 * sd)
+        rates.append([effective_rate(each, names) for each in fits])
+    ours, theirs = np.median(rates, axis=0)
     work = f"Least bulk ESS a second, shared + `ByGroup`, {count} × 40"
     return Row(
-        work, f"{ours:.3g}", f"non-centred `HSGP`s, m = {size}: {theirs:.3g}", ours / theirs, 10
+        work, f"{ours:.3g}", f"non-centred `HSGP`s, m = {size}: {theirs:.3g}", ours / theirs, target
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections import deque
 
 import numpy as np
 
@@ -10,6 +11,12 @@ from pmgp.data.columns import Encoding
 from pmgp.errors import MissingDataWarning, warn
 
 Array = np.ndarray
+
+
+# The digests of the latest values of y that likelihoods have met, and a few values that a compiled
+# log density was given behind their backs, as by nutpie's `with_data`.
+_MET: deque[bytes] = deque(maxlen=1024)
+_SLIPPED_IN: deque[Array] = deque(maxlen=4)
 
 
 def check_inputs(X: Array) -> None:
@@ -44,6 +51,7 @@ class ObservedValues:
 
     def __init__(self, first: Array) -> None:
         self._missing, self._met = np.flatnonzero(np.isnan(first)), {_digest(first)}
+        _MET.extend(self._met)
 
     def check(self, y: Array) -> None:
         check_observed(y)
@@ -52,10 +60,24 @@ class ObservedValues:
 
     def meet(self, y: Array) -> None:
         self.check(y)
-        self._met.add(_digest(y))
+        self._met.add(digest := _digest(y))
+        _MET.append(digest)
 
     def has_met(self, y: Array) -> bool:
         return _digest(y) in self._met
+
+
+def note_evaluated(y: Array) -> None:
+    if _digest(y) not in list(_MET) and not any(
+        np.array_equal(y, x, True) for x in list(_SLIPPED_IN)
+    ):
+        _SLIPPED_IN.append(y.copy())
+
+
+def slipped_in(like: Array) -> list[Array]:
+    """Return such values that could have stood in the place of these."""
+    others = (each for each in list(_SLIPPED_IN) if each.size == like.size)
+    return [each.reshape(like.shape) for each in others if _digest(each) != _digest(like)]
 
 
 def _digest(y: Array) -> bytes:

@@ -18,10 +18,12 @@ from pytensor.tensor.rewriting.basic import register_specialize
 from pmgp.algebra.form import Form, Role
 from pmgp.algebra.points import InValues
 from pmgp.conditioning import likelihood
+from pmgp.data.observed import note_evaluated
 from pmgp.errors import InvalidKernelError
 from pmgp.graphs.evaluator import sources, unknowns
 from pmgp.graphs.host_op import HostOp, ReplayedOp
-from pmgp.jit.arrays import all_finite, contiguous
+from pmgp.jit.arrays import all_finite, contiguous, is_varying
+from pmgp.jit.recording import is_recording
 from pmgp.solvers.observations import EvidenceInputs, InputKey, Observations
 from pmgp.solvers.planner import Planner
 
@@ -115,6 +117,8 @@ class Evidence(ReplayedOp):
 
     def formulas(self, *arrays: Array) -> Sequence[Array]:
         observations = Observations.of(self.options.form, arrays[:-1] if self.wanted else arrays)
+        if is_recording() and not is_varying(observations.y):
+            note_evaluated(observations.y)
         try:
             with np.errstate(all="ignore"):
                 if not self.wanted:

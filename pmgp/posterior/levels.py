@@ -54,8 +54,11 @@ def require_groups(fit: Fit) -> None:
 
 
 def group_column(fit: Fit, column: int | str | None) -> int:
-    require_groups(fit)
-    columns = group_columns(fit)
+    """Return the column of groups, or of a `Coregion`'s outputs, that is meant."""
+    if not (columns := sorted(fit.structure.index_columns())):
+        require_groups(fit)
+    if column is None and group_columns(fit):
+        columns = group_columns(fit)
     if column is None and len(columns) == 1:
         return columns[0]
     if column is None or position(fit, "column", column) not in columns:

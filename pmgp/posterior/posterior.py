@@ -530,9 +530,9 @@ class Posterior:
         return self._about(replace(self._quantity, settings=settings))
 
     def group(self, label: Any, column: int | str | None = None) -> Posterior:
-        """Return the posterior of one known group's curve. New inputs may leave out its column.
+        """Return the posterior of one group's curve, or of one of a `Coregion`'s outputs.
 
-        `column` is needed if the model groups by more than one.
+        New inputs may leave out its column. `column` is needed if there are several such.
 
         Examples
         --------

@@ -12,7 +12,7 @@ import pytensor.tensor as pt
 from pytensor.gradient import NullTypeGradError, pushforward
 from pytensor.graph.basic import Variable
 
-from pmgp.algebra.form import NOISE, Kind, Role, Term, leaves_of
+from pmgp.algebra.form import NOISE, OPAQUE, Role, Term, leaves_of
 from pmgp.cov.approximations import holds_approximation
 from pmgp.graphs.interpreter import with_safe_powers
 from pmgp.graphs.typical import typical
@@ -85,7 +85,7 @@ def check_predicts(regression: Regression, quantities: Sequence[Quantity], X: Ar
     functions, structure = regression.functions, regression.structure
     functions.check_unchanged()
     terms = [term for each in quantities for term in each.terms(structure) if term.summand != NOISE]
-    for leaf in leaves_of(tuple(terms), Kind.OPAQUE):
+    for leaf in leaves_of(tuple(terms), OPAQUE):
         if holds_approximation(structure.recipes[leaf.slot].kernel):
             raise ValueError(
                 f"cov_func has an approximation inside {leaf.name}, so the variance that it leaves "

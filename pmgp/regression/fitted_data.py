@@ -9,6 +9,7 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors
 
+from pmgp.data.observed import slipped_in
 from pmgp.data.traces import Trace
 from pmgp.graphs.evaluator import Evaluator, shared_values, sources, unknowns, unmasked
 from pmgp.regression.log_density import RecordedDensity
@@ -76,6 +77,8 @@ def fitted_data(
     for data in candidates:
         verdicts.append(density.agrees(data | fixed))
         if verdicts[-1]:
+            if y in data and y not in found and any(each not in found for each in sources([y])):
+                _check_no_twin(density, data | fixed, y)
             return _own(likelihood, y, data, at_build)
     if lost:
         names = ", ".join(each.name or "a shared variable" for each in lost)
@@ -98,6 +101,16 @@ def fitted_data(
     if y in recorded:
         _check_order(regression, likelihood, recorded, at_build, known)
     return _own(likelihood, y, recorded, at_build)
+
+
+def _check_no_twin(density: RecordedDensity, data: Values, y: Variable) -> None:
+    """Refuse if other values of y, such as −y, were sampled and have the same log density."""
+    if any(density.agrees(data | {y: other}) for other in slipped_in(data[y])):
+        raise ValueError(
+            f"source does not record {density.name}, and a compiled model was given other values "
+            "of it that fit the recorded log density just as well. Set the values that source was "
+            f"fitted to with pm.set_data. {_ON_PURPOSE}"
+        )
 
 
 def _with_y(y: Variable, data: Values, known: Values) -> Values:

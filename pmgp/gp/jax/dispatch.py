@@ -114,14 +114,17 @@ def _jax_curvature(op: Curvature, node: Apply, **_: Any) -> Callable[..., Any]:
 @jax_funcify.register(Batched)
 def _jax_batched(op: Batched, node: Apply, **options: Any) -> Callable[..., Any]:
     core = op.core.make_node(*op.core_inputs(node.inputs))
-    shapes = [[each.ndim for each in side] for side in (core.inputs, core.outputs)]
+    # What has no leading axes is passed as it is, so that a constant count stays a constant.
+    steady = {place for place, count in enumerate(op.leading) if not count}
+    moving = [each for place, each in enumerate(core.inputs) if place not in steady]
+    shapes = [[each.ndim for each in side] for side in (moving, core.outputs)]
     cores = [
         [f"({','.join(f'{s}{i}_{j}' for j in range(n))})" for i, n in enumerate(side)]
         for s, side in zip("io", shapes, strict=True)
     ]
     run = jax_funcify(op.core, node=core, **options)
     whole = (lambda *arrays: tuple(run(*arrays))) if len(core.outputs) > 1 else run
-    return jnp.vectorize(whole, signature="->".join(map(",".join, cores)))
+    return jnp.vectorize(whole, excluded=steady, signature="->".join(map(",".join, cores)))
 
 
 @jax_funcify.register(PriorDraws)
