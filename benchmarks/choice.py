@@ -98,8 +98,12 @@ MODELS: dict[str, tuple[Callable[[], Any], Callable[[], Any]]] = {
 }
 
 
+def explained(model: pm.Model) -> str:
+    return model.gp.posterior(model.initial_point()).explain()
+
+
 def reckoned(model: pm.Model) -> float:
-    amount, unit = re.search(r": about ([\d.,]+) (\w+)", model.gp.explain()).groups()
+    amount, unit = re.search(r": about ([\d.,]+) (\w+)", explained(model)).groups()
     return float(amount.replace(",", "")) * _UNITS[unit]
 
 
@@ -117,7 +121,7 @@ def choice() -> Iterator[Row]:
         for call in calls[1:]:
             agree(call()[:1], calls[0]()[:1], 1e-8)
         times = dict(zip(models, best_times(*calls, rounds=2), strict=True))
-        chosen, quickest = models["auto"].gp.explain().split()[0], min(times, key=times.get)
+        chosen, quickest = explained(models["auto"]).split()[0], min(times, key=times.get)
         errors = ", ".join(f"{each} {reckoned(models[each]) / times[each]:.1f}" for each in times)
         work = f"{name}: {chosen} (reckoned over measured: {errors})"
         yield cost(work, times["auto"], f"the quickest, {quickest}", times[quickest], 2)

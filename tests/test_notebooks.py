@@ -8,6 +8,8 @@ import pytest
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "examples" / "notebooks").glob("*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
+pytestmark = pytest.mark.usefixtures("real_costs")
+
 
 def cells(path, kind):
     every = json.loads(path.read_text(encoding="utf-8"))["cells"]

@@ -237,6 +237,13 @@ def upper_triangle(matrix: Array) -> Array:
     return out
 
 
+def times_triangle(rows: Array, start: int, upper: Array, transposed: bool = False) -> None:
+    """Overwrite the columns of `rows` from `start` on, C, with C U, or with C Uᵀ."""
+    sizes, stride = (len(upper), len(rows)), rows.shape[1]
+    operands = 1.0, (0, 0), len(upper), (1, start), stride
+    Calls("dtrmm", "L", "L", "NT"[transposed], "N", *sizes, *operands)(contiguous(upper), rows)
+
+
 def qr(matrix: Array) -> tuple[Array, Array]:
     """Return Q, with the shape of this tall matrix, and the square upper triangle."""
     (n, m), columns = matrix.shape, DOUBLE.copy(matrix.T)

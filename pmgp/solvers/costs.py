@@ -47,8 +47,10 @@ def dense(sizes: np.ndarray, leaves: Iterable[Leaf]) -> Cost:
 def state_space(n: int, size: int, entries: int, unrolled: bool, by_row: bool) -> Cost:
     """`entries` is how many of the transition's are not zero."""
     step = size * (size + entries)
-    row = 2e-8 + 1.7e-9 * step if unrolled else 2e-7 + 3.2e-9 * step + 2e-8 * entries
-    return REPLAYED + n * (row + 12 * PASS * size * by_row), n * 3 * PASS * (size + entries)
+    row = 2e-8 + 1.7e-9 * step if unrolled else 2e-7 + 1.5e-9 * step + 2e-8 * entries
+    return REPLAYED * (1 + 2 * size * by_row) + n * (
+        row + 12 * PASS * size * by_row
+    ), n * 3 * PASS * (size + entries)
 
 
 def diagonal(n: int) -> Cost:
@@ -56,7 +58,7 @@ def diagonal(n: int) -> Cost:
 
 
 def banded(n: int, bumps: int) -> Cost:
-    return 2 * REPLAYED + 4.5e-7 * n + 4e-7 * bumps, 2e-8 * (n + bumps)
+    return 2 * REPLAYED + 6e-7 * n + 5e-7 * bumps, 2e-8 * (n + bumps)
 
 
 def latent(n: int, count: int, inner: Cost, eigenvalues: bool) -> Cost:

@@ -138,13 +138,15 @@ class LatentSolver(Solver):
     def score(self, R: Array, replicates: float, gradient: Gradient) -> Score:
         k, white = R.shape[1], self.inner.whiten(R)[0]
         mean, penalty = self.fit(white)
-        columns = self.load(np.hstack([-mean, math.sqrt(replicates) * self.V]))
-        columns[:, :k] += R
+        columns = self._columns(R - self.load(mean), math.sqrt(replicates) * self.V)
         gradient.in_values = "rows"  # `pull` reads it.
         inner = self.inner.score(columns, replicates, gradient)
         self.pull(white, mean, replicates, inner.by_values, gradient)
         quadratic = inner.quadratic[:k] + np.sum(penalty**2, axis=0)
         return Score(quadratic, self.log_determinant, inner.by_values[:, :k], inner.by_noise)
+
+    def _columns(self, left: Array, V: Array) -> Array:
+        return np.hstack([left, self.load(V)])
 
     def _correction(self) -> Array:
         """Return U with K⁻¹ = B⁻¹ − U Uᵀ."""
@@ -231,6 +233,13 @@ class LowRank(LatentSolver):
     def load(self, latent: Array) -> Array:
         return self.Z @ latent
 
+    def _columns(self, left: Array, V: Array) -> Array:
+        # V is a triangle here, which halves the work.
+        columns = DOUBLE.empty((len(left), left.shape[1] + len(V)))
+        columns[:, : left.shape[1]], columns[:, left.shape[1] :] = left, self.Z
+        lapack.times_triangle(columns, left.shape[1], V)
+        return columns
+
     def fit(self, white: Array) -> tuple[Array, Array]:
         mean = self.regression.solution(self.regression.project(white))
         return mean, mean
@@ -241,7 +250,9 @@ class LowRank(LatentSolver):
         # ZᵀK⁻¹R is the mean. Rounding in R − Z · mean leaves a gap, which a vague prior magnifies.
         k = mean.shape[1]
         by[:, :k] += by[:, k:] @ (self.V.T @ (mean + self.Z.T @ by[:, :k])) / math.sqrt(replicates)
-        by_features, start = by @ np.hstack([-mean, math.sqrt(replicates) * self.V]).T, 0
+        by_features, start = DOUBLE.copy(by[:, k:]), 0
+        lapack.times_triangle(by_features, 0, math.sqrt(replicates) * self.V, transposed=True)
+        by_features -= by[:, :k] @ mean.T
         for term, loadings, sd in zip(self.own, self.loadings, self.sds, strict=True):
             share = by_features[:, start : start + loadings.series.shape[2]]
             gradient.add(term.scale, np.einsum("ij,ij", share, loadings.values) / (2 * sd))

@@ -34,8 +34,11 @@ def _bell_curve(q: Array) -> None:
 
 @Compiled
 def _next_size(needed: float) -> int:
-    """Round up to 48, 64, 96, 128, …. Each size is a plan of its own, so they are few."""
-    size = 48
+    """Round up to 52, 64, 80, 96, 128, 192, …. Each size is a plan of its own, so they are few."""
+    for size in (52, 64, 80):
+        if size >= needed:
+            return size
+    size = 96
     while size < needed and size < 2**40:
         size = size // 3 * 4 if size % 3 == 0 else size // 2 * 3
     return size
