@@ -34,7 +34,14 @@ def mean_summands(mean_func: Any) -> tuple[Any, ...]:
 
 def mean_at(means: Sequence[Any], X: Any) -> TensorVariable:
     """Return the sum of `means` at X, as a matrix that broadcasts against (replicates, rows)."""
-    parts = [as_tensor("mean_func", on_floats(mean, X)) for mean in means]
+    # A constant stays one number, so that the solvers need no gradient for each row.
+    parts = [
+        as_tensor(
+            "mean_func",
+            mean.c if type(mean) is stock.Constant and is_stock(mean) else on_floats(mean, X),
+        )
+        for mean in means
+    ]
     parts = [pt.atleast_2d(p) if p.ndim < 2 else p.reshape((-1, X.shape[0])) for p in parts]
     return sum(parts[1:], parts[0]) if parts else pt.constant(np.zeros((1, 1)))
 

@@ -21,7 +21,7 @@ from pmgp.structure.leaves.matern import HalfIntegerMatern
 type Terms = tuple[Term, ...]
 
 # A change must gain this factor, and this many seconds, to be worth a user's while.
-_LEAST_GAIN, _LEAST_SECONDS = 3, 5e-4
+_LEAST_GAIN, _LEAST_SECONDS = 3, 2e-3
 # The sizes that gains from approximations are quoted for.
 _BASIS_FUNCTIONS, _INDUCING_POINTS = {1: 200, 2: 900, 3: 1728}, 300
 
