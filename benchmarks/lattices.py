@@ -126,8 +126,8 @@ def sharp_seasons() -> Iterator[Row]:
             *daily_data(n),
         )
 
-    ours, theirs = compare(model("toeplitz"), model("low_rank"), tolerance=1e-8, rounds=3)
-    work = "Gradient, 7,305 days: trend, weekly and yearly `Periodic` at ℓ = 0.015, by `toeplitz`"
+    ours, theirs = compare(model("auto"), model("low_rank"), tolerance=1e-8, rounds=3)
+    work = "Gradient, 7,305 days: trend, weekly and yearly `Periodic` at ℓ = 0.015"
     yield speed_up(work, ours, "pmgp's `low_rank`", theirs, 20)
-    [longer] = best_times(gradient_call(model("toeplitz", 73_050)), rounds=1)
+    [longer] = best_times(gradient_call(model("auto", 73_050)), rounds=1)
     yield cost("The same, 73,050 days", longer, "7,305 days", ours)

@@ -148,9 +148,8 @@ def _by_refitting(solving: BatchSolver, rows: Array) -> _LeftOut:
     means, variances = fewer.run(
         lambda solver: solver.predict(fewer.batch.residuals, target, "diagonal")
     )
-    quadratic, log_determinant = (
-        a - b for a, b in zip(solving.evidence, fewer.evidence, strict=True)
-    )  # type: ignore[operator]
+    quadratic = solving.evidence[0] - fewer.evidence[0]
+    log_determinant = solving.evidence[1] - fewer.evidence[1]
     return _LeftOut(
         batch.residuals[rows] - means, variances + noise[rows], quadratic, log_determinant
     )
@@ -166,7 +165,7 @@ def leave_groups_out(fit: Conditioned, group_of: Array) -> Held:
         groups = np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
         # A large group's block costs its size cubed, which is more than fitting the rest again.
         most = (
-            (100 * solving.plan.operations) ** (1 / 3)
+            (1e12 * solving.plan.seconds) ** (1 / 3)
             if solving.plan.is_linear and groups[1:]
             else np.inf
         )

@@ -24,6 +24,7 @@ from pmgp.gp.variable import GaussianProcess
 from pmgp.graphs.evaluator import unknowns
 from pmgp.graphs.typical import initial_values, typical
 from pmgp.posterior import Posterior, levels, summands
+from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.noise import NewNoise, check_length, check_request, sd_graph
 from pmgp.posterior.quantity import Quantity, check_predicts
@@ -64,14 +65,19 @@ def _fitted(
     return fit
 
 
-def whole_posterior(regression: Regression, source: Any, data: str = "fitted") -> Posterior:
-    return Posterior(_fitted(regression, source, data=data), summands.whole(regression))
+def whole_posterior(
+    regression: Regression, source: Any, data: str = "fitted", progressbar: bool = False
+) -> Posterior:
+    with Execution(progressbar).showing() as execution:
+        fit = _fitted(regression, source, data=data)
+        execution.advance(1.0)
+    return Posterior(fit, summands.whole(regression))
 
 
 def _with_needed_jitter(regression: Regression, jitter_given: bool) -> Regression:
     """Try the regression, and return it with jitter if its noise is too small a constant."""
     trials = _trials(regression)
-    trials.choice()
+    trials.hardest()
     if jitter_given or unknowns([regression.inputs.noise]):
         return regression
     if amount := least_jitter(trials):
@@ -350,7 +356,7 @@ class ConjugateGP(pm.gp.Marginal):
             name, regression, quantity, Xnew, sd, 0.0 if pred_noise and jitter else jitter
         )
         if given:
-            _trials(regression).choice()
+            _trials(regression).hardest()
         return GaussianProcess(name, law.original, law, **kwargs)
 
     def predict(
@@ -395,7 +401,11 @@ class ConjugateGP(pm.gp.Marginal):
         ) else spread
 
     def posterior(
-        self, source: Any = None, *, data: Literal["fitted", "current"] = "fitted"
+        self,
+        source: Any = None,
+        *,
+        data: Literal["fitted", "current"] = "fitted",
+        progressbar: bool = True,
     ) -> Posterior:
         """Return the closed-form posterior of f.
 
@@ -408,6 +418,8 @@ class ConjugateGP(pm.gp.Marginal):
         data
             "fitted" refuses draws that belong to another model or to other data. "current" takes
             only the hyperparameters from them, unchecked, and conditions on the data as they stand.
+        progressbar
+            Show a bar if the first solve takes over a second.
 
         Examples
         --------
@@ -416,7 +428,7 @@ class ConjugateGP(pm.gp.Marginal):
         """
         if data not in ("fitted", "current"):
             raise ValueError(f'data is {data!r}. Pass "fitted" or "current".')
-        return whole_posterior(self._own(), source, data)
+        return whole_posterior(self._own(), source, data, progressbar)
 
     def condition(
         self,
@@ -427,10 +439,11 @@ class ConjugateGP(pm.gp.Marginal):
         jitter: float | None = None,
         time_unit: Any = None,
         scale_prior: Any = None,
+        progressbar: bool = True,
     ) -> Posterior:
         """Return the posterior for fixed hyperparameters, with no model and no graph compile.
 
-        The arguments are those of `marginal_likelihood`. `sigma=0` interpolates.
+        The arguments are those of `marginal_likelihood` and `posterior`. `sigma=0` interpolates.
 
         Examples
         --------
@@ -439,7 +452,7 @@ class ConjugateGP(pm.gp.Marginal):
         -0.5
         """
         regression = self._bind(Arguments(X, y, sigma, jitter, time_unit, scale_prior))
-        return whole_posterior(regression, None)
+        return whole_posterior(regression, None, progressbar=progressbar)
 
     def explain(self, X: Any = None) -> str:
         """Say which solver runs, what it costs, and why each faster one declined.
@@ -451,7 +464,7 @@ class ConjugateGP(pm.gp.Marginal):
         Examples
         --------
         >>> print(pmgp.ConjugateGP(cov_func=pm.gp.cov.Matern32(1, ls=1.0)).explain([0, 1, 2]))
-        state_space solver (a state of size 2), n = 3: about 7.8e+02 operations and ... gradient.
+        state_space solver (a state of size 2), n = 3: about ... and under 1 MB for each gradient.
         """
         regression, note = self._regression, ""
         if X is not None or regression is None:
@@ -463,9 +476,4 @@ class ConjugateGP(pm.gp.Marginal):
             now = typical(X, self._model) if isinstance(X, Variable) else X
             arguments = Arguments(X, np.zeros(len(read_table("X", now).columns[0])), 1.0)
             regression = bind(self, arguments, None) if note else self._bind(arguments)
-        choice = _trials(regression).choice()
-        if choice is None:
-            raise ValueError(
-                "The kernel is not valid at the initial point. Give its priors an initval."
-            )
-        return choice.explain() + note
+        return _trials(regression).explain() + note

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,10 +18,12 @@ from pytensor.tensor.rewriting.basic import register_specialize
 from pmgp.algebra.form import Form, Role
 from pmgp.algebra.points import InValues
 from pmgp.conditioning import likelihood
+from pmgp.data.observed import note_evaluated
 from pmgp.errors import InvalidKernelError
 from pmgp.graphs.evaluator import sources, unknowns
 from pmgp.graphs.host_op import HostOp, ReplayedOp
-from pmgp.jit.arrays import all_finite, contiguous
+from pmgp.jit.arrays import all_finite, contiguous, is_varying
+from pmgp.jit.recording import is_recording
 from pmgp.solvers.observations import EvidenceInputs, InputKey, Observations
 from pmgp.solvers.planner import Planner
 
@@ -103,7 +105,8 @@ class Evidence(ReplayedOp):
     def infer_shape(self, node: Apply, shapes: Sequence[Any]) -> list[Any]:
         return [shapes[0][:1], *self.of_wanted(shapes)]
 
-    def steady(self) -> list[bool]:
+    @cached_property
+    def steady(self) -> Sequence[int]:
         changing = {*self.options.random_slots, *self.wanted}
         keys = EvidenceInputs.of(range(4 + len(self.options.form.roles))).keyed()
         steady = [
@@ -114,6 +117,8 @@ class Evidence(ReplayedOp):
 
     def formulas(self, *arrays: Array) -> Sequence[Array]:
         observations = Observations.of(self.options.form, arrays[:-1] if self.wanted else arrays)
+        if is_recording() and not is_varying(observations.y):
+            note_evaluated(observations.y)
         try:
             with np.errstate(all="ignore"):
                 if not self.wanted:

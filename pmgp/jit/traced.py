@@ -34,6 +34,7 @@ _SAME_AS: dict[np.ufunc, Callable[..., Any]] = {
 }
 # A loop is at least this long if any axis is. A product with a shorter side is not worth BLAS.
 _SHORT, _THIN = 8, 4
+_LONGEST_STACK = 64
 
 
 def empty(shape: Any) -> Traced:
@@ -130,6 +131,8 @@ def _matmul(a: Any, b: Any) -> Traced:
         return _sum_of_products(a, b, (a.ndim - 1,))
     if a.ndim == 1:
         return _sum_of_products(a[:, None], b, (0,))
+    if a.ndim == 2 and b.ndim == 3 and len(b) <= _LONGEST_STACK:
+        return _concatenate([(a @ each)[None] for each in b])
     if max(a.ndim, b.ndim) > 2 or min(*a.shape, *b.shape) <= _THIN:
         return _sum_of_products(a[..., None], b[..., None, :, :], (max(a.ndim, b.ndim) - 1,))
     out = empty((len(a), b.shape[1]))
@@ -208,7 +211,7 @@ class Traced(Varying, NDArrayOperatorsMixin):
         """Return where each entry lies in the memory."""
         start = (address_of(self.array) - address_of(self.memory.doubles)) // 8
         return as_strided(
-            np.arange(start, len(self.memory.doubles)), self.shape, self.array.strides
+            np.arange(len(self.memory.doubles))[start:], self.shape, self.array.strides
         )
 
     def rearranged(self, function: Callable[[Array], Array]) -> Traced:
@@ -256,6 +259,9 @@ class Traced(Varying, NDArrayOperatorsMixin):
     def ravel(self) -> Traced:
         return (self if self.flags.c_contiguous else self.copy()).reshape(-1)
 
+    def swapaxes(self, *axes: int) -> Traced:
+        return self.view_as(self.array.swapaxes(*axes))
+
     def take(self, *arguments: Any, **options: Any) -> Traced:
         return self.rearranged(lambda places: places.take(*arguments, **options))
 
@@ -298,6 +304,8 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.any: Traced.any,
     np.sum: Traced.sum,
     np.ndim: lambda array: array.ndim,
+    np.vdot: lambda a, b: _sum_of_products(a, b, tuple(range(a.ndim))),
+    np.moveaxis: lambda array, *axes: array.view_as(np.moveaxis(array.array, *axes)),
     np.einsum: _einsum,
     np.concatenate: _concatenate,
     np.vstack: _concatenate,

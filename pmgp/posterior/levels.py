@@ -39,7 +39,7 @@ def position(fit: Fit, name: str, column: int | str) -> int:
             f"{name} is {column!r}, which is the name of one column and the place of another. "
             f"Pass the name as text: {str(column)!r}."
         )
-    if column in keys or column in names:
+    if column in keys or column in names or (str(column) in names and not counts):
         return names.index(str(column))
     if counts:
         return int(column) % len(names)
@@ -54,8 +54,11 @@ def require_groups(fit: Fit) -> None:
 
 
 def group_column(fit: Fit, column: int | str | None) -> int:
-    require_groups(fit)
-    columns = group_columns(fit)
+    """Return the column of groups, or of a `Coregion`'s outputs, that is meant."""
+    if not (columns := sorted(fit.structure.index_columns())):
+        require_groups(fit)
+    if column is None and group_columns(fit):
+        columns = group_columns(fit)
     if column is None and len(columns) == 1:
         return columns[0]
     if column is None or position(fit, "column", column) not in columns:

@@ -6,8 +6,10 @@ from collections.abc import Mapping
 
 import numpy as np
 from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.traversal import ancestors
 
+from pmgp.data.observed import slipped_in
 from pmgp.data.traces import Trace
 from pmgp.graphs.evaluator import Evaluator, shared_values, sources, unknowns, unmasked
 from pmgp.regression.log_density import RecordedDensity
@@ -46,7 +48,7 @@ def fitted_data(
     assert likelihood is not None
     graphs = regression.graphs
     shared = [each for each in sources(graphs, known) if isinstance(each, SharedVariable)]
-    # PlannerOptions a shared variable replaces its array, so an untouched one still has the first.
+    # Setting a shared variable replaces its array, so an untouched one still has the first.
     touched = [x for x in shared if x.get_value(borrow=True) is not likelihood.originals.get(x)]
     at_build = _with_y(y, {each: unmasked(likelihood.originals[each]) for each in shared}, known)
     found = {each: held.fixed(each) for each in shared if each.name in held.constants}
@@ -75,6 +77,8 @@ def fitted_data(
     for data in candidates:
         verdicts.append(density.agrees(data | fixed))
         if verdicts[-1]:
+            if y in data and y not in found and any(each not in found for each in sources([y])):
+                _check_no_twin(density, data | fixed, y)
             return _own(likelihood, y, data, at_build)
     if lost:
         names = ", ".join(each.name or "a shared variable" for each in lost)
@@ -94,9 +98,19 @@ def fitted_data(
             f"recorded is {density.gap:.3g} away from this model's at the same draw. The data, "
             f"their order, the kernel or a prior differ. Sample this model. {_ON_PURPOSE}"
         )
-    if y in found and not any(each in found for each in sources([regression.inputs.X])):
-        _check_order(likelihood, recorded[y], at_build.get(y))
+    if y in recorded:
+        _check_order(regression, likelihood, recorded, at_build, known)
     return _own(likelihood, y, recorded, at_build)
+
+
+def _check_no_twin(density: RecordedDensity, data: Values, y: Variable) -> None:
+    """Refuse if other values of y, such as −y, were sampled and have the same log density."""
+    if any(density.agrees(data | {y: other}) for other in slipped_in(data[y])):
+        raise ValueError(
+            f"source does not record {density.name}, and a compiled model was given other values "
+            "of it that fit the recorded log density just as well. Set the values that source was "
+            f"fitted to with pm.set_data. {_ON_PURPOSE}"
+        )
 
 
 def _with_y(y: Variable, data: Values, known: Values) -> Values:
@@ -116,12 +130,28 @@ def _own(likelihood: Likelihood, y: Variable, data: Values, at_build: Values) ->
     return data
 
 
-def _check_order(likelihood: Likelihood, recorded: Array, own: Array | None) -> None:
-    """Refuse the model's own y in another order, since nothing says that X has moved with it."""
-    if own is None or recorded.shape != own.shape or likelihood.values.has_met(recorded):
-        return
-    if _close(np.sort(recorded), np.sort(own)):
+def _check_order(
+    regression: Regression, likelihood: Likelihood, recorded: Values, own: Values, known: Values
+) -> None:
+    """Refuse the model's own data in another order, unless all that goes by row has moved."""
+    y, moved, stayed = regression.y, [], False
+    for each in ancestors(regression.graphs, blockers=[y, *known]):
+        ours = np.asarray(own.get(each, each.data if isinstance(each, Constant) else 0))
+        theirs = recorded.get(each, ours)
+        if recorded[y].shape[-1] not in ours.shape or theirs.shape != ours.shape:
+            continue
+        if _close(theirs, ours):
+            stayed |= bool(np.any(ours != ours.flat[0]))
+        elif _close(np.sort(theirs, None), np.sort(ours, None)):
+            # The model may have been given that order on purpose.
+            met = likelihood.values.has_met(theirs) if each is y else _holds(each, theirs)
+            moved += [] if met else [likelihood.name if each is y else each.name]
+    if moved and stayed:
         raise ValueError(
-            f"source holds this model's values of {likelihood.name} in another order, and does not "
-            f"record X, so its rows cannot be paired with the model's. {_ON_PURPOSE}"
+            f"source holds this model's values of {moved[0]} in another order, but not the rest "
+            f"of its data, so their rows cannot be paired. {_ON_PURPOSE}"
         )
+
+
+def _holds(shared: Variable, values: Array) -> bool:
+    return _close(values, unmasked(shared.get_value(borrow=True)))

@@ -30,7 +30,7 @@ def _whole(K: Array) -> tuple[Array, Array]:
 def _by_parity(K: Array) -> tuple[Array, Array]:
     """If K is its own mirror image, its eigenvectors are even or odd: two problems of half size."""
     n, half = len(K), len(K) // 2
-    upper, vectors = n - half, np.zeros(K.shape)
+    upper, vectors = n - half, np.zeros_like(K)
     near, far = K[:upper, :upper], K[:upper, ::-1][:, :upper]
     # A middle row is its own image, and so counts once.
     weights = np.where(np.arange(upper) < half, 1.0, 0.5**0.5)[:, None]

@@ -65,7 +65,7 @@ def test_gradient_matches_finite_differences_of_the_oracle(name, solver, python_
     python_calls.clear()
     function(start[:6] * 1.0015, start[6:] * 1.0015)
     summary = gp.explain().splitlines()[0]
-    assert bool(python_calls) == ("kronecker" in summary or "toeplitz" in summary)
+    assert bool(python_calls) == ("toeplitz" in summary or "hole" in summary)
     assert gp.explain().startswith(route.solver if solver == "auto" else "dense")
 
 
@@ -83,6 +83,9 @@ def test_gradient_matches_finite_differences_of_the_oracle(name, solver, python_
         "dense products",
         "own kernel",
         "own values",
+        "bell",
+        "additive bells",
+        "coregion",
         "grid",
     ],
 )

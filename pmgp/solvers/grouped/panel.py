@@ -18,15 +18,16 @@ import numpy as np
 
 from pmgp.algebra.covariance import Matrix
 from pmgp.algebra.form import GROUPS, Term, leaves_of
-from pmgp.algebra.points import Gradient, Points, Target, distinct, keys_of
+from pmgp.algebra.points import Gradient, Points, distinct, keys_of
 from pmgp.errors import Declined
 from pmgp.jit import lapack
 from pmgp.jit.arrays import DOUBLE, contiguous, log_sum, sums_by
 from pmgp.jit.compiled import Compiled
 from pmgp.jit.lapack import Blocks
+from pmgp.solvers import costs
 from pmgp.solvers.grouped.shared import Shared, SharedPlan
 from pmgp.solvers.repeats import Repeats
-from pmgp.solvers.seam import Plan, PlanRequest, Score, Solver, Spread, like_noise
+from pmgp.solvers.seam import Plan, PlanRequest, Score, Shortcut, Solver, like_noise
 
 Array = np.ndarray
 
@@ -103,8 +104,7 @@ class PanelPlan(SharedPlan):
         self.block_codes = codes[rows][first[block[group]] == group]
         groups_detail = f"{len(sizes):,} groups that share {len(first):,} block(s)"
         self.detail = self.detail.removesuffix(inner.detail) + groups_detail
-        cubes = np.sum(sizes[first] ** 3.0) + self.count**3.0
-        self.operations = float(6 * cubes + 10.0 * sizes @ sizes)
+        self.seconds = costs.panel(n, self.count, sizes[first], sizes)
 
     def fits(self, points: Points, noise: Array) -> bool:
         same_noise = self.one_noise == (len(noise) == 1)
@@ -132,7 +132,7 @@ def _factors_safely(blocks: Blocks, buffer: Array) -> bool:
     return factored and bool(np.all(buffer[blocks.diagonal] ** 2 * _MOST_LOSS > variances))
 
 
-class Panel(Solver):
+class Panel(Shortcut):
     def __init__(self, plan: PanelPlan, points: Points, noise: Array) -> None:
         super().__init__(plan, points, noise)
         self.plan, self.blocks, self.latent = plan, plan.blocks, plan.latent
@@ -157,7 +157,8 @@ class Panel(Solver):
         if not _factors_safely(self.latent, self.T):
             return False
         T = lapack.upper_triangle(self.T.reshape(m, m))
-        self.L = (T @ self.P.values @ T.T).reshape(-1)
+        half = self.latent.multiply(self.T, self.P.values, transposed=True)
+        self.L = self.latent.multiply(self.T, half.T, transposed=True).reshape(-1)
         self.L[:: m + 1] += 1.0
         if not (self.L[:: m + 1].max() < _MOST_SIGNAL and _factors_safely(self.latent, self.L)):
             return False
@@ -173,7 +174,7 @@ class Panel(Solver):
     def _reduce(self, R: Array) -> tuple[Array, Array]:
         """Return R in the blocks' order, and T⁻ᵀZᵀB⁻¹R."""
         R = R.take(self.plan.order, axis=0)
-        solved = self.blocks.solve(self.B, self.blocks.solve(self.B, R), transposed=True)
+        solved = self.blocks.multiply_symmetric(self.inverse, R)
         return R, self.latent.solve(self.T, sums_by(self.plan.codes, solved, self.plan.count))
 
     def whiten(self, R: Array) -> tuple[Array, float]:
@@ -191,16 +192,16 @@ class Panel(Solver):
         R, reduced = self._reduce(R)
         weights = E.T @ self.latent.solve(self.L, reduced)
         mean = P @ weights
-        white = blocks.solve(self.B, R - mean.take(plan.codes, axis=0))
-        solved = blocks.solve(self.B, white, transposed=True)
+        left = R - mean.take(plan.codes, axis=0)
+        white, solved = blocks.solve(self.B, left), blocks.multiply_symmetric(self.inverse, left)
         self.P.pull(0.5 * (weights @ weights.T - replicates * (E.T @ E)), gradient)
 
         # A block of K⁻¹ is B⁻¹ − B⁻¹ Σ B⁻¹, with Σ the shared terms' posterior covariance.
         explained = E @ P
-        twice = plan.pieces(P - explained.T @ explained)
+        twice = plan.pieces(explained.T @ explained - P)
         blocks.sandwich(self.inverse, twice)
-        twice = self._for_all_copies(np.subtract(twice, self.inverse, out=twice))
-        blocks.add_outer(twice, replicates, solved)
+        twice = self._for_all_copies(twice + self.inverse)
+        blocks.add_outer(twice, -replicates, solved)
         self.Q.pull(0.5 * plan.total(twice), gradient)
 
         by_values, by_noise = DOUBLE.empty(R.shape), 0.5 * twice[blocks.diagonal]
@@ -209,21 +210,3 @@ class Panel(Solver):
             by_noise[plan.order] = by_noise.copy()
         quadratic = np.einsum("ij,ij->j", white, white) + np.einsum("ij,ij->j", weights, mean)
         return Score(quadratic, self.log_determinant, by_values, like_noise(by_noise, self.noise))
-
-    def solve(self, R: Array) -> Array:
-        return self.general.solve(R)
-
-    def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
-        return self.general.predict(R, target, spread)
-
-    def precision_diagonal(self) -> Array:
-        return self.general.precision_diagonal()
-
-    def precision_bound(self) -> Array | None:
-        return self.general.precision_bound()
-
-    def precision_blocks(self, groups: list[Array]) -> list[Array]:
-        return self.general.precision_blocks(groups)
-
-    def innovations(self, R: Array) -> tuple[Array, Array]:
-        return self.general.innovations(R)

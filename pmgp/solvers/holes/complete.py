@@ -20,7 +20,7 @@ def with_holes_last(cell: Array, size: int) -> Array:
 class CompletePlan(Plan):
     cell: Array  # of each observed row, and then of each hole
     holes: int
-    probe_operations: float  # what the holes add to its solver's own work
+    probe_seconds: float  # what the holes add to its solver's own work
 
     @abstractmethod
     def solver(self, points: Points, noise: Array) -> Complete:

@@ -16,6 +16,8 @@ from scipy import linalg
 
 from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.errors import NotPositiveDefiniteError
+from pmgp.jit.recording import stop_recording
+from pmgp.solvers import costs
 from pmgp.solvers.holes.complete import CompletePlan
 from pmgp.solvers.low_rank.solver import LatentSolver
 from pmgp.solvers.seam import BLOCK_ENTRIES, Plan, Score, Solver, Spread, explained
@@ -31,8 +33,8 @@ class HolesPlan(Plan):
         self.inner, self.name, self.terms = inner, inner.name, inner.terms
         self.can_extend, size, holes = inner.can_extend, len(inner.cell), inner.holes
         self.detail = f"{inner.detail}, with {holes:,} hole(s)"
-        own = 2.0 * size * holes**2 + float(holes) ** 3
-        self.operations = inner.operations + inner.probe_operations + own
+        self.seconds = inner.seconds + inner.probe_seconds
+        self.column_seconds = 2 * inner.column_seconds + 4 * costs.PRODUCT * size * holes
         self.memory = inner.memory + 8.0 * holes * (5 * size + 3 * holes)
 
     def fits(self, points: Points, noise: Array) -> bool:
@@ -43,6 +45,7 @@ class HolesPlan(Plan):
         return min(self.inner.block_size(len(self.inner.cell)), most)
 
     def solver(self, points: Points, noise: Array) -> Holes:
+        stop_recording("Its time goes in a few large products, so it stays in NumPy.")
         return Holes(self, points, noise)
 
 

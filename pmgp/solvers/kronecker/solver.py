@@ -18,11 +18,11 @@ from pmgp.algebra.form import Term
 from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.errors import Declined
-from pmgp.jit.arrays import as_doubles
-from pmgp.jit.recording import stop_recording
+from pmgp.jit.arrays import as_doubles, log_sum
+from pmgp.solvers import costs
 from pmgp.solvers.eigen import EIGEN_LOSS, MOST_EXTENDED_ROWS, check_noise_survives, eigen
 from pmgp.solvers.holes.complete import Complete, CompletePlan, with_holes_last
-from pmgp.solvers.holes.fallback import DenseFallback
+from pmgp.solvers.holes.fallback import Fallback
 from pmgp.solvers.holes.solver import HolesPlan
 from pmgp.solvers.kronecker.axes import Axes, grids
 from pmgp.solvers.repeats import Repeats
@@ -75,7 +75,7 @@ def along(matrices: list[Array], grid: Array) -> Array:
     return grid
 
 
-def kronecker_plan(terms: tuple[Term, ...], request: PlanRequest, forced: bool) -> Plan:
+def kronecker_plan(terms: tuple[Term, ...], request: PlanRequest) -> Plan:
     """Return the cheapest plan among the grids that the rows lie on."""
     if len(terms) != 1:
         raise Declined("It takes one product of kernels, and this is a sum.")
@@ -85,12 +85,12 @@ def kronecker_plan(terms: tuple[Term, ...], request: PlanRequest, forced: bool) 
     for grid in grids(axes, request):
         try:
             plan = KroneckerPlan(terms, *grid, request)
-            plans.append(DenseFallback(HolesPlan(plan), n, forced) if plan.holes else plan)
+            plans.append(Fallback(HolesPlan(plan), n) if plan.holes else plan)
         except Declined as reason:
             reasons.append(reason)
     if not plans:
         raise reasons[-1]
-    return min(plans, key=lambda plan: plan.operations)
+    return min(plans, key=lambda plan: plan.seconds)
 
 
 class KroneckerPlan(CompletePlan):
@@ -123,13 +123,13 @@ class KroneckerPlan(CompletePlan):
             extendable(terms) and max(self.shape) <= MOST_EXTENDED_ROWS,
             cells / EIGEN_LOSS,
         )
-        self.operations = sum(12.0 * size**3 + 12.0 * cells * size for size in self.shape)
-        self.probe_operations = cells * ((self.holes + 8.0) * sum(self.shape) + self.holes**2)
+        self.seconds, self.column_seconds = costs.kronecker(cells, self.shape)
+        self.probe_seconds = costs.kronecker_probes(cells, self.shape, self.holes)
         self.memory = 8.0 * (8 * cells + 6 * sum(size**2 for size in self.shape))
 
     def noise_axis(self, noise: Array) -> int | None:
         for place, axis in enumerate(self.axes):
-            if len(noise) == 1 or np.array_equal(noise[axis.first][axis.codes], noise):
+            if len(noise) == 1 or np.all(noise[axis.first][axis.codes] == noise):
                 return place
         return None
 
@@ -140,7 +140,6 @@ class KroneckerPlan(CompletePlan):
         return super().block_size(n // self.shape[0] + sum(self.shape))
 
     def solver(self, points: Points, noise: Array) -> Kronecker:
-        stop_recording("Its time goes in a few large LAPACK calls, so it stays in NumPy.")
         return Kronecker(self, points if self.can_extend else points.in_doubles(), noise)
 
 
@@ -155,7 +154,7 @@ class Kronecker(Complete):
             variances = noise[axis.first % len(noise)] if place == noisy else np.ones(1)
             scale = 1 / np.sqrt(variances[:, None])
             values, vectors = eigen(scale * kernel.values * scale.T, may_mirror=True)
-            log_noise += np.log(variances).mean()
+            log_noise = log_noise + np.log(variances).mean()
             self.values.append(values)
             self.exact_Q.append(scale * vectors)
         check_noise_survives(signal := _outer(self.values))
@@ -165,7 +164,7 @@ class Kronecker(Complete):
             list(map(as_doubles, self.exact_Q)),
             as_doubles(self.exact_precision),
         )
-        self.log_determinant = float(np.log1p(signal).sum() + log_noise * signal.size)
+        self.log_determinant = log_sum(1 + signal) + log_noise * signal.size
 
     @cached_property
     def _root(self) -> Array:
@@ -229,10 +228,13 @@ class Kronecker(Complete):
             [np.ones(1) if i == axis else as_doubles(v) for i, v in enumerate(self.values)]
         )
         trace = (others * self.precision).swapaxes(axis, 0).reshape(len(Q), -1).sum(axis=1)
-        inner, root = np.diag(-replicates * trace), np.sqrt(others)[None].swapaxes(axis + 1, 0)
+        inner, root = (
+            np.eye(len(Q)) * (-replicates * trace),
+            np.sqrt(others)[None].swapaxes(axis + 1, 0),
+        )
         for each in parts:
-            spread = np.multiply(each.swapaxes(axis + 1, 0), root, order="C").reshape(len(Q), -1)
-            inner += spread @ spread.T
+            spread = (each.swapaxes(axis + 1, 0) * root).reshape(len(Q), -1)
+            inner = inner + spread @ spread.T
         # Rounding `inner` keeps each direction's own digits, and rounding its rotation would not.
         exact = self.points.number(Q)
         return 0.5 * (exact @ self.points.number(inner) @ exact.T)

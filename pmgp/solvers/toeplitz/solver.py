@@ -16,9 +16,10 @@ from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.errors import Declined, InvalidKernelError, NotPositiveDefiniteError
 from pmgp.jit.arrays import all_finite
 from pmgp.jit.recording import stop_recording
+from pmgp.solvers import costs
 from pmgp.solvers.dense.solver import DensePlan
 from pmgp.solvers.holes.complete import Complete, CompletePlan, with_holes_last
-from pmgp.solvers.holes.fallback import DenseFallback
+from pmgp.solvers.holes.fallback import Fallback
 from pmgp.solvers.holes.solver import HolesPlan
 from pmgp.solvers.seam import BLOCK_ENTRIES, Plan, PlanRequest, Score, Spread, unexplained
 from pmgp.solvers.toeplitz.inverse import ToeplitzInverse
@@ -31,9 +32,9 @@ Array = np.ndarray
 _MOST_MOVEMENT = 3e-9
 
 
-def toeplitz_plan(terms: tuple[Term, ...], request: PlanRequest, forced: bool) -> Plan:
+def toeplitz_plan(terms: tuple[Term, ...], request: PlanRequest) -> Plan:
     plan = ToeplitzPlan(terms, request)
-    return DenseFallback(HolesPlan(plan) if plan.holes else plan, len(request.points), forced)
+    return Fallback(HolesPlan(plan) if plan.holes else plan, len(request.points))
 
 
 class ToeplitzPlan(CompletePlan):
@@ -53,9 +54,8 @@ class ToeplitzPlan(CompletePlan):
         self.row_of_cell = np.argsort(self.cell)
         self.dense_extends = DensePlan(terms, n).can_extend
         self.detail = f"{size:,} steps of {lattice.step:.6g}"
-        transform = 5.0 * size * math.log2(2 * size)
-        self.operations = 2.0 * size**2 + 20 * transform + 40.0 * size * len(leaves_of(terms))
-        self.probe_operations = 2.0 * size**2 + 30 * transform + self.holes * transform
+        self.seconds, self.column_seconds = costs.toeplitz(size, len(leaves_of(terms)))
+        self.probe_seconds = costs.toeplitz_probes(size, self.holes)
         self.memory = 8.0 * size * (40 + 4 * len(leaves_of(terms)))
 
     def fits(self, points: Points, noise: Array) -> bool:
