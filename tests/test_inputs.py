@@ -196,9 +196,9 @@ def test_bad_questions_raise_with_their_cause(ask, message):
         ask(GP.condition(X, Y, 0.2))
 
 
-@pytest.mark.parametrize("kernel", [C.ExpQuad(1, ls=1), C.Gibbs(1, lambda x: 1 + x**2)])
+@pytest.mark.parametrize("kernel", [C.RatQuad(1, 2.0, ls=1), C.Gibbs(1, lambda x: 1 + x**2)])
 def test_a_dense_problem_that_cannot_fit_is_refused_with_the_way_out(kernel):
-    t = np.arange(1e6)
+    t = np.sqrt(np.arange(1e6))
     with pytest.raises(TooLargeError, match="Matern52"):
         pmgp.ConjugateGP(cov_func=kernel).condition(t, t, 1)
     with pm.Model(), pytest.raises(TooLargeError, match="Matern52"):

@@ -134,8 +134,8 @@ class ConjugateGP(pm.gp.Marginal):
     mean_func, cov_func
         Any PyMC mean function and covariance function.
     solver
-        "auto", or one of "dense", "state_space", "low_rank", "grouped", "kronecker" and
-        "toeplitz". Naming one that cannot apply raises an error with its reason.
+        "auto", or one of "state_space", "banded", "low_rank", "grouped", "toeplitz", "kronecker"
+        and "dense". Naming one that cannot apply raises an error with its reason.
     time_unit
         The unit that dates and durations in `X` are counted in, such as "D". Dates count from
         1970. It may also be passed with the data.
@@ -455,11 +455,11 @@ class ConjugateGP(pm.gp.Marginal):
         return whole_posterior(regression, None, progressbar=progressbar)
 
     def explain(self, X: Any = None) -> str:
-        """Say which solver runs, what it costs, and why each faster one declined.
+        """Say which solver runs and its time; if that is long, each obstacle and what helps.
 
         It is about the likelihood's data, or about the inputs `X` with some noise. With neither,
-        it is about 1,000 scattered inputs. A random `Periodic` lengthscale is taken at the low end
-        of its prior.
+        it is about 1,000 scattered inputs. A random lengthscale of `Periodic` or `ExpQuad` is
+        taken at the low end of its prior.
 
         Examples
         --------

@@ -24,13 +24,12 @@ from pmgp.graphs.evaluator import sources, unknowns
 from pmgp.graphs.host_op import HostOp, ReplayedOp
 from pmgp.jit.arrays import all_finite, contiguous, is_varying
 from pmgp.jit.recording import is_recording
+from pmgp.solvers.costs import SAMPLER_CALLS
 from pmgp.solvers.observations import EvidenceInputs, InputKey, Observations
 from pmgp.solvers.planner import Planner
 
 Array = np.ndarray
 
-# A sampler calls the log density about this often, which makes specialised code worth compiling.
-_SAMPLER_CALLS = 10_000
 # A difference of the gradient moves each input by at most this share of its scale.
 _STEP = 1e-4
 
@@ -46,7 +45,7 @@ class PlannerOptions:
     steady: tuple[str, ...] = ()  # the other inputs that depend on no random variable
 
     def planner(
-        self, also_varying: frozenset[int] = frozenset(), evaluations: int = _SAMPLER_CALLS
+        self, also_varying: frozenset[int] = frozenset(), evaluations: int = SAMPLER_CALLS
     ) -> Planner:
         varying = also_varying | set(self.random_slots)
         return Planner(self.form, self.solver, varying, evaluations, self.merge_repeats)
@@ -56,7 +55,7 @@ class PlannerOptions:
 def kept_planner(
     options: PlannerOptions,
     also_varying: frozenset[int] = frozenset(),
-    evaluations: int = _SAMPLER_CALLS,
+    evaluations: int = SAMPLER_CALLS,
 ) -> Planner:
     """Return a planner for an Op. Ops are never freed, and plans hold copies of the data."""
     return options.planner(also_varying, evaluations)

@@ -115,7 +115,7 @@ class Posterior:
         return results.label(fit, y, results.data_coordinates(fit)).rename("y")
 
     def explain(self) -> str:
-        """Say which solver runs, what it costs, and why each faster one declined.
+        """Say which solver runs and its time; if that is long, each obstacle and what helps.
 
         Examples
         --------

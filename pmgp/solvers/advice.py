@@ -118,9 +118,6 @@ def _changes(terms: Terms, request: PlanRequest) -> Iterator[_Change]:
     for leaf in (x for x in leaves if len(x.columns) > 1 and not x.is_finite):
         words = f"use a product of one Matern52 for each column in place of {leaf.name}"
         yield _Change(words, _swapped(terms, {leaf: _matern_for(leaf)}), request)
-    for term in terms if len(terms) > 1 else ():
-        others = tuple(each for each in terms if each is not term)
-        yield _Change(f"leave out the {term.name} term", others, request)
 
 
 def _approximations(terms: Terms, request: PlanRequest) -> Iterator[tuple[str, float]]:

@@ -29,6 +29,8 @@ _PAIR = 4e-9
 EXTENDED = 20
 # Structure is worth this much more time: it keeps more digits, and it predicts faster.
 PREFERENCE = 1.3
+# A sampler calls the log density about this often.
+SAMPLER_CALLS = 10_000
 # Bumps are tried where the rows outnumber this to the power of the columns.
 ROWS_FOR_BUMPS = 60
 
@@ -104,8 +106,8 @@ def toeplitz(n: int, leaves: int) -> Cost:
     transform = PASS * n * math.log2(2 * n)
     kernel = leaves * (0.3 * IN_NUMPY + 40 * PASS * n)
     return (
-        2 * IN_NUMPY + kernel + 40 * transform + 2 * PRODUCT * n** 2,
-        20 * transform + PRODUCT * n** 2 / 2,
+        2 * IN_NUMPY + kernel + 40 * transform + 2 * PRODUCT * n**2,
+        20 * transform + PRODUCT * n**2 / 2,
     )
 
 

@@ -348,3 +348,17 @@ def test_noise_at_new_points_may_be_a_tensor_of_the_trace_or_values_by_draw():
         post.predict(XNEW, noise=True, sigma_new=pt.exp(v_new))
     with pytest.raises(ValueError, match="other values of draw"):
         post.predict(XNEW, noise=True, sigma_new=labelled.assign_coords(draw=[4, 5, 6]))
+
+
+def test_a_trace_of_the_mirror_image_of_y_is_refused():
+    x = np.linspace(0, 9, 17)
+    with pm.Model() as model:
+        gp = pmgp.ConjugateGP(cov_func=pm.gp.cov.Matern32(1, ls=pm.LogNormal("ls")))
+        gp.marginal_likelihood("y", x, pm.Data("values", np.cos(1.23 * x)), 0.1)
+    compiled = nutpie.compile_pymc_model(model)
+    options = {"draws": 10, "tune": 10, "chains": 1, "seed": 1, "progress_bar": False}
+    own = gp.posterior(nutpie.sample(compiled, **options))
+    assert own.predict([0.0])["mean"].item() == pytest.approx(1, abs=0.1)
+    mirrored = nutpie.sample(compiled.with_data(values=-np.cos(1.23 * x)), **options)
+    with pytest.raises(ValueError, match="other values of it"):
+        gp.posterior(mirrored)

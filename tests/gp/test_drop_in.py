@@ -274,7 +274,8 @@ def test_a_second_likelihood_and_an_unknown_solver_raise():
 
 
 def test_explain_names_the_solver_and_the_swap():
-    text = pmgp.ConjugateGP(cov_func=C.ExpQuad(1, ls=1)).explain(np.arange(5000.0))
+    text = pmgp.ConjugateGP(cov_func=C.RatQuad(1, 2.0, ls=1)).explain(np.arange(5000.0) ** 0.5)
     assert text.startswith("dense solver, n = 5,000")
-    assert "state_space declined: ExpQuad has no exact state-space form. Matern52" in text
+    assert "state_space declined: RatQuad has no known state-space form." in text
+    assert "use Matern52 in place of RatQuad" in text
     assert "made-up inputs" in pmgp.ConjugateGP(cov_func=C.RatQuad(1, 1.0, ls=1)).explain()

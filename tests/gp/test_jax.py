@@ -108,7 +108,7 @@ def test_the_cpu_calls_the_solvers_once_for_just_the_gradients_needed(host_calls
     host_calls.clear()
     assert_matches(function(POINT), oracle_of(route))
     (wanted,) = host_calls
-    assert {1, 2} < set(wanted) and not {0, 3, 4} & set(wanted)
+    assert {"mean", "noise"} < set(wanted) and not {"y", "scale_prior", 0} & set(wanted)
     by_pytensor = model.compile_fn(
         [model.observedlogp, pt.grad(model.observedlogp, model.value_vars[0])], mode="JAX"
     )

@@ -346,7 +346,10 @@ ROUTES = {
         1,
     ),
     "outputs": Route(
-        "kronecker", grid(*AXES), lambda k, t: [m52(k, t[0]) * k.coregion(t[1], t[2], 1)], 2
+        "kronecker",
+        grid(*AXES),
+        lambda k, t: [k.radial("ExpQuad", t[0]) * k.coregion(t[1], t[2], 1)],
+        2,
     ),
     "repeated eigenvalues": Route(
         "kronecker",

@@ -40,7 +40,7 @@ def test_each_of_our_kernels_gets_its_solver_and_the_right_answer(case, shift):
 @pytest.mark.parametrize(("ls", "count"), [(1, 10), (0.2, 26), (0.05, 85)])
 def test_periodics_series_is_cut_at_rounding_level(ls, count):
     gp = pmgp.ConjugateGP(cov_func=pm.gp.cov.Periodic(1, 2.0, ls=ls))
-    features = int(re.search(r"(\d+) feature", gp.explain())[1])
+    features = int(re.search(r"(\d+) fixed feature", gp.explain())[1])
     # The cut is rounded up by at most an eighth.
     assert count - 2 <= features // 2 <= 1.125 * (count + 2)
 
@@ -78,8 +78,9 @@ def test_a_weekly_period_on_whole_days_has_seven_features():
 
 
 def test_a_shared_term_with_all_times_distinct_suggests_the_hilbert_space_form():
-    route = ROUTES["all times distinct"]
-    assert "HilbertSpace" in pmgp.ConjugateGP(cov_func=route.kernel().pymc).explain(route.X)
+    X = np.column_stack([RNG.uniform(0, 9, 3000), np.arange(3000) % 50])
+    gp = pmgp.ConjugateGP(cov_func=ROUTES["equal groups"].kernel().pymc)
+    assert "HilbertSpace" in gp.explain(X)
 
 
 def test_a_grid_takes_noise_along_one_axis_and_nothing_else():
@@ -89,7 +90,7 @@ def test_a_grid_takes_noise_along_one_axis_and_nothing_else():
         post, oracle = gp.condition(X, route.y, sigma), Oracle(route.kernel(), X, route.y, sigma)
         assert post.solver == solver
         assert_allclose(post.covariance(route.Xnew), oracle.predict(route.Xnew)[1], atol=1e-9)
-    assert gp.condition(X[1:], route.y[1:], 0.2).solver == "dense"
+    assert "1 hole" in gp.condition(X[1:], route.y[1:], 0.2).explain()
 
     def expected(sd):
         return Oracle(route.kernel(), X, route.y, sd[X[:, 1].astype(int)]).log_evidence()
@@ -141,7 +142,7 @@ def test_only_large_dense_models_keep_their_blas_threads(n, expected, monkeypatc
     seen, factor = [], Blocks.factor
     monkeypatch.setattr(Blocks, "factor", lambda *args: seen.append(threads()) or factor(*args))
     with pm.Model() as model:
-        gp = pmgp.ConjugateGP(cov_func=pm.gp.cov.ExpQuad(1, ls=pm.LogNormal("ls")))
+        gp = pmgp.ConjugateGP(cov_func=pm.gp.cov.ExpQuad(1, ls=pm.LogNormal("ls")), solver="dense")
         gp.marginal_likelihood("y", np.arange(n), np.zeros(n), 0.3)
     seen.clear()
     with threadpool_limits(2):

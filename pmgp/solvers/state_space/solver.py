@@ -23,7 +23,7 @@ from pmgp.solvers.memory import require_memory
 from pmgp.solvers.seam import BLOCK_ENTRIES, Plan, PlanRequest, Score, Solver, Spread
 from pmgp.solvers.state_space import blocks, tangents
 from pmgp.solvers.state_space.model import StateModel, StateVectors, state_size, transition_entries
-from pmgp.solvers.state_space.sweep import NEVER_UNROLL, PIVOT_LOSS, Sweep
+from pmgp.solvers.state_space.sweep import PIVOT_LOSS, Sweep, unrolls
 from pmgp.solvers.timeline import Timelines
 
 Array = np.ndarray
@@ -68,7 +68,9 @@ class StateSpacePlan(Plan):
         if (groups := self.timeline.group_of) is not None:
             self.name, self.block_of = "grouped", groups
             self.detail = f"{groups.max() + 1:,} groups, each {self.detail}"
-        unrolled = self.size * (self.size + 1) <= NEVER_UNROLL and not leaves_of(terms, SERIES)
+        unrolled = unrolls(self.size * (self.size + 1), n * costs.SAMPLER_CALLS) and not leaves_of(
+            terms, SERIES
+        )
         by_row = any(not x.is_stationary and not x.splits_groups for x in leaves_of(terms))
         entries = transition_entries(terms, points, cuts)
         self.seconds, self.column_seconds = costs.state_space(

@@ -9,7 +9,7 @@ import numpy as np
 
 from pmgp.algebra.points import Gradient
 from pmgp.errors import InvalidKernelError
-from pmgp.jit.arrays import all_finite, as_doubles
+from pmgp.jit.arrays import DOUBLE, all_finite, as_doubles
 from pmgp.jit.unroll import Unrollable
 from pmgp.solvers.state_space import kalman
 from pmgp.solvers.state_space.model import StateVectors
@@ -19,11 +19,16 @@ Array = np.ndarray
 
 # A longer tape is recorded a piece at a time, at the cost of filtering twice.
 _TAPE_BYTES = 2**26
-# Unrolling pays within these limits on d (d + k), and from this much work in all.
-_ALWAYS_UNROLL, NEVER_UNROLL, _WORTH_UNROLLING = 12, 260, 2e7
+# Limits on d (d + k) for unrolling: always, in double-doubles, and at all. Compiling takes about a
+# tenth of a second for each, which this many rows in all repay.
+_ALWAYS_UNROLL, _EXTENDED_UNROLL, NEVER_UNROLL, _WORTH_UNROLLING = 12, 20, 260, 2e6
 # How far rounding error may grow in a pivot, in doubles.
 PIVOT_LOSS = 1e7
 _OBSERVED = np.ones(1)
+
+
+def unrolls(step: int, rows: float) -> bool:
+    return step <= _ALWAYS_UNROLL or (step <= NEVER_UNROLL and rows >= _WORTH_UNROLLING)
 
 
 class Sweep:
@@ -92,11 +97,14 @@ class Sweep:
         self, kernel: Unrollable, count: int, state: kalman.State, record: bool, *rest: Any
     ) -> None:
         size, width = state.vectors.shape
-        step = size * (size + width)
-        worth = step <= NEVER_UNROLL and step * self.count * self.evaluations >= _WORTH_UNROLLING
+        step, rows = size * (size + width), self.count * self.evaluations
         # A Periodic's series changes length as its lengthscale moves, and each would compile.
-        unroll = (step <= _ALWAYS_UNROLL or worth) and not self.model.harmonics
-        run = kernel.unrolled if unroll else kernel
+        unroll = unrolls(step, rows) and not self.model.harmonics
+        run = (
+            kernel.unrolled
+            if unroll and (self.number is DOUBLE or step <= _EXTENDED_UNROLL)
+            else kernel
+        )
         run(count, self._pattern(record), state, self._scratch(width), rest)
 
     def _piece(self, arrays: Any, rows: slice) -> Any:
