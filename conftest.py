@@ -25,7 +25,7 @@ _REAL_DENSE_COST = costs.dense
 
 def _dearer_dense_cost(sizes, leaves):
     seconds, column_seconds = _REAL_DENSE_COST(sizes, leaves)
-    return max(seconds, 2e-3), column_seconds
+    return max(seconds, 4e-3), column_seconds
 
 
 costs.dense = _dearer_dense_cost

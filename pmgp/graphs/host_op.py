@@ -77,12 +77,11 @@ class ReplayedOp(HostOp):
         known, digest = copy.copy(self), hashlib.sha256(f"{self.key}{list(large)}".encode())
         for data in large.values():
             digest.update(np.ascontiguousarray(data))
-        vars(known).pop("number", None)
         known.steady = [replay.KNOWN if i in large else x for i, x in enumerate(self.steady)]
         known.key = digest.hexdigest()
         return known
 
-    @cached_property
+    @property
     def number(self) -> int:
         return int(self.key[:15], 16)
 

@@ -134,6 +134,16 @@ class Compiled:
             return active.recording.call(self.code_for, arguments)
         return self.code_for(arguments).entry(*arguments)
 
+    def heeding_ctrl_c(self, is_long: bool, *arguments: Any) -> Any:
+        """Make a long call on a thread. Python hears Ctrl-C only between calls, or as it waits."""
+        if active.recording is not None or not is_long:
+            return self(*arguments)
+        entry, results = self.code_for(arguments).entry, []
+        worker = threading.Thread(target=lambda: results.append(entry(*arguments)), daemon=True)
+        worker.start()
+        worker.join()
+        return results[0]
+
 
 def compiled_sums(function: Callable[..., Any]) -> Compiled:
     """Compile `function`, and let its sums be reordered so that they vectorise."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import threading
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -118,14 +117,7 @@ class Calls:
         recording = active.recording is not None
         switch = one_blas_thread.switch if recording and one_blas_thread.is_held else Switch()
         arguments = self.routine[:2], switch, self.places, self.owners, flat[: _MOST_ARRAYS + 1]
-        if recording or not self.is_long:
-            return bool(_call_each(*arguments))
-        # Python hears Ctrl-C only between calls, or while it waits.
-        entry, results = _call_each.code_for(arguments).entry, []
-        worker = threading.Thread(target=lambda: results.append(entry(*arguments)), daemon=True)
-        worker.start()
-        worker.join()
-        return results[0]
+        return bool(_call_each.heeding_ctrl_c(self.is_long, *arguments))
 
 
 def _as_fortran_sees(matrix: Array) -> tuple[Array, bool]:

@@ -70,7 +70,7 @@ class Planner:
         self, points: Points, noise: Array | None = None, stretch: float = 1.0
     ) -> dict[Leaf, int]:
         """Return where to cut each series."""
-        cuts = {}
+        cuts: dict[Leaf, int] = {}
         # With few rows, bumps cannot beat the dense solver, and each cut would be a new plan.
         rows = len(points) if self.requested == "auto" else math.inf
         bells = (

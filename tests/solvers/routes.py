@@ -229,7 +229,7 @@ ROUTES = {
         ],
         1,
     ),
-    "tied": Route("state_space", tied(20), lambda k, t: [m52(k, t[0]) * m52(k, t[1]) * t[2]], 2),
+    "tied": Route("state_space", tied(20), lambda k, t: [m52(k, t[0]) * t[2]], 2),
     "few values + state": Route(
         "low_rank",
         (

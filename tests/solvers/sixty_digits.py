@@ -106,8 +106,8 @@ MODELS = {
     ),
     "tied": Model(
         np.tile(LINE[:8], (3, 1)),
-        lambda v, ls: v * C.Matern52(1, 9 * ls),
-        lambda a, b, v, ls: v * matern52(a, b, 9 * ls),
+        lambda v, ls: v * C.Matern52(1, 9 * ls) * C.Cosine(1, 20.0),
+        lambda a, b, v, ls: v * matern52(a, b, 9 * ls) * mp.cos(mp.pi * (a[0] - b[0]) / 10),
     ),
     "outputs": Model(
         PANEL + np.array([0.01, 0]) * PANEL[:, 1:],
@@ -166,6 +166,7 @@ MODELS = {
         PANEL,
         lambda v, ls: v * pmgp.cov.ByGroup(first(C.ExpQuad, 3 * ls), 1),
         lambda a, b, v, ls: v * (a[1] == b[1]) * bell(a[:1], b[:1], 3 * ls),
+        "grouped",
     ),
     "shared": Model(
         PANEL,

@@ -64,7 +64,7 @@ def test_the_cut_follows_a_random_lengthscale_and_stays_exact(decaying):
 
 
 def test_a_lengthscale_too_short_to_fit_raises_with_the_bound_that_works():
-    t = np.arange(500_000) * 0.731
+    t = np.arange(500_000) ** 1.001
     with pm.Model():
         gp = pmgp.ConjugateGP(cov_func=C.Periodic(1, np.pi * 100, ls=pm.LogNormal("ls", -3, 2)))
         with pytest.raises(TooLargeError, match=r"Keep ls above 0\.\d+"):

@@ -210,7 +210,7 @@ class LowRankPlan(LatentPlan):
     def least_jitter(self, noise: Array) -> float:
         return self.inner.least_jitter(noise)
 
-    def solver(self, points: Points, noise: Array) -> LowRank:
+    def solver(self, points: Points, noise: Array) -> Solver:
         return LowRank(self, points, noise)
 
 

@@ -241,10 +241,10 @@ class StateVectors:
                     gradient.add(atom.origin_slot, -by_elapsed.sum())
                     by_times = by_times + by_elapsed
         for term in self.model.terms:
-            for side, adjoint in zip(
+            for scaling, adjoint in zip(
                 self.scalings[term.index], by_scalings[term.index], strict=True
             ):
-                side.pull(term.having(SCALINGS), adjoint, gradient)
+                scaling.pull(term.having(SCALINGS), adjoint, gradient)
         return by_amplitudes, by_times
 
     def keep_only(self, terms: frozenset[int], start: int) -> None:

@@ -17,6 +17,9 @@ from pmgp.solvers.toeplitz import loops
 
 Array = np.ndarray
 
+# A pass over the square of more rows takes about a second.
+_LONG_ROWS = 100_000
+
 # How many times the variance may exceed what the other rows leave of it, for six digits to hold.
 _MOST_LOSS = 3e6
 # The most that the inverse may be off by, as a share of itself.
@@ -36,7 +39,9 @@ class ToeplitzInverse:
         t = np.append(column / column[0], 0.0)
         t[np.abs(t) < loops.NEGLIGIBLE] = 0.0
         front, back, self.reflections, variances = np.zeros((4, n))
-        if not loops.durbin(t, t[::-1].copy(), front, back, self.reflections, variances):
+        if not loops.durbin.heeding_ctrl_c(
+            len(t) > _LONG_ROWS, t, t[::-1].copy(), front, back, self.reflections, variances
+        ):
             raise NotPositiveDefiniteError("The covariance matrix does not factor.")
         self.variances = variances * column[0]
         self.a = np.concatenate([front[: (n + 1) // 2], back[: n // 2][::-1]])
@@ -110,7 +115,8 @@ class ToeplitzInverse:
         # The second half mirrors the first, where the sums cancel less.
         nearer = np.minimum(places, n - 1 - places)
         for i in np.argsort(nearer).tolist():
-            loops.advance(self.a, self.b, done, stop := int(nearer[i]) + 1, diagonals)
+            stop, is_long = int(nearer[i]) + 1, len(self.a) > _LONG_ROWS
+            loops.advance.heeding_ctrl_c(is_long, self.a, self.b, done, stop, diagonals)
             column, done = diagonals[n - stop : 2 * n - stop], stop
             yield i, column if nearer[i] == places[i] else column[::-1]
 
