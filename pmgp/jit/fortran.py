@@ -12,8 +12,8 @@ from numba.extending import get_cython_function_address
 from scipy.linalg import cython_blas, cython_lapack
 
 from pmgp.jit.addresses import adapter, ints_at, invoke, stack_words, words_at
-from pmgp.jit.compiled import Compiled, active, inlined
-from pmgp.jit.threads import Switch, one_blas_thread
+from pmgp.jit.compiled import Compiled, active
+from pmgp.jit.threads import Switch, move_limit, one_blas_thread
 
 Array = np.ndarray
 
@@ -51,31 +51,25 @@ def _routine(name: str) -> _Routine:
     )
 
 
-@inlined
-def _set_threads(switch: Switch, count: int) -> None:
-    argument = stack_words(1)
-    words_at(argument)[0] = count
-    invoke(switch.set_adapter, switch.set, argument)
-
-
 @Compiled
 def _call_each(
     routine: tuple[int, int], switch: Switch, places: Array, owners: Array, arrays: Any
 ) -> bool:
     """Return whether all succeeded. Argument j of call i is `places[i, j]` bytes into its owner."""
     words, info, succeeded = stack_words(_MOST_ARGUMENTS), stack_words(1), True
-    words_at(info)[0] = 0
+    own = stack_words(3)
+    words_at(info)[0] = words_at(own)[0] = words_at(own)[1] = 0
+    limit = switch.shared or own
+    if switch.get:
+        move_limit(switch, limit, 1)
     for call in range(places.shape[0]):
         for j in range(owners.size):
             start = info if owners[j] < 0 else np.int64(arrays[owners[j]].ctypes.data)
             words_at(words)[j] = start + places[call, j]
-        threads = invoke(switch.get_adapter, switch.get, words) if switch.get else 1
-        if threads > 1:
-            _set_threads(switch, 1)
         invoke(routine[0], routine[1], words)
-        if threads > 1:
-            _set_threads(switch, threads)
         succeeded &= ints_at(info)[0] == 0
+    if switch.get:
+        move_limit(switch, limit, -1)
     return succeeded
 
 

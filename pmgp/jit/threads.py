@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import threading
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 from scipy.linalg import cython_blas
 from threadpoolctl import ThreadpoolController
 
-from pmgp.jit.addresses import adapter
+from pmgp.jit.addresses import adapter, address_of, exchange, invoke, stack_words, words_at
+from pmgp.jit.compiled import inlined
 
 # How to read and set the number of threads in OpenBLAS, in SciPy's build of it, and in MKL.
 _SYMBOLS = (
@@ -27,6 +30,29 @@ class Switch(NamedTuple):
     get: int = 0
     set_adapter: int = 0
     set: int = 0
+    shared: int = 0  # the address of `_SHARED`, unless the limit goes by thread
+
+
+# A lock, how many compiled callers are inside, and the number of threads that they found.
+_SHARED = np.zeros(3, np.int64)
+# A child has none of the threads that were inside.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _SHARED.fill(0))
+
+
+@inlined
+def move_limit(switch: Switch, limit: int, step: int) -> None:
+    """Go inside, with a `step` of 1, or come out. `limit` is the address of three such words."""
+    words, argument = words_at(limit), stack_words(1)
+    while exchange(limit, 1):
+        pass
+    if step > 0 and not words[1]:
+        words[2] = invoke(switch.get_adapter, switch.get, argument)
+    words[1] += step
+    if words[2] > 1 and words[1] == max(step, 0):
+        words_at(argument)[0] = 1 if step > 0 else words[2]
+        invoke(switch.set_adapter, switch.set, argument)
+    exchange(limit, 0)
 
 
 class _Limit:
@@ -99,7 +125,8 @@ class _OneBlasThread:
                 get, put = (
                     ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names
                 )
-                return Switch(adapter((), "i32"), get, adapter(("i32",)), put)
+                shared = 0 if self._limits[0].libraries else address_of(_SHARED)
+                return Switch(adapter((), "i32"), get, adapter(("i32",)), put, shared)
         return Switch()
 
     def __enter__(self) -> None:
