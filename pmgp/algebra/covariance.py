@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -86,20 +86,31 @@ def prior_spread(terms: tuple[Term, ...], points: Points, spread: str) -> Array:
     return matrix(terms, points, points) if spread == "full" else diagonal(terms, points)
 
 
+@lru_cache(maxsize=8)
+def _triangle(n: int) -> tuple[PairList, Array, Array]:
+    """Return the pairs of an upper triangle, their places in a matrix, and each entry's pair."""
+    rows, (i, j), pair_of = np.arange(n), np.triu_indices(n), np.empty((n, n), np.intp)
+    pair_of[i, j] = pair_of[j, i] = np.arange(len(i))
+    return PairList(rows, rows, np.full(n, n)), i * n + j, pair_of
+
+
 class Matrix:
     """The kernel on all pairs of a few points, with its leaves kept for the gradient."""
 
     def __init__(self, terms: tuple[Term, ...], points: Points) -> None:
-        n = len(points)
-        panels = PairList.all(n, n).panels
-        self.panels = [(place, Covariance(terms, points, points, each)) for place, each in panels]
+        pairs, self.places, pair_of = _triangle(len(points))
+        self.panels = [(place, Covariance(terms, points, points, x)) for place, x in pairs.panels]
         pieces = [each.values() for _, each in self.panels]
         flat = np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
-        self.values = points.number(flat).reshape(n, n)
+        self.values = points.number(flat).take(pair_of)
 
     def pull(self, adjoint: Array, gradient: Gradient) -> None:
+        """Add to `gradient`, given a symmetric adjoint."""
+        by_pair = adjoint.reshape(-1).take(self.places) * (
+            2.0 - (self.places % (len(adjoint) + 1) == 0)
+        )
         for place, covariance in self.panels:
-            covariance.pull(adjoint.reshape(-1)[place], gradient)
+            covariance.pull(by_pair[place], gradient)
 
 
 def pull_mean_variance(

@@ -12,51 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from pmgp.jit.addresses import doubles_at, stack_words
+from pmgp.jit import small_blocks
 from pmgp.jit.arrays import DOUBLE, contiguous
-from pmgp.jit.compiled import compiled_sums
 from pmgp.jit.fortran import INFO, Calls
 
 Array = np.ndarray
 
 # OpenBLAS inverts a triangle of a few hundred rows at half the speed of its matrix products.
 _LARGEST_TRIANGLE = 32
-# Up to this size, a plain loop inverts faster than LAPACK does.
-_LARGEST_SMALL = 112
 _KEPT_CALLS = 32
-
-
-@compiled_sums
-def _invert_small(sizes: Array, buffer: Array) -> None:
-    """Overwrite each U with both triangles of Z = (UᵀU)⁻¹, from the last row up (Takahashi).
-
-    U Z is lower triangular with the diagonal 1/Uᵢᵢ, which gives each row of Z from those below.
-    """
-    u, at = doubles_at(stack_words(_LARGEST_SMALL)), 0
-    for n in sizes:
-        Z, at = buffer[at : at + n * n], at + n * n
-        for m in range(n):
-            corner = (n - 1 - m) * (n + 1)
-            inverse, row, below = 1 / Z[corner], Z[corner + 1 :], Z[corner + 1 + n :]
-            for k in range(m):
-                u[k] = -inverse * row[k]
-            # Four sums at a time share their loads of u.
-            for j in range(0, m - 3, 4):
-                a, b = below[j * n :], below[(j + 1) * n :]
-                c, d = below[(j + 2) * n :], below[(j + 3) * n :]
-                p = q = r = s = 0.0
-                for k in range(m):
-                    p, q, r, s = p + u[k] * a[k], q + u[k] * b[k], r + u[k] * c[k], s + u[k] * d[k]
-                row[j], row[j + 1], row[j + 2], row[j + 3] = p, q, r, s
-            for j in range(m - m % 4, m):
-                a, p = below[j * n :], 0.0
-                for k in range(m):
-                    p += u[k] * a[k]
-                row[j] = p
-            p = inverse * inverse
-            for k in range(m):
-                p, Z[corner + (k + 1) * n] = p + u[k] * row[k], row[k]
-            Z[corner] = p
 
 
 def _kept(lay_out: Callable[..., Calls]) -> Callable[..., Calls]:
@@ -91,7 +55,8 @@ class Blocks:
         within = np.arange(len(self.block_of)) - self.starts[self.block_of]
         self.diagonal = self.offsets[self.block_of] + within * (self.sizes[self.block_of] + 1)
         self.ends = (self.starts + self.sizes)[self.block_of]
-        self.are_small = self.sizes.max(initial=0) <= _LARGEST_SMALL
+        self.largest = self.sizes.max(initial=0)
+        self.are_small = self.largest <= small_blocks.MOST_INVERTED
         self._calls: dict[Hashable, Calls] = {}
 
     def _matrix(self, array: int) -> tuple[Any, Array]:
@@ -108,6 +73,8 @@ class Blocks:
 
     def factor(self, buffer: Array) -> bool:
         """Overwrite each block with its Cholesky factor L, and say whether all exist."""
+        if self.largest <= small_blocks.MOST_FACTORED:
+            return bool(small_blocks.factor(self.sizes, buffer.reshape(-1)))
         return self._in_place("dpotrf")(buffer)
 
     @cached_property
@@ -133,7 +100,7 @@ class Blocks:
     def invert(self, factors: Array) -> None:
         """Overwrite each factor with the inverse of its matrix."""
         if self.are_small:
-            _invert_small(self.sizes, factors)
+            small_blocks.invert(self.sizes, factors)
             return
         for calls in (*self._inversion, self._in_place("dlauum")):
             calls(factors)

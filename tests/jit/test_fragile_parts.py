@@ -33,7 +33,7 @@ def test_a_lapack_call_that_does_not_fit_its_signature_is_refused(arguments):
         Calls("dpotrf", *arguments)
 
 
-@pytest.mark.parametrize("sizes", [[1, 2, 3, 4, 5, 9, 112], [113, 2]])
+@pytest.mark.parametrize("sizes", [[1, 2, 3, 4, 5, 9, 48], [112, 1, 7], [113, 2]])
 def test_blocks_are_inverted_by_either_method(sizes):
     rng, blocks = np.random.default_rng(0), Blocks(np.array(sizes))
     matrices = [np.cov(rng.normal(size=(n, 2 * n + 2))).reshape(n, n) for n in sizes]

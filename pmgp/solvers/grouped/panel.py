@@ -153,7 +153,8 @@ class Panel(Shortcut):
             return False
         self.inverse = self.B.copy()
         blocks.invert(self.inverse)
-        self.T = plan.total(self._for_all_copies(self.inverse)).reshape(-1)
+        self.D = plan.total(self._for_all_copies(self.inverse))
+        self.T = self.D.copy().reshape(-1)
         if not _factors_safely(self.latent, self.T):
             return False
         T = lapack.upper_triangle(self.T.reshape(m, m))
@@ -200,11 +201,15 @@ class Panel(Shortcut):
         explained = E @ P
         twice = plan.pieces(explained.T @ explained - P)
         blocks.sandwich(self.inverse, twice)
-        twice = self._for_all_copies(twice + self.inverse)
+        twice = self._for_all_copies(twice)
         blocks.add_outer(twice, -replicates, solved)
-        self.Q.pull(0.5 * plan.total(twice), gradient)
+        self.Q.pull(0.5 * (plan.total(twice) - replicates * self.D), gradient)
 
-        by_values, by_noise = DOUBLE.empty(R.shape), 0.5 * twice[blocks.diagonal]
+        own = self.inverse[blocks.diagonal] * blocks.copies[blocks.block_of]
+        by_values, by_noise = (
+            DOUBLE.empty(R.shape),
+            0.5 * (twice[blocks.diagonal] - replicates * own),
+        )
         by_values[plan.order] = -solved
         if not plan.one_noise:
             by_noise[plan.order] = by_noise.copy()
