@@ -22,6 +22,8 @@ type Terms = tuple[Term, ...]
 
 # A change must gain this factor, and this many seconds, to be worth a user's while.
 _LEAST_GAIN, _LEAST_SECONDS = 3, 2e-3
+# A linear solver that takes less than this is as good as a user could hope for.
+_SECONDS_A_ROW = 5e-6
 # The sizes that gains from approximations are quoted for.
 _BASIS_FUNCTIONS, _INDUCING_POINTS = {1: 200, 2: 900, 3: 1728}, 300
 
@@ -64,6 +66,8 @@ def explain(terms: Terms, request: PlanRequest, choice: Choice) -> str:
 def way_out(terms: Terms, request: PlanRequest, choice: Choice) -> str:
     """Return the first change that gains enough: an exact one, or else an approximation."""
     now = choice.plan.seconds
+    if choice.plan.is_linear and now < _SECONDS_A_ROW * len(request.points):
+        return ""
 
     def helps(seconds: float) -> bool:
         return now > max(_LEAST_GAIN * seconds, seconds + _LEAST_SECONDS)
@@ -73,7 +77,7 @@ def way_out(terms: Terms, request: PlanRequest, choice: Choice) -> str:
             plan = choose(change.terms, change.request).plan
             if helps(plan.seconds):
                 return (
-                    f"To go about {_rough(now / plan.seconds)} times faster, and stay exact, "
+                    f"To go about {_rough(now / plan.seconds)} times faster with no approximation, "
                     f"{change.words}. The {plan.name} solver then applies."
                 )
     for words, seconds in _approximations(terms, request):

@@ -258,8 +258,18 @@ GRID = pm.math.cartesian(np.arange(50.0), np.arange(40.0))
 @pytest.mark.parametrize(
     ("cov", "X", "solver", "advice"),
     [
-        (C.Matern32(1, 1.0), LINE, "dense", 'stay exact, pass solver="auto". The state_space'),
-        (C.RatQuad(1, 2.0, 1.0), LINE, "auto", "stay exact, use Matern52 in place of RatQuad"),
+        (
+            C.Matern32(1, 1.0),
+            LINE,
+            "dense",
+            'no approximation, pass solver="auto". The state_space',
+        ),
+        (
+            C.RatQuad(1, 2.0, 1.0),
+            LINE,
+            "auto",
+            "no approximation, use Matern52 in place of RatQuad",
+        ),
         (C.RatQuad(1, 2.0, 1.0) + Cauchy(1, 2.0), LINE, "auto", "of RatQuad and Cauchy"),
         (C.Matern32(2, 1.0), GRID, "auto", "one Matern52 for each column.* The kronecker"),
         (C.Matern32(2, 1.0), CLOUD, "auto", "approximately, put Matern32 in pmgp.cov.HilbertSpace"),
@@ -269,7 +279,7 @@ GRID = pm.math.cartesian(np.arange(50.0), np.arange(40.0))
 def test_explain_offers_the_least_change_and_its_gain(cov, X, solver, advice):
     text = pmgp.ConjugateGP(cov_func=cov, solver=solver).explain(X)
     assert re.match(r"dense solver, n = [\d,]+: about [\d.]+ m?s and ", text)
-    assert re.search(rf"\nTo go about [\d,.]+ times faster, .*{advice}", text)
+    assert re.search(rf"\nTo go about [\d,.]+ times faster.*{advice}", text)
 
 
 def test_explain_lists_every_obstacle_and_has_no_advice_for_a_fast_model():
@@ -281,4 +291,6 @@ def test_explain_lists_every_obstacle_and_has_no_advice_for_a_fast_model():
     )
     assert "RatQuad has no" in line
     assert "Matern32 acts on 2 columns" in line
-    assert "\n" not in pmgp.ConjugateGP(cov_func=C.ExpQuad(1, 1.0)).explain(LINE)
+    assert "\n" not in pmgp.ConjugateGP(cov_func=C.ExpQuad(1, 1.0)).explain(
+        LINE.repeat(50) + RNG.normal(size=75_000)
+    )

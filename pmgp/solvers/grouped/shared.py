@@ -17,7 +17,7 @@ from pmgp.solvers import costs
 from pmgp.solvers.eigen import EIGEN_LOSS, MOST_EXTENDED_ROWS, check_noise_survives, eigen
 from pmgp.solvers.low_rank.solver import LatentPlan, LatentSolver, LeastSquares
 from pmgp.solvers.repeats import Repeats
-from pmgp.solvers.seam import Plan, Solver, Spread, explained, extendable, unexplained
+from pmgp.solvers.seam import DOUBLE_LOSS, Plan, Solver, Spread, explained, extendable, unexplained
 
 Array = np.ndarray
 
@@ -55,7 +55,7 @@ class Shared(LatentSolver):
         self.reduction = LeastSquares(self.white, ridge=0.0)
         T, self.P = self.reduction.T, Matrix(self.own, self.distinct)
         self.exact_signal, self.exact_Q = eigen(T @ self.P.values @ T.T)
-        check_noise_survives(self.exact_signal)
+        check_noise_survives(self.exact_signal, DOUBLE_LOSS if self.can_extend else EIGEN_LOSS)
         # Only what meets the kernel again needs the digits of double-doubles.
         self.signal, self.Q = as_doubles(self.exact_signal), as_doubles(self.exact_Q)
         self.total = (1 + self.signal)[:, None]
