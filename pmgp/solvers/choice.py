@@ -52,8 +52,13 @@ def choose(terms: Terms, request: PlanRequest, requested: str = "auto") -> Choic
 def _cheapest(
     terms: Terms, request: PlanRequest, names: tuple[str, ...], tie: bool = True
 ) -> Choice:
-    plans, declined = [], {}
+    plans: list[Plan] = []
+    declined = {}
     for name in names if terms else ("state_space",):
+        # Looking for a lattice takes passes over all the rows, so only where one could win.
+        least = costs.toeplitz(len(request.points), 0)[0]
+        if name == "toeplitz" and any(plan.seconds < least for plan in plans):
+            continue
         try:
             plans.append(_BUILDERS[name](terms, request, False))
         except Declined as reason:

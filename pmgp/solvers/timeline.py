@@ -36,10 +36,14 @@ class Timeline:
 
     def __init__(self, times: Array, groups: Array | None, tabulate: bool) -> None:
         self.key = times.copy(), None if groups is None else groups.copy()
-        order = np.argsort(times, kind="stable") if groups is None else np.lexsort((times, groups))
-        self.order = None if np.all(order[1:] > order[:-1]) else order
-        self.times = self.sort(self.key[0])
-        gaps = np.diff(self.times, prepend=self.times[0])
+        self.order = None
+        if groups is not None or not np.all(times[1:] >= times[:-1]):
+            order = (
+                np.argsort(times, kind="stable") if groups is None else np.lexsort((times, groups))
+            )
+            self.order = None if np.all(order[1:] > order[:-1]) else order
+        self.times, gaps = self.sort(self.key[0]), np.zeros(len(times))
+        np.subtract(self.times[1:], self.times[:-1], out=gaps[1:])
         if groups is not None:
             gaps[1:][np.diff(self.sort(groups)) != 0] = -1.0
         sample = gaps[:_SAMPLE]
@@ -48,7 +52,7 @@ class Timeline:
         else:
             self.gap_of = np.arange(len(gaps))
         self.restarts = np.flatnonzero(gaps < 0)
-        self.gaps = np.maximum(gaps, 0.0)
+        self.gaps = np.maximum(gaps, 0.0, out=gaps)
 
     def matches(self, times: Array, groups: Array | None) -> bool:
         same_groups = groups is None or np.array_equal(groups, self.key[1])  # type: ignore[arg-type]

@@ -136,7 +136,10 @@ class StateSpace(Solver):
 
     def _is_sound(self, sweep: Sweep, rows: Array | slice = slice(None)) -> bool:
         """Whether these rows' pivots can be trusted in the sweep's precision."""
-        prior, variances = sweep.prior_variances(), as_doubles(sweep.filtered.variances)[rows]
+        prior, variances = sweep.prior_variances(), as_doubles(sweep.filtered.variances)
+        if sweep.number is DOUBLE and len(prior) == 1 and np.all(variances > prior / PIVOT_LOSS):
+            return True
+        variances = variances[rows]
         prior = prior if len(prior) == 1 else prior[rows]
         if sweep.number is EXTENDED:
             precisions = as_doubles(sweep.filtered.precisions)[rows]
@@ -312,9 +315,10 @@ def _filter_loss(sweep: Sweep, data: Array) -> float:
 
     It acts as process noise, and adds up over the pivot/variance rows that the filter remembers.
     """
-    prior = np.broadcast_to(sweep.prior_variances(), sweep.count)[data]
-    known, precisions = sweep.filtered.variances[data], sweep.filtered.precisions[data]
-    return np.max(prior / (precisions * known**2 + 1e-300))
+    shares = np.square(sweep.filtered.variances)
+    shares *= sweep.filtered.precisions
+    shares += 1e-300
+    return np.max(np.divide(sweep.prior_variances(), shares, out=shares), where=data, initial=0.0)
 
 
 def _smoother_loss(sweep: Sweep, data: Array, places: Array, variances: Array) -> Array:
@@ -323,5 +327,5 @@ def _smoother_loss(sweep: Sweep, data: Array, places: Array, variances: Array) -
     The smoother subtracts terms of size (variance given earlier rows)²/(the least such variance).
     """
     before = as_doubles(sweep.filtered.variances)
-    least = before[data & (before > 0)].min(initial=np.inf)
+    least = before.min(where=data & (before > 0), initial=np.inf)
     return before[places] ** 2 / least / np.maximum(variances, 1e-300)

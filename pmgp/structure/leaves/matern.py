@@ -76,6 +76,21 @@ def _decaying_polynomials(
         q[i], out[i] = a * decay, b * decay
 
 
+@Compiled
+def _decay(s: Array, out: Array) -> None:
+    for i in range(s.size):
+        out[i] = fast_exp(-s[i])
+
+
+@Compiled
+def _times_powers(s: Array, out: Array) -> None:
+    """Set row j to row 0 times sʲ/j!."""
+    for j in range(1, len(out)):
+        lower, row = out[j - 1], out[j]
+        for i in range(s.size):
+            row[i] = lower[i] * s[i] if j == 1 else lower[i] * s[i] / float(j)
+
+
 def _derivative(nu: float, q: Array, j: int) -> Array:
     if nu > j:
         lower = matern_correlation(nu - j, q * nu / (nu - j))
@@ -102,9 +117,11 @@ class Decay(Atom):
         return self._generator
 
     def fill(self, s: Array, values: Values, number: Precision, out: Array) -> None:
-        np.exp(-s, out=out[0])
-        for j in range(1, len(out)):
-            np.multiply(out[j - 1], s / j if j > 1 else s, out=out[j])
+        if is_extended(out):
+            out[0] = np.exp(-s)
+        else:
+            _decay(s, out[0])
+        _times_powers(s, out)
 
     def basis_with(self, xp: Any, s: Any, values: Values) -> list[Any]:
         return [xp.exp(-s) * s**j / math.factorial(j) for j in range(self.count)]
