@@ -70,7 +70,7 @@ def million_points() -> Iterator[Row]:
             pmgp.ConjugateGP(cov_func=pm.gp.cov.Matern32(1, ls=1.0)),
             np.linspace(0, t[-1], 10_000),
         )
-        return lambda: gp.condition(t, y, 0.3).band(new)
+        return lambda: gp.condition(t, y, 0.3, progressbar=False).band(new, progressbar=False)
 
     large, small = best_times(work(1_000_000), work(100_000))
     yield cost(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,11 @@ _BINARY = {np.add: 0, np.subtract: 1, np.multiply: 2, np.divide: 3}
 _UNARY = {np.exp: 0, np.expm1: 1, np.cos: 2, np.sin: 3, np.sqrt: 4, np.log1p: 5}
 _LOG_2 = (0.6931471805599453, 2.3190468138462996e-17)
 _TWO_PI = (6.283185307179586, 2.4492935982947064e-16)
+# 1/11!, 1/10!, …, 1, each as a double and the rest.
+_EXP_SERIES = tuple(
+    (float(each), float(each - Fraction(float(each))))
+    for each in (Fraction(1, math.factorial(j)) for j in range(11, 0, -1))
+)
 
 
 class ExtendedArray(np.ndarray):
@@ -130,8 +136,8 @@ def _exponential(x: Any) -> tuple[Any, Any]:
     power = np.rint(x.hi / _LOG_2[0])
     small = (x - double_double(_LOG_2[0], _LOG_2[1]) * power) * 2.0**-6
     excess = double_double(0.0, 0.0)
-    for term in range(11, 0, -1):
-        excess = small * (excess + 1.0) / float(term)
+    for high, low in _EXP_SERIES:
+        excess = small * (excess + double_double(high, low))
     for _ in range(6):
         excess = excess * (excess + 2.0)
     value = (excess + 1.0) * 2.0**power
