@@ -15,7 +15,7 @@ from pmgp.errors import Declined, InvalidKernelError
 from pmgp.solvers.dense.solver import DensePlan
 from pmgp.solvers.memory import require_memory
 from pmgp.solvers.observations import Batch
-from pmgp.solvers.seam import BLOCK_ENTRIES, Solver
+from pmgp.solvers.seam import BLOCK_ENTRIES, Plan, Solver
 
 Array = np.ndarray
 
@@ -189,6 +189,26 @@ def leave_groups_out(fit: Conditioned, group_of: Array) -> Held:
     return _held(fit, of_batch)._replace(log_density=joint)
 
 
+def _innovations(fit: Conditioned, batch: Batch) -> tuple[Array, Array]:
+    """Use the chosen solver, or else the cheapest that takes rows in turn, or else the dense."""
+
+    def by(plan: Plan | None) -> tuple[Array, Array]:
+        solving = BatchSolver(fit.planner, batch, plan)
+        return solving.run(lambda solver: solver.innovations(batch.residuals))
+
+    def instead(plan: Plan, reason: Declined) -> tuple[Array, Array]:
+        require_memory(plan.memory, f"One-step prediction by the {plan.name} solver", str(reason))
+        return by(plan)
+
+    try:
+        return by(None)
+    except Declined as first:
+        try:
+            return instead(fit.planner.in_turn(batch.points, batch.noise), first)
+        except Declined as second:
+            return instead(DensePlan(fit.terms, len(batch.points)), second)
+
+
 def one_step(fit: Conditioned, times: Array) -> Held:
     """Predict each row from those at earlier `times`, and from ties in rows above it."""
 
@@ -197,17 +217,7 @@ def one_step(fit: Conditioned, times: Array) -> Held:
         batch, order = solving.batch, np.argsort(times[solving.rows()], kind="stable")
         points, R = batch.points.take(order), batch.residuals[order]
         noise = batch.noise if len(batch.noise) == 1 else batch.noise[order]
-        in_order = Batch(batch.replicates, None, points, noise, R)
-        try:
-            errors, variances = BatchSolver(fit.planner, in_order).run(
-                lambda solver: solver.innovations(R)
-            )
-        except Declined as reason:
-            plan = DensePlan(fit.terms, len(points))
-            require_memory(plan.memory, "One-step prediction by the dense solver", str(reason))
-            errors, variances = BatchSolver(fit.planner, in_order, plan).run(
-                lambda solver: solver.innovations(R)
-            )
+        errors, variances = _innovations(fit, Batch(batch.replicates, None, points, noise, R))
         own = errors**2 / variances[:, None]
         earlier, seen = np.cumsum(own, axis=0) - own, np.arange(len(R))[:, None]
         fields = _given_others(fit, errors, variances[:, None], earlier, seen)

@@ -53,6 +53,8 @@ def _cheapest(
     terms: Terms, request: PlanRequest, names: tuple[str, ...], tie: bool = True
 ) -> Choice:
     plans, declined = [], {}
+    if request.in_turn:
+        names, tie = tuple(name for name in names if name not in ("kronecker", "toeplitz")), False
     for name in names if terms else ("state_space",):
         try:
             plans.append(_BUILDERS[name](terms, request, False))

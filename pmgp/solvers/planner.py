@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from bisect import bisect_left
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +26,7 @@ from pmgp.solvers import advice, costs
 from pmgp.solvers.choice import Choice, choose
 from pmgp.solvers.memory import require_memory
 from pmgp.solvers.observations import Batch, Observations
-from pmgp.solvers.seam import PlanRequest
+from pmgp.solvers.seam import Plan, PlanRequest
 
 Array = np.ndarray
 
@@ -32,6 +34,8 @@ Array = np.ndarray
 _KEPT_ROWS = 2_000_000
 # A term with this many times the noise's variance needs more care with its rounding.
 _VAGUE = 1e6
+# The factors on a lengthscale that are tried when a problem does not fit in memory.
+_STRETCHES = [1.5**power for power in range(1, 64)]
 
 
 class Planner:
@@ -67,9 +71,12 @@ class Planner:
         self.plans_for_draws: dict[Hashable, Any] = {}
 
     def harmonics(
-        self, points: Points, noise: Array | None = None, stretch: float = 1.0
+        self,
+        points: Points,
+        noise: Array | None = None,
+        stretch: Mapping[Leaf, float] | None = None,
     ) -> dict[Leaf, int]:
-        """Return where to cut each series."""
+        """Return where to cut each series, with some lengthscales `stretch` times as long."""
         cuts: dict[Leaf, int] = {}
         # With few rows, bumps cannot beat the dense solver, and each cut would be a new plan.
         rows = len(points) if self.requested == "auto" else math.inf
@@ -81,7 +88,8 @@ class Planner:
         for leaf in (*self._periodic, *bells):
             scales = (points.scale(term) for term in self.form.terms if leaf in term.leaves)
             tiny = noise is not None and any(each > _VAGUE * noise.min() for each in scales)
-            cuts |= {axis: axis.cut(points, tiny, stretch) for axis in leaf.by_axis()}
+            for axis in leaf.by_axis():
+                cuts[axis] = axis.cut(points, tiny, (stretch or {}).get(axis, 1.0))
         return cuts
 
     def choice(self, points: Points, noise: Array) -> Choice:
@@ -129,6 +137,11 @@ class Planner:
             points, noise, self.varying, self.evaluations, cuts, vague, self.data_may_change
         )
 
+    def in_turn(self, points: Points, noise: Array) -> Plan:
+        """Return the cheapest plan that neither pools tied rows nor sorts them onto a lattice."""
+        request = self._request(points, noise, self.harmonics(points, noise))
+        return choose(self.form.terms, replace(request, in_turn=True)).plan
+
     def explain(self, points: Points, noise: Array) -> str:
         automatic = Planner(self.form, varying=self.varying)
         request = self._request(points, noise, automatic.harmonics(points, noise))
@@ -150,9 +163,12 @@ class Planner:
         try:
             require_memory(choice.plan.memory, name, "")
         except TooLargeError as error:
+            ways = (
+                self._longer_lengthscale(request),
+                advice.way_out(self.form.terms, request, choice),
+            )
             way_out = (
-                self._longer_lengthscale(request)
-                or advice.way_out(self.form.terms, request, choice)
+                " ".join(filter(None, ways))
                 or "Use fewer rows, or approximate the kernel with pmgp.cov.InducingPoints."
             )
             raise TooLargeError(
@@ -160,22 +176,30 @@ class Planner:
             ) from None
 
     def _longer_lengthscale(self, request: PlanRequest) -> str:
-        """Return the bound on Periodic's lengthscale at which the problem would fit, if any."""
-        lengths = [abs(leaf.scalar(request.points, "ls")) for leaf in self._periodic]
-        shortest, stretch = min(lengths, default=math.inf), 1.0
-        while stretch * shortest < 10:
-            stretch = max(1.5 * stretch, 1e-4 / shortest)
-            longer = replace(
-                request, harmonics=self.harmonics(request.points, request.noise, stretch)
-            )
+        """Return bounds at which the problem would fit, on as few lengthscales as will do."""
+        lengths = {x: abs(x.vector(request.points, "ls").item()) for x in request.harmonics}
+
+        def fits(leaves: list[Leaf], stretch: float) -> bool:
+            cuts = self.harmonics(request.points, request.noise, dict.fromkeys(leaves, stretch))
             try:
-                require_memory(choose(self.form.terms, longer, self.requested).plan.memory, "", "")
+                plan = choose(
+                    self.form.terms, replace(request, harmonics=cuts), self.requested
+                ).plan
+                require_memory(plan.memory, "", "")
             except (TooLargeError, Declined):
-                continue
-            return (
-                f"Periodic has ls={shortest:.3g}, and a short lengthscale takes many harmonics. "
-                f"Keep ls above {1.05 * stretch * shortest:.2g}, say by truncating its prior."
-            )
+                return False
+            return True
+
+        longest_first = sorted(lengths, key=request.harmonics.__getitem__, reverse=True)
+        for count in range(1, len(longest_first) + 1):
+            if fits(leaves := longest_first[:count], _STRETCHES[-1]):
+                place = bisect_left(_STRETCHES, True, key=partial(fits, leaves))
+                return " ".join(
+                    f"{x.name} has ls={lengths[x]:.3g}, and a short lengthscale takes many "
+                    f"{'bumps' if x.has_bumps else 'harmonics'}. Keep ls above "
+                    f"{1.05 * _STRETCHES[place] * lengths[x]:.2g}, say by truncating its prior."
+                    for x in leaves
+                )
         return ""
 
     def batches(self, observations: Observations) -> list[Batch]:

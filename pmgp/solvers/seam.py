@@ -46,6 +46,7 @@ class PlanRequest:
     harmonics: Mapping[Leaf, int]  # where each Periodic's cosine series may be cut
     vague: bool = False  # whether the terms of finite rank would drown the noise in a dense matrix
     data_may_change: bool = True  # whether slots that are not `varying` may, as by pm.set_data
+    in_turn: bool = False  # whether rows must go in their order, so neither pooled nor on a lattice
 
 
 class Score(NamedTuple):

@@ -6,6 +6,7 @@ import numpy as np
 import pymc as pm
 import pytest
 import statsmodels.api as sm
+import xarray as xr
 from numpy.testing import assert_allclose
 from scipy import interpolate, optimize
 from threadpoolctl import threadpool_info, threadpool_limits
@@ -14,6 +15,7 @@ import pmgp
 from pmgp.errors import TooLargeError
 from pmgp.jit import lapack
 from pmgp.jit.lapack import Blocks
+from pmgp.solvers.dense.solver import DensePlan
 from tests.cov import cases
 from tests.oracle import Kernels, Oracle, Pair, logp_and_gradient, slopes
 from tests.solvers.routes import ROUTES
@@ -69,6 +71,43 @@ def test_a_lengthscale_too_short_to_fit_raises_with_the_bound_that_works():
         gp = pmgp.ConjugateGP(cov_func=C.Periodic(1, np.pi * 100, ls=pm.LogNormal("ls", -3, 2)))
         with pytest.raises(TooLargeError, match=r"Keep ls above 0\.\d+"):
             gp.marginal_likelihood("y", t, t, 1.0)
+
+
+@pytest.mark.parametrize("seasonal", [False, True])
+def test_memory_advice_names_the_lengthscale_at_fault_and_a_bound_that_fits(seasonal):
+    X = RNG.uniform(0, 1000, (200_000, 2))
+
+    def explain(ls):
+        kernel = C.ExpQuad(2, ls=ls, active_dims=[0]) + C.Matern32(2, ls=1.0, active_dims=[1])
+        if seasonal:
+            kernel += C.Periodic(2, 7.0, ls=1.0, active_dims=[0])
+        return pmgp.ConjugateGP(cov_func=kernel).explain(X)
+
+    with pytest.raises(TooLargeError, match=r"ExpQuad has ls=0\.01,") as raised:
+        explain(0.01)
+    assert "Periodic has" not in str(raised.value)
+    bound = float(re.search(r"Keep ls above (.+?),", str(raised.value))[1])
+    assert explain(1.5 * bound).startswith("low_rank")
+
+
+@pytest.mark.parametrize("name", ["Matern32", "ExpQuad", "with a line"])
+def test_one_step_on_tied_rows_forms_no_dense_matrix(name, real_costs, monkeypatch):
+    t, y = RNG.integers(60, size=600).astype(float), RNG.normal(size=600)
+    kernel = (C.ExpQuad if name == "ExpQuad" else C.Matern32)(1, ls=4.0)
+    if name == "with a line":
+        kernel += 1e-3 * C.Linear(1, c=30.0)
+    expected = pmgp.ConjugateGP(cov_func=kernel, solver="dense").condition(t, y, 0.5)
+    expected = expected.one_step_ahead()
+    post = pmgp.ConjugateGP(cov_func=kernel).condition(t, y, 0.5)
+    assert "60 distinct" in post.explain()
+    solver = DensePlan.solver
+
+    def only_small(plan, points, noise):
+        assert len(points) <= 60
+        return solver(plan, points, noise)
+
+    monkeypatch.setattr(DensePlan, "solver", only_small)
+    xr.testing.assert_allclose(post.one_step_ahead(), expected, rtol=1e-8, atol=1e-10)
 
 
 def test_a_weekly_period_on_whole_days_has_seven_features():
