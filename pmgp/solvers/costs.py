@@ -111,6 +111,11 @@ def toeplitz(n: int, leaves: int) -> Cost:
     )
 
 
+def toeplitz_point(n: int) -> float:
+    """Return the time to predict at one point between the steps of a series."""
+    return 1.1e-7 * n
+
+
 def toeplitz_probes(n: int, holes: int) -> float:
     """Return what holes add to a series."""
     transform = PASS * n * math.log2(2 * n)

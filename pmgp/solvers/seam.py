@@ -99,6 +99,10 @@ class Plan(ABC):
         """Return the context to use a solver in."""
         return nullcontext() if self.gains_from_threads else one_blas_thread
 
+    def seconds_by_point(self, new: Points) -> float:
+        """Return the time of a prediction's work that must be done afresh for each new point."""
+        return 0.0
+
     def block_size(self, n: int) -> int:
         """Return how many new points to predict at once."""
         return max(BLOCK_ENTRIES // n, 64)

@@ -16,6 +16,8 @@ from pmgp.errors import TooLargeError
 from pmgp.jit import lapack
 from pmgp.jit.lapack import Blocks
 from pmgp.solvers.dense.solver import DensePlan
+from pmgp.solvers.seam import Solver
+from pmgp.solvers.tied.solver import Tied
 from tests.cov import cases
 from tests.oracle import Kernels, Oracle, Pair, logp_and_gradient, slopes
 from tests.solvers.routes import ROUTES
@@ -108,6 +110,17 @@ def test_one_step_on_tied_rows_forms_no_dense_matrix(name, real_costs, monkeypat
 
     monkeypatch.setattr(DensePlan, "solver", only_small)
     xr.testing.assert_allclose(post.one_step_ahead(), expected, rtol=1e-8, atol=1e-10)
+
+
+def test_large_groups_of_tied_rows_are_left_out_without_their_blocks(real_costs, monkeypatch):
+    t, y, halves = np.arange(2400) % 9.0, RNG.normal(size=2400), np.arange(2400) // 1200
+    gp = pmgp.ConjugateGP(cov_func=C.RatQuad(1, alpha=2.0, ls=3.0))
+    post = gp.condition(t, y, 1.0)
+    monkeypatch.delattr(Tied, "precision_blocks")
+    monkeypatch.delattr(Solver, "precision_blocks")
+    others = [gp.condition(t[halves != i], y[halves != i], 1.0).log_evidence() for i in (0, 1)]
+    found = post.leave_one_out(halves)["log_density"]
+    assert_allclose(np.ravel(found), post.log_evidence() - np.array(others), rtol=1e-9)
 
 
 def test_a_weekly_period_on_whole_days_has_seven_features():

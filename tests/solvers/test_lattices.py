@@ -394,3 +394,16 @@ def test_generated_grids_with_holes_match_the_oracle(shape, share, seed):
     assert_matches(post, oracle, rng.uniform(0, 3, (3, 3)))
     variances = post.leave_one_out()["sd"].values.ravel() ** 2
     assert_allclose(variances, 1 / np.diag(np.linalg.inv(oracle.K)), **TIGHT)
+
+
+@pytest.mark.parametrize("missing", [(), GAPS])
+def test_a_low_rank_solver_predicts_between_the_steps_of_a_series(missing, monkeypatch):
+    X, kernel = steps(900, missing), K1.periodic(365.2422, 0.018)
+    y, new = np.sin(X[:, 0] / 9), np.linspace(-20.5, 950.3, 400)[:, None]
+    post = pmgp.ConjugateGP(cov_func=kernel.pymc).condition(X, y, 0.5)
+    assert post.solver == "toeplitz"
+    mean, covariance = Oracle(kernel, X, y, 0.5).predict(new)
+    monkeypatch.delattr(Toeplitz, "_point_by_point")
+    found = post.predict(new)
+    assert_allclose(found["mean"], mean, **TIGHT)
+    assert_allclose(found["sd"] ** 2, np.diag(covariance), **TIGHT)

@@ -40,6 +40,9 @@ class HolesPlan(Plan):
     def fits(self, points: Points, noise: Array) -> bool:
         return self.inner.fits(points, noise)
 
+    def seconds_by_point(self, new: Points) -> float:
+        return self.inner.seconds_by_point(new)
+
     def block_size(self, n: int) -> int:
         most = max(BLOCK_ENTRIES // self.inner.holes, len(self.inner.cell))
         return min(self.inner.block_size(len(self.inner.cell)), most)

@@ -97,6 +97,9 @@ class LatentPlan(Plan):
     def fits(self, points: Points, noise: Array) -> bool:
         return self.inner.fits(points, noise)
 
+    def seconds_by_point(self, new: Points) -> float:
+        return self.inner.seconds_by_point(new)
+
     def block_size(self, n: int) -> int:
         return min(self.inner.block_size(n), max(BLOCK_ENTRIES // self.count, n // 2))
 

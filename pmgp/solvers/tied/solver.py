@@ -37,7 +37,9 @@ class TiedPlan(Plan):
         points, noise = request.points.take(self.repeats.first), self.pooled(request.noise)
         self.inner = inner = choose(replace(request, points=points, noise=noise))
         self.terms, self.name, self.can_extend = terms, inner.name, inner.can_extend
-        self.is_linear, self.ample_jitter = inner.is_linear, inner.ample_jitter * self.counts.max()
+        # Fewer rows have no more distinct inputs, so a dense solver of those costs no more.
+        self.is_linear = inner.is_linear or inner.name == "dense"
+        self.ample_jitter = inner.ample_jitter * self.counts.max()
         self.block_of = None if inner.block_of is None else inner.block_of[self.repeats.codes]
         self.detail = ", ".join(filter(None, [inner.detail, f"at {len(points):,} distinct inputs"]))
         self.seconds, self.column_seconds = costs.tied(n, inner.seconds, inner.column_seconds)
@@ -64,6 +66,9 @@ class TiedPlan(Plan):
     @property
     def gains_from_threads(self) -> bool:
         return self.inner.gains_from_threads
+
+    def seconds_by_point(self, new: Points) -> float:
+        return self.inner.seconds_by_point(new)
 
     def block_size(self, n: int) -> int:
         return self.inner.block_size(len(self.counts))

@@ -61,6 +61,13 @@ class ToeplitzPlan(CompletePlan):
     def fits(self, points: Points, noise: Array) -> bool:
         return len(noise) == 1
 
+    def seconds_by_point(self, new: Points) -> float:
+        x, step = new.values[0][:, self.lattice.column], self.lattice.step
+        offsets = x - x.min()
+        if np.abs(offsets - step * np.rint(offsets / step)).max() <= rounding_of(x):
+            return 0.0
+        return len(new) * costs.toeplitz_point(self.lattice.size)
+
     def block_size(self, n: int) -> int:
         # Each block runs the recursion again, and its memory does not grow with it.
         return max(super().block_size(n), 2 * n)
