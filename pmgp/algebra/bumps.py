@@ -29,6 +29,8 @@ class Lattice(NamedTuple):
 COARSE, FINE = Lattice(0.37, 32), Lattice(0.27, 64)
 # This many lengthscales away, a bump is below 1e-16.
 REACH = 6.1
+# A cut of this many bumps stands for any larger number.
+COUNTLESS = 2**40
 
 
 def length(leaf: Leaf, points: Points) -> Any:

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from scipy import integrate
+from scipy import integrate, stats
 
 import pmgp
 from pmgp.jit import replay
@@ -68,6 +68,18 @@ def test_exp_quad_is_exact_at_any_lengthscale_with_ties_and_offsets(
     mean, covariance = oracle.predict(Xnew)
     assert_allclose(post.predict(Xnew)["mean"], mean, atol=1e-11)
     assert_allclose(post.covariance(Xnew), covariance, atol=1e-11)
+
+
+def test_exp_quad_tells_nearly_tied_inputs_apart_at_the_shortest_lengthscales():
+    rng = np.random.default_rng(0)
+    t, y = rng.integers(30, size=200) + rng.uniform(0, 5e-13, 200), rng.normal(size=200)
+    with pm.Model() as model:
+        kernel = pm.gp.cov.ExpQuad(1, ls=pm.Normal("ls", 2, 0.1))
+        pmgp.ConjugateGP(cov_func=kernel, solver="banded").marginal_likelihood("y", t, y, 0.3)
+    function = logp_and_gradient(model)
+    for ls in (1e-12, 1e-14, 1e-20):
+        K = np.exp(-0.5 * ((t[:, None] - t) / ls) ** 2) + 0.09 * np.eye(200)
+        assert function(ls)[0] == pytest.approx(stats.multivariate_normal(cov=K).logpdf(y))
 
 
 def test_exp_quad_in_long_groups_runs_a_band_for_each():

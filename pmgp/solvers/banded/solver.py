@@ -70,7 +70,7 @@ class BandedPlan(Plan):
         # The cut bounds the number of spacings in the range, whatever the lengthscale is now.
         cut, width = request.harmonics[self.leaf], lattice.COARSE.window
         spacings = min(groups * (cut + width), width * n)
-        if 0 not in request.varying:
+        if 0 not in request.varying and cut < lattice.COUNTLESS:
             timeline = self.timelines(points)
             steps = timeline.gaps * (cut / (np.ptp(timeline.times) or 1.0))
             spacings = int(np.minimum(steps, width).sum()) + (groups - 1) * width

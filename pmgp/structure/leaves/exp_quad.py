@@ -39,7 +39,7 @@ def _next_size(needed: float) -> int:
         if size >= needed:
             return size
     size = 96
-    while size < needed and size < 2**40:
+    while size < needed and size < bumps.COUNTLESS:
         size = size // 3 * 4 if size % 3 == 0 else size // 2 * 3
     return size
 
