@@ -254,7 +254,8 @@ def query(
 
     own = encoding.columns[column]
     ends = [own.encode(name, filled(v)) for name, v in (("lower", lower), ("upper", upper))]
-    given, optional = others | {column: lower}, levels.group_columns(fit)
+    given = others | {column: lower}
+    optional = {*levels.group_columns(fit), *quantity.settings[0][1]}
     names = [each.name for each in encoding.columns]
     if missing := [n for i, n in enumerate(names) if i not in given and i not in optional]:
         raise ValueError(f"at lacks the column(s) {missing}. Pass at={{{missing[0]!r}: value}}.")

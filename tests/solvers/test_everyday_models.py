@@ -163,6 +163,21 @@ def test_outputs_may_be_labels_and_one_is_picked_by_its_label():
         post.group("snow")
 
 
+def test_the_integral_of_a_chosen_output_needs_no_value_for_its_column():
+    rng, k = np.random.default_rng(0), Kernels(2)
+    X = np.column_stack([rng.uniform(0, 9, 60), np.arange(60) % 3])
+    frame = pd.DataFrame({"time": X[:, 0], "kind": ["heat", "rain", "wind"] * 20})
+    kernel, y = k.radial("Matern52", 1.2) * k.coregion(0.8, 0.3, 1), rng.normal(size=60)
+    post = pmgp.ConjugateGP(cov_func=kernel.pymc).condition(frame, y, 0.3)
+    oracle, t = Oracle(kernel, X, y, 0.3), np.linspace(1, 4, 301)
+    heat, rain = (
+        integrate.simpson(oracle.predict(np.column_stack([t, np.full(301, code)]))[0], x=t)
+        for code in (0, 1)
+    )
+    assert_allclose(post.group("rain").integral(1, 4)["mean"], rain, rtol=1e-6)
+    assert_allclose(post.difference("rain", "heat").integral(1, 4)["mean"], rain - heat, rtol=1e-6)
+
+
 def test_outputs_of_rank_one_at_tied_times_draw_and_predict():
     X, W = np.column_stack([np.arange(300) // 3 / 9, np.arange(300) % 3]), np.array([1.0, -2, 0.5])
     cov = C.Coregion(2, B=np.outer(W, W), active_dims=[1]) * C.Matern32(2, 1.0, active_dims=[0])
