@@ -88,9 +88,11 @@ def code_of(fit: Fit, column: int, label: Any) -> float:
 
 def _unseen(fit: Fit, column: int, label: Any) -> ValueError:
     shown = some_of(known_groups(fit, column)[1])
+    # A Coregion has no new outputs to offer.
+    new = ", or ask for a new group with post.new_group()" * (column in group_columns(fit))
     return ValueError(
         f"{label!r} is not a group in column {fit.regression.encoding.columns[column].name!r}, "
-        f"which has {shown}. Check its spelling, or ask for a new group with post.new_group()."
+        f"which has {shown}. Check its spelling{new}."
     )
 
 

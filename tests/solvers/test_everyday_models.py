@@ -176,6 +176,8 @@ def test_the_integral_of_a_chosen_output_needs_no_value_for_its_column():
     )
     assert_allclose(post.group("rain").integral(1, 4)["mean"], rain, rtol=1e-6)
     assert_allclose(post.difference("rain", "heat").integral(1, 4)["mean"], rain - heat, rtol=1e-6)
+    with pytest.raises(ValueError, match=r"'wind'\. Check its spelling\.$"):
+        post.group("snow")
 
 
 def test_outputs_of_rank_one_at_tied_times_draw_and_predict():
