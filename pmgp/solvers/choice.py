@@ -54,6 +54,8 @@ def _cheapest(
 ) -> Choice:
     plans: list[Plan] = []
     declined = {}
+    if request.in_turn:
+        names, tie = tuple(name for name in names if name not in ("kronecker", "toeplitz")), False
     for name in names if terms else ("state_space",):
         # Looking for a lattice takes passes over all the rows, so only where one could win.
         least = costs.toeplitz(len(request.points), 0)[0]

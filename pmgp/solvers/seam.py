@@ -46,6 +46,7 @@ class PlanRequest:
     harmonics: Mapping[Leaf, int]  # where each Periodic's cosine series may be cut
     vague: bool = False  # whether the terms of finite rank would drown the noise in a dense matrix
     data_may_change: bool = True  # whether slots that are not `varying` may, as by pm.set_data
+    in_turn: bool = False  # whether rows must go in their order, so neither pooled nor on a lattice
 
 
 class Score(NamedTuple):
@@ -97,6 +98,10 @@ class Plan(ABC):
     def threads(self) -> AbstractContextManager[None]:
         """Return the context to use a solver in."""
         return nullcontext() if self.gains_from_threads else one_blas_thread
+
+    def seconds_by_point(self, new: Points) -> float:
+        """Return the time of a prediction's work that must be done afresh for each new point."""
+        return 0.0
 
     def block_size(self, n: int) -> int:
         """Return how many new points to predict at once."""

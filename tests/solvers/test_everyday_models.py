@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from scipy import integrate
+from scipy import integrate, stats
 
 import pmgp
 from pmgp.jit import replay
@@ -68,6 +68,18 @@ def test_exp_quad_is_exact_at_any_lengthscale_with_ties_and_offsets(
     mean, covariance = oracle.predict(Xnew)
     assert_allclose(post.predict(Xnew)["mean"], mean, atol=1e-11)
     assert_allclose(post.covariance(Xnew), covariance, atol=1e-11)
+
+
+def test_exp_quad_tells_nearly_tied_inputs_apart_at_the_shortest_lengthscales():
+    rng = np.random.default_rng(0)
+    t, y = rng.integers(30, size=200) + rng.uniform(0, 5e-13, 200), rng.normal(size=200)
+    with pm.Model() as model:
+        kernel = pm.gp.cov.ExpQuad(1, ls=pm.Normal("ls", 2, 0.1))
+        pmgp.ConjugateGP(cov_func=kernel, solver="banded").marginal_likelihood("y", t, y, 0.3)
+    function = logp_and_gradient(model)
+    for ls in (1e-12, 1e-14, 1e-20):
+        K = np.exp(-0.5 * ((t[:, None] - t) / ls) ** 2) + 0.09 * np.eye(200)
+        assert function(ls)[0] == pytest.approx(stats.multivariate_normal(cov=K).logpdf(y))
 
 
 def test_exp_quad_in_long_groups_runs_a_band_for_each():
@@ -148,6 +160,23 @@ def test_outputs_may_be_labels_and_one_is_picked_by_its_label():
         post.difference("wind", "heat").predict(new)["mean"], mean[:2] - mean[2:], atol=1e-10
     )
     with pytest.raises(ValueError, match="'snow' is not a group"):
+        post.group("snow")
+
+
+def test_the_integral_of_a_chosen_output_needs_no_value_for_its_column():
+    rng, k = np.random.default_rng(0), Kernels(2)
+    X = np.column_stack([rng.uniform(0, 9, 60), np.arange(60) % 3])
+    frame = pd.DataFrame({"time": X[:, 0], "kind": ["heat", "rain", "wind"] * 20})
+    kernel, y = k.radial("Matern52", 1.2) * k.coregion(0.8, 0.3, 1), rng.normal(size=60)
+    post = pmgp.ConjugateGP(cov_func=kernel.pymc).condition(frame, y, 0.3)
+    oracle, t = Oracle(kernel, X, y, 0.3), np.linspace(1, 4, 301)
+    heat, rain = (
+        integrate.simpson(oracle.predict(np.column_stack([t, np.full(301, code)]))[0], x=t)
+        for code in (0, 1)
+    )
+    assert_allclose(post.group("rain").integral(1, 4)["mean"], rain, rtol=1e-6)
+    assert_allclose(post.difference("rain", "heat").integral(1, 4)["mean"], rain - heat, rtol=1e-6)
+    with pytest.raises(ValueError, match=r"'wind'\. Check its spelling\.$"):
         post.group("snow")
 
 
