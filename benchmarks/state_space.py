@@ -140,9 +140,10 @@ def oscillators() -> Iterator[Row]:
 
 
 def spacing() -> Iterator[Row]:
-    models = (
-        regression(pmgp.ConjugateGP, matern32, *series(100_000, even)) for even in (True, False)
-    )
+    models = [regression(pmgp.ConjugateGP, matern32, *series(100_000, x)) for x in (True, False)]
+    t, y = series(100_000, even=True)
+    tiny = tinygp_call(lambda v: quasisep.Matern32(v[1], v[0]), [1.0, 1.0, 0.3], t, y)
+    agree(gradient_call(models[0])(), tiny(), 1e-7)
     even, uneven = best_times(*map(gradient_call, models))
     yield speed_up(
         "Gradient, Matérn-3/2, n = 100,000, evenly spaced", even, "pmgp, uneven", uneven, 1.5

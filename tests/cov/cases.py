@@ -9,7 +9,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 from pytensor.compile.mode import Mode
-from scipy import linalg, special, stats
+from scipy import special, stats
 
 from pmgp import cov
 from tests.oracle import slopes
@@ -62,7 +62,12 @@ def matern(nu, r):
 def oscillator(X, Xs, period, damping):
     omega = 2 * np.pi / period
     drift = np.array([[0, 1], [-(omega**2), -2 * damping * omega]])
-    return linalg.expm(np.abs(lag(X, Xs))[..., None, None] * drift)[..., 0, 0]
+    # exp(lag · drift) by its series and squaring. SciPy 1.18.0's expm is wrong for some of these.
+    step = np.abs(lag(X, Xs))[..., None, None] * drift / 1024
+    excess = sum(np.linalg.matrix_power(step, j) / special.factorial(j) for j in range(1, 16))
+    for _ in range(10):
+        excess = 2 * excess + excess @ excess
+    return 1 + excess[..., 0, 0]
 
 
 def integrated_brownian(X, Xs, start):

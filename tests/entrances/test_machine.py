@@ -69,7 +69,7 @@ def test_a_scipy_with_long_blas_integers_is_refused(monkeypatch):
     monkeypatch.setattr(scipy, "show_config", lambda mode: built)
     fortran._routine.cache_clear()
     with pytest.raises(RuntimeError, match="64-bit BLAS integers"):
-        GP.condition([0, 1, 3], [0, 1, 0], 0.1)
+        pmgp.ConjugateGP(cov_func=GP.cov_func, solver="dense").condition([0, 1, 3], [0, 1, 0], 0.1)
 
 
 @pytest.fixture

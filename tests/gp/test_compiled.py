@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 
 import pmgp
 from pmgp.gp.evidence import Evidence
+from pmgp.solvers.state_space import tangents
 from tests.oracle import Kernels, Oracle, logp_and_gradient, slopes
 from tests.solvers.routes import ROUTES, THETA
 
@@ -251,3 +252,19 @@ def test_random_inputs_may_change_their_order_without_python(python_calls):
 
     assert_allclose(np.hstack(function(x)), [exact(x), *slopes(exact, x)], rtol=1e-6, atol=1e-6)
     assert not python_calls
+
+
+@pytest.mark.parametrize("ls", [0.7, 30.0])
+def test_a_settled_filter_matches_the_toeplitz_solver(ls, monkeypatch):
+    carried, score = [], tangents.score
+    monkeypatch.setattr(tangents, "score", lambda *args: carried.append(1) or score(*args))
+    t = np.arange(12_000) / 4
+    y, found = np.sin(t / ls) + 0.3 * np.cos(1000 * t**2), []
+    for solver in ("state_space", "toeplitz"):
+        with pm.Model() as model:
+            theta = pm.LogNormal("theta", np.log([ls, 0.3]), 0.01)
+            gp = pmgp.ConjugateGP(cov_func=pm.gp.cov.Matern32(1, ls=theta[0]), solver=solver)
+            gp.marginal_likelihood("y", t, y, theta[1])
+        found.append(np.hstack(logp_and_gradient(model)(np.log([ls, 0.3]))))
+    assert carried
+    assert_allclose(*found, rtol=1e-8)

@@ -45,7 +45,7 @@ _SETTLED_FILTER: Any = None
 def _first_row(system: kalman.System, size: int) -> kalman.System:
     """Return the first row's numbers, read once, to stand for every row."""
     return system._replace(
-        basis=np.array([[system.basis[i, 0]] for i in range(size)]),
+        basis=np.array([[system.basis[i, system.gap_of[0]]] for i in range(size)]),
         cross=np.array([[system.cross[0, i] for i in range(size)]]),
         noise=np.array([system.noise[0]]),
         observed=np.array([system.observed[0]]),
