@@ -36,6 +36,21 @@ class MissingDataWarning(UserWarning):
     """
 
 
+class RefitNeededError(ValueError):
+    """Reweighting the draws cannot give the posterior with the new rows. Sample again.
+
+    Examples
+    --------
+    >>> import arviz as az
+    >>> idata = az.from_dict({"posterior": {"sigma": np.linspace(0.1, 0.5, 200)[None]}})
+    >>> try:
+    ...     gp.posterior(idata).update([1.0, 1.0], [-20, 20])
+    ... except pmgp.RefitNeededError:
+    ...     print("Time to refit.")
+    Time to refit.
+    """
+
+
 class TooLargeError(ValueError, MemoryError):
     """The job cannot fit in memory. Nothing was allocated."""
 

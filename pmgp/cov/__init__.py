@@ -3,17 +3,20 @@
 from pmgp.cov.approximations import HilbertSpace, InducingPoints
 from pmgp.cov.brownian import Brownian, IntegratedBrownian
 from pmgp.cov.by_group import ByGroup
+from pmgp.cov.change_point import ChangePoint
 from pmgp.cov.composite import Composite, QuasiPeriodic, SpectralMixture
 from pmgp.cov.features import Features, FiniteFeatures, Fourier, Mercer
 from pmgp.cov.function import from_function
 from pmgp.cov.matern import Matern
 from pmgp.cov.oscillator import DampedOscillator
 from pmgp.cov.sobolev import PeriodicSobolev, TruncatedPeriodicSobolev
+from pmgp.cov.term import Term
 from pmgp.cov.validity import KernelCheck, check
 
 __all__ = [
     "Brownian",
     "ByGroup",
+    "ChangePoint",
     "Composite",
     "DampedOscillator",
     "Features",
@@ -28,6 +31,7 @@ __all__ = [
     "PeriodicSobolev",
     "QuasiPeriodic",
     "SpectralMixture",
+    "Term",
     "TruncatedPeriodicSobolev",
     "check",
     "from_function",

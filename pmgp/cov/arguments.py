@@ -12,7 +12,7 @@ from pytensor.tensor import TensorVariable
 from pmgp.graphs.interpreter import fixed_value
 from pmgp.graphs.tensors import as_tensor
 
-type ActiveDims = Sequence[int] | np.ndarray | None
+type ActiveDims = Sequence[int] | Sequence[str] | np.ndarray | None
 
 MAX_FEATURES = 100_000
 

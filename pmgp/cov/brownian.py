@@ -8,10 +8,11 @@ from pymc.gp.cov import Covariance
 from pytensor.tensor import TensorVariable
 
 from pmgp.cov.arguments import ActiveDims, active_columns, check_columns, nan_unless, parameter
+from pmgp.cov.term import TakesNames
 from pmgp.graphs.interpreter import fixed_value
 
 
-class _StartsAtOrigin(Covariance):
+class _StartsAtOrigin(TakesNames, Covariance):
     """A process in one column that is zero at ``origin`` and undefined before it."""
 
     def __init__(self, input_dim: int, origin: Any = 0.0, active_dims: ActiveDims = None) -> None:
@@ -51,7 +52,7 @@ class Brownian(_StartsAtOrigin):
         Number of columns of ``X``.
     origin : float or tensor
         Where the process is zero. Earlier inputs raise, or give NaN if they are symbolic.
-    active_dims : list of int, optional
+    active_dims : list of int or str, optional
         The one column to use.
 
     Examples
@@ -77,7 +78,7 @@ class IntegratedBrownian(_StartsAtOrigin):
     origin : float or tensor
         Where the process and its slope are zero. Earlier inputs raise, or give NaN if they are
         symbolic.
-    active_dims : list of int, optional
+    active_dims : list of int or str, optional
         The one column to use.
 
     Examples

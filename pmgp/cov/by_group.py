@@ -29,7 +29,8 @@ class ByGroup(stock.BaseCovariance):
         The kernel within a group. Its `input_dim` counts the group column. `Constant` gives a
         random intercept, and `WhiteNoise` noise that differs by group.
     group_dim
-        The column of `X` that holds the groups.
+        The place or the name of the column of `X` that holds the groups. With a name, `cov_func`
+        names its own columns too: it is a `Term`, a `Constant` or a `WhiteNoise`.
     amplitude, ls
         One value for each group, fixed or random. They multiply the sd and the lengthscales
         (periods too) of `cov_func`. A dict, a Series or a DataArray is matched by its labels.
@@ -49,7 +50,8 @@ class ByGroup(stock.BaseCovariance):
     """
 
     cov_func: Any
-    group_dim: int
+    group_dim: int | str
+    places: tuple[int, ...] | None = None  # where a named `group_dim` is, once a GP has looked
     amplitude: Any
     ls: Any
     labels: list[Any] | None
@@ -57,16 +59,24 @@ class ByGroup(stock.BaseCovariance):
     counted: set[str]  # those of the two whose index was 0, 1, 2, …, which may be no labels
     coordinates: dict[str, list[Any]]  # those of their dimensions, once a GP has looked
 
-    def __new__(cls, cov_func: Any = None, *_: Any, input_dim: int | None = None, **__: Any) -> Any:
+    def __new__(
+        cls,
+        cov_func: Any = None,
+        group_dim: Any = None,
+        *_: Any,
+        input_dim: int | None = None,
+        **__: Any,
+    ) -> Any:
         # PyMC asks every `Covariance` in a sum for the same input_dim, so only a kernel that
         # knows its own may be one.
         sized = isinstance(cov_func, stock.Covariance) or input_dim is not None
+        sized |= isinstance(group_dim, str)
         return super().__new__(SizedByGroup if cls is ByGroup and sized else cls)
 
     def __init__(
         self,
         cov_func: stock.BaseCovariance,
-        group_dim: int,
+        group_dim: int | str,
         *,
         amplitude: Any = None,
         ls: Any = None,
@@ -78,24 +88,52 @@ class ByGroup(stock.BaseCovariance):
         width = getattr(cov_func, "input_dim", input_dim)
         if input_dim not in (None, width):
             raise ValueError(f"input_dim is {input_dim}, but cov_func has {width}. Leave it out.")
-        if not isinstance(group_dim, numbers.Integral) or not 0 <= group_dim < (width or np.inf):
+        if isinstance(group_dim, str):
+            if width not in (None, 1):
+                raise ValueError(
+                    f"group_dim is the name {group_dim!r}, so cov_func must name its columns too. "
+                    'Pass pmgp.cov.Term(kernel, "column"), or the place of the group column.'
+                )
+            width = 1  # as for a Term
+        elif not isinstance(group_dim, numbers.Integral) or not 0 <= group_dim < (width or np.inf):
             raise ValueError(
-                f"group_dim is {group_dim!r}, which is not a column of X. Pass the position of "
-                f"the group column, and count that column in the kernel's input_dim ({width})."
+                f"group_dim is {group_dim!r}, which is not a column of X. Pass its name; or its "
+                f"position, and count that column in the kernel's input_dim ({width})."
             )
-        self.cov_func, self.group_dim = cov_func, int(group_dim)
+        self.cov_func = cov_func
+        self.group_dim = group_dim if isinstance(group_dim, str) else int(group_dim)
         self.labels = None if labels is None else list(labels)
         if self.labels is not None and len(set(self.labels)) < len(self.labels):
             raise ValueError("labels names a group twice. Pass each label once.")
         self.indexes, self.counted, self.coordinates = {}, set(), {}
-        self.amplitude = _by_group("amplitude", self._values("amplitude", amplitude), or_equal=True)
-        self.ls = _by_group("ls", self._values("ls", ls), or_equal=False)
+        amplitude, ls = self.without_labels("amplitude", amplitude), self.without_labels("ls", ls)
+        self.amplitude = _by_group("amplitude", amplitude, or_equal=True)
+        self.ls = _by_group("ls", ls, or_equal=False)
         if width is not None:
+            own = 0 if isinstance(group_dim, str) else group_dim
             self.input_dim = width
-            self.active_dims = np.union1d(getattr(cov_func, "active_dims", group_dim), group_dim)
+            self.active_dims = np.union1d(getattr(cov_func, "active_dims", own), own)
 
-    def _values(self, name: str, values: Any) -> Any:
-        """Return values by group without their labels, in the order of `labels` if there is one."""
+    @property
+    def place(self) -> int:
+        """The place of the group column."""
+        if not isinstance(self.group_dim, str):
+            return self.group_dim
+        if self.places is None:
+            raise ValueError(
+                f"ByGroup finds the column {self.group_dim!r} in the data of one of pmgp's GPs. To "
+                "call it yourself, pass the column's place as group_dim."
+            )
+        return self.places[0]
+
+    def without_labels(self, name: str, values: Any) -> Any:
+        """Return values by group in the order of `labels`, if there is one, and note their own.
+
+        Examples
+        --------
+        >>> ByGroup(pm.gp.cov.Constant(1.0), 0, labels="ab").without_labels("ls", {"b": 2, "a": 1})
+        [np.int64(1), np.int64(2)]
+        """
         by_key = isinstance(values, Mapping)
         values = pd.Series(values) if by_key else values
         index = row_labels(values)
@@ -135,13 +173,13 @@ class ByGroup(stock.BaseCovariance):
 
     def _within(self, X: TensorVariable) -> tuple[Any, Any]:
         """Return the inputs that `cov_func` sees, and each row's amplitude."""
-        groups = X[:, self.group_dim]
+        groups = X[:, self.place]
         amplitude = pt.ones_like(groups)
         if self.amplitude is not None:
             amplitude = self._of_rows("amplitude", groups)
         if self.ls is not None:
             stretch = self._of_rows("ls", groups)[:, None]
-            X = (X / stretch)[:, self.group_dim].set(groups)
+            X = (X / stretch)[:, self.place].set(groups)
         return X, amplitude
 
     def full(self, X: Any, Xs: Any = None) -> TensorVariable:
@@ -149,7 +187,7 @@ class ByGroup(stock.BaseCovariance):
         other = X if Xs is None else as_tensor("Xs", Xs)
         left, left_amplitude = self._within(X)
         right, right_amplitude = self._within(other)
-        same = pt.eq(X[:, self.group_dim][:, None], other[:, self.group_dim][None, :])
+        same = pt.eq(X[:, self.place][:, None], other[:, self.place][None, :])
         within = self.cov_func(left, None if Xs is None else right)
         return same * pt.outer(left_amplitude, right_amplitude) * within
 
@@ -162,7 +200,7 @@ class ByGroup(stock.BaseCovariance):
         """Return this kernel with an input_dim, unless it or `other` has one."""
         if isinstance(self, stock.Covariance) or isinstance(other, stock.Covariance):
             return self
-        return self._with(self.cov_func, 1 + max(self.group_dim, getattr(other, "group_dim", 0)))
+        return self._with(self.cov_func, 1 + max(self.place, getattr(other, "place", 0)))
 
     def __add__(self, other: Any) -> Any:
         return stock.BaseCovariance.__add__(self._sized_for(other), other)
@@ -193,6 +231,14 @@ def value_of_group(values: TensorVariable, groups: TensorVariable) -> TensorVari
     """Return `values[groups]`, with NaN where a group is not a position in `values`."""
     position = pt.clip(groups, 0, values.shape[0] - 1).astype("int64")
     return nan_unless(pt.eq(position, groups), values[position])
+
+
+def value_by_label(
+    X: Any, values: TensorVariable, spare: TensorVariable, column: int, keys: Sequence[float] | None
+) -> TensorVariable:
+    """Return the value of each row's group, and `spare` for a group that has none."""
+    groups = pt.minimum(positions(as_tensor("X", X)[:, column], keys), values.shape[0])
+    return value_of_group(pt.concatenate([values, spare]), groups)
 
 
 def _by_group(name: str, value: Any, or_equal: bool) -> TensorVariable | None:

@@ -21,13 +21,14 @@ from pmgp.cov.arguments import (
     parameter,
 )
 from pmgp.cov.matern import Matern, scaled_square_distance
+from pmgp.cov.term import TakesNames
 from pmgp.graphs.interpreter import fixed_value, known_shape
 from pmgp.graphs.tensors import as_tensor
 
 _MAX_HARMONICS = 200
 
 
-class Composite(Covariance):
+class Composite(TakesNames, Covariance):
     """Base of the kernels that equal an expression in simpler ones.
 
     Examples
@@ -63,7 +64,7 @@ class SpectralMixture(Composite):
         One value for all components, Q values, or Q rows with a value for each active column.
     nu : float or tensor, optional
         Use a Matérn envelope of this smoothness in place of ``exp(−r²/2)``.
-    active_dims : list of int, optional
+    active_dims : list of int or str, optional
         The columns to use.
 
     Examples
@@ -173,7 +174,7 @@ class QuasiPeriodic(Composite):
         Smoothness of that change.
     harmonics : int, optional
         A fixed number of harmonics, at most 200. A few cost far less than the whole series.
-    active_dims : list of int, optional
+    active_dims : list of int or str, optional
         The one column to use.
 
     Examples

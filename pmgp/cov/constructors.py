@@ -23,7 +23,7 @@ _CONSTRUCTORS: dict[type, Any] = {
     **{each: each for each in _PUBLIC if isinstance(each, type) and each not in _BASES},
 }
 # What the constructors work out from their arguments.
-_DERIVED = {"_factor", "_map", "_widths", "_frequencies", "_density", "_pair", "_value"}
+_DERIVED = {"_factor", "_map", "_widths", "_frequencies", "_density", "_pair", "_value", "places"}
 # The labels that a ByGroup learns from its vectors, which may be tensors.
 _LABELS = ("indexes", "coordinates")
 

@@ -11,11 +11,12 @@ from pytensor.tensor import TensorVariable
 from pmgp.cov._factor import whitener
 from pmgp.cov.arguments import ActiveDims, active_columns, check_columns, count, parameter
 from pmgp.cov.feature_map import FeatureMap
+from pmgp.cov.term import TakesNames
 from pmgp.graphs.interpreter import fixed_value, known_shape
 from pmgp.graphs.tensors import as_tensor, safe_sqrt
 
 
-class FiniteFeatures(Covariance):
+class FiniteFeatures(TakesNames, Covariance):
     """Base of the kernels of ``f(x) = basis(x) · w``, with Gaussian weights ``w``.
 
     A subclass gives `basis` and `weight_factor`. ``names`` labels the weights, or is None.
@@ -84,7 +85,7 @@ class Features(FiniteFeatures):
         One variance for all weights, m variances, or an m × m covariance, which may be singular.
     names : list of str, optional
         A label for each weight.
-    active_dims : list of int, optional
+    active_dims : list of int or str, optional
         The columns to use.
     chol : array or tensor, optional
         In place of ``weight_cov``, an m × m factor L of it, such as ``pm.LKJCholeskyCov`` gives.
@@ -177,7 +178,7 @@ class Mercer(Features):
         Maps the n rows of the active columns to the n × m values ψⱼ, as ``phi`` in `Features`.
     names : list of str, optional
         A label for each eigenfunction.
-    active_dims : list of int, optional
+    active_dims : list of int or str, optional
         The columns to use.
 
     Examples
@@ -229,7 +230,7 @@ class Fourier(FiniteFeatures):
         Number of harmonics. Each has a cosine and a sine weight, named ``cos1``, ``sin1``, ….
     variances : float, array or tensor
         Prior variance of the weights: one for all, or one for each harmonic.
-    active_dims : list of int, optional
+    active_dims : list of int or str, optional
         The one column to use.
 
     Examples

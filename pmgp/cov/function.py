@@ -11,6 +11,7 @@ from pytensor.graph.replace import vectorize_graph
 from pytensor.tensor import TensorVariable
 
 from pmgp.cov.arguments import ActiveDims, active_columns, check_columns
+from pmgp.cov.term import TakesNames
 from pmgp.graphs.interpreter import interpret, known_shape
 from pmgp.graphs.tensors import as_tensor
 
@@ -20,7 +21,7 @@ _HOW_TO_WRITE = (
 )
 
 
-class FunctionKernel(Covariance):
+class FunctionKernel(TakesNames, Covariance):
     """The kernel that `from_function` returns."""
 
     def __init__(self, k: Callable, input_dim: int, active_dims: ActiveDims = None) -> None:
@@ -77,7 +78,7 @@ def from_function(k: Callable, input_dim: int, active_dims: ActiveDims = None) -
         ``pytensor.tensor``; it may use random variables.
     input_dim : int
         Number of columns of ``X``.
-    active_dims : list of int, optional
+    active_dims : list of int or str, optional
         The columns to use.
 
     Examples

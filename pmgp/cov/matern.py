@@ -26,6 +26,7 @@ from pmgp.cov.arguments import (
     parameter,
 )
 from pmgp.cov.matern_loops import TABLE_SHAPE, correlation_and_slopes, correlation_in_place
+from pmgp.cov.term import TakesNames
 from pmgp.graphs.tensors import as_tensor
 
 
@@ -129,7 +130,7 @@ def matern_correlation_tensor(nu: Any, square_distance: Any) -> TensorVariable:
     return MaternOp()(nu, square_distance)[0]
 
 
-class Matern(Stationary):
+class Matern(TakesNames, Stationary):
     """The Matérn kernel for any smoothness ν > 0, which may be random.
 
     ``k = 2^(1−ν) / Γ(ν) · z^ν K_ν(z)``, with ``z = √(2ν) ‖(x − x′) / ls‖``.
@@ -142,7 +143,7 @@ class Matern(Stationary):
         Smoothness. Draws have ``ceil(ν) − 1`` derivatives.
     ls, ls_inv : float, array or tensor
         Lengthscale or its inverse: one, or one for each active column. Pass one of the two.
-    active_dims : list of int, optional
+    active_dims : list of int or str, optional
         The columns to use.
 
     Examples

@@ -16,13 +16,14 @@ from pmgp.cov.arguments import (
     ones_for_rows,
     parameter,
 )
+from pmgp.cov.term import TakesNames
 from pmgp.graphs.tensors import as_tensor
 
 # Below this squared phase, this many terms of the series reach rounding level.
 _NEAR_CRITICAL, _SERIES_TERMS = 0.01, 6
 
 
-class DampedOscillator(Covariance):
+class DampedOscillator(TakesNames, Covariance):
     """The stationary solution, of unit variance, of ``f″ + 2ζω f′ + ω² f = white noise``.
 
     ``k = e^(−ζx) (cos(βx) + ζ sin(βx) / β)``, with ``x = ω |τ|``, ``ω = 2π / period`` and
@@ -36,7 +37,7 @@ class DampedOscillator(Covariance):
         The period with no damping.
     damping : float or tensor
         The damping ratio ζ > 0. At 1 the kernel is Matérn-3/2 with ``ls = √3 / ω``.
-    active_dims : list of int, optional
+    active_dims : list of int or str, optional
         The one column to use.
 
     Examples

@@ -19,6 +19,7 @@ from pmgp.cov.arguments import (
     parameter,
 )
 from pmgp.cov.features import FiniteFeatures, fourier_basis, fourier_names
+from pmgp.cov.term import TakesNames
 from pmgp.graphs.interpreter import fixed_value
 
 _POWERS = 30  # terms fall at least as fast as 4^(−k) for angles up to π
@@ -76,7 +77,7 @@ def _cancel_poles(pole: int, offset: float, log_angle: TensorVariable) -> Tensor
     return regular_zeta - (pt.expm1(np.float64(offset) * exponent) / offset if offset else exponent)
 
 
-class PeriodicSobolev(Covariance):
+class PeriodicSobolev(TakesNames, Covariance):
     """The periodic Sobolev kernel: ``k(τ) = 1 + 2 Σ_{j≥1} j^(−2α) cos(2πjτ / period)``.
 
     The whole series is summed to rounding level.
@@ -91,7 +92,7 @@ class PeriodicSobolev(Covariance):
         Length of one cycle.
     n_terms : int, optional
         Stop at this frequency. The result is then a `TruncatedPeriodicSobolev`.
-    active_dims : list of int, optional
+    active_dims : list of int or str, optional
         The one column to use.
 
     Examples
@@ -109,7 +110,7 @@ class PeriodicSobolev(Covariance):
         active_dims: ActiveDims = None,
     ) -> Any:
         if n_terms is None:
-            return super().__new__(cls)
+            return super().__new__(cls, input_dim, alpha, period, None, active_dims)
         return TruncatedPeriodicSobolev(input_dim, alpha, n_terms, period, active_dims)
 
     def __init__(

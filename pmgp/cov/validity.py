@@ -4,11 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pytensor
 import pytensor.tensor as pt
 from pymc.gp.cov import BaseCovariance
 
 from pmgp.cov.arguments import fixed_inputs
+from pmgp.cov.columns import locate, named_columns
+from pmgp.data.copies import Copies
 from pmgp.graphs.interpreter import Point, at_point, evaluate, interpret
 
 _MAX_ROWS = 5000
@@ -88,6 +91,10 @@ def check(
         raise TypeError("cov_func must be a covariance function. See from_function to make one.")
     if not 0 <= tolerance < 1:
         raise ValueError(f"tolerance must be at least 0 and below 1, not {tolerance}.")
+    if isinstance(X, pd.DataFrame) and (names := named_columns([cov_func], ())):
+        cov_func = Copies().of(cov_func)
+        X = X[[name for name in X if name in names]].apply(_as_numbers)
+        locate([cov_func], (), list(X))
     X = fixed_inputs(X, getattr(cov_func, "input_dim", 1))
     if len(X) > _MAX_ROWS:
         raise ValueError(f"X has {len(X):,} rows; check takes {_MAX_ROWS:,}. Pass a subset.")
@@ -128,6 +135,13 @@ def check(
                 "root of a zero distance: use pt.abs, or switch the zeros out before the root."
             )
     return KernelCheck(problems, skipped, float(eigenvalues[0]), witness)
+
+
+def _as_numbers(column: pd.Series) -> pd.Series:
+    """Return labels as their places. Dates stay, to be refused: they have no unit here."""
+    if column.dtype.kind in "biufmM":
+        return column
+    return pd.Series(pd.factorize(column, sort=True)[0], column.index)
 
 
 def _diag_problem(cov_func: BaseCovariance, X: np.ndarray, point: Point, K: np.ndarray) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -141,14 +141,14 @@ class Encoding:
 
     @classmethod
     def plain(cls, width: int) -> Encoding:
-        return cls(tuple(Column(name) for name in _default_names(width)))
+        return cls(tuple(Column(name) for name in default_names(width)))
 
     @classmethod
     def learn(
         cls, table: Table, unit: pd.Timedelta | None, labels: Mapping[int, pd.Index] | None = None
     ) -> Encoding:
         """`labels` gives the order of the labels in each column that is encoded by position."""
-        names, labels = table.names or _default_names(len(table.columns)), labels or {}
+        names, labels = table.names or default_names(len(table.columns)), labels or {}
         if len(set(map(str, names))) < len(names):
             raise ValueError(f"X has two columns with one name: {names}. Rename one.")
         learnt = []
@@ -162,8 +162,8 @@ class Encoding:
             if kind not in ("labels", "numbers", "dates", "durations"):
                 raise TypeError(
                     f"{where} holds {kind} values, such as {column.iloc[0]!r}. Convert it with "
-                    "pd.to_numeric or pd.to_datetime, or if it names groups, pass its position as "
-                    "group_dim to pmgp.cov.ByGroup."
+                    "pd.to_numeric or pd.to_datetime, or if it names groups, pass its name or its "
+                    "position as group_dim to pmgp.cov.ByGroup."
                 )
             zone = zone_name(as_times(where, column.dropna(), kind)) if kind == "dates" else None
             learnt.append(Column(name, kind, unit, zone, labels.get(place)))
@@ -176,12 +176,23 @@ class Encoding:
         columns[place] = replace(columns[place], **changes)
         return replace(self, columns=tuple(columns))
 
-    def encode(self, argument: str, X: Any, optional: Mapping[int, float] | None = None) -> Inputs:
-        """Encode `X`, which may leave out the columns in `optional`. Those take its values."""
+    def encode(
+        self,
+        argument: str,
+        X: Any,
+        optional: Mapping[int, float] | None = None,
+        ignored: Container[int] = (),
+    ) -> Inputs:
+        """Encode `X`, which may leave out the columns in `optional`. Those take its values.
+
+        So do those among them that are `ignored`, whatever `X` holds.
+        """
         optional = optional or {}
         given = self.match(argument, X, optional)
         encoded = {
-            place: self.columns[place].encode(argument, each) for place, each in given.items()
+            place: self.columns[place].encode(argument, each)
+            for place, each in given.items()
+            if place not in ignored
         }
         n = len(next(iter(given.values())))
         values = [
@@ -235,5 +246,5 @@ class Encoding:
         return pd.DataFrame({name: with_zone(X[name]) for name in held}) if held and result else X
 
 
-def _default_names(width: int) -> list[str]:
+def default_names(width: int) -> list[str]:
     return ["x"] if width == 1 else [f"x{place}" for place in range(width)]

@@ -1,13 +1,16 @@
 """Checks of a posterior: against draws, against fixed hyperparameters, and on held-out data."""
 
+from pmgp.diagnostics.backtests import Backtest, backtest
 from pmgp.diagnostics.bands import BandComparison, compare_bands
 from pmgp.diagnostics.fixed import FixedComparison, compare_fixed
 from pmgp.diagnostics.held_out import loo, loo_residuals, one_step_scores
 from pmgp.diagnostics.tree import to_arviz
 
 __all__ = [
+    "Backtest",
     "BandComparison",
     "FixedComparison",
+    "backtest",
     "compare_bands",
     "compare_fixed",
     "loo",

@@ -30,12 +30,19 @@ def _listed(band: Any) -> list[xr.Dataset]:
     return [_axes.one_curve("band", each) for each in bands]
 
 
-def _name(band: xr.Dataset) -> str:
+def _name(band: xr.Dataset, beside: list[xr.Dataset]) -> str:
     attrs = band.attrs
     words = [percent(attrs["prob"])] if "prob" in attrs else []
-    words += ["simultaneous"] * attrs.get("simultaneous", 0)
-    words += ["fixed"] * (attrs.get("kind") == "fixed") + ["predictive"] * attrs.get("noise", 0)
-    return " ".join([*words, "band"])
+    words += ["prior"] * attrs.get("prior", 0)
+    if attrs.get("noise"):
+        words.append("band for all new data" if attrs.get("simultaneous") else "band for new data")
+    elif attrs.get("simultaneous"):
+        words.append("band for the whole curve")
+    else:
+        words.append("band" if attrs.get("prior") else "credible band")
+    if attrs.get("kind") == "fixed" and any(x.attrs.get("kind") != "fixed" for x in beside):
+        words.append("(hyperparameters fixed)")
+    return " ".join(words)
 
 
 def plot_band(
@@ -90,7 +97,7 @@ def plot_band(
     bands.sort(key=lambda each: -float((each["upper"] - each["lower"]).mean()))
     for depth, each in enumerate(bands):
         edges = _axes.positions(each, x), each["lower"].to_numpy(), each["upper"].to_numpy()
-        options = {"color": color, "label": prefix + _name(each)}
+        options = {"color": color, "label": prefix + _name(each, bands)}
         if apart:
             axes.vlines(*edges, linewidth=2 + 3 * depth, alpha=0.5, **options)
         else:

@@ -10,9 +10,8 @@ import numpy as np
 import xarray as xr
 
 from pmgp.data.times import as_coordinates
-from pmgp.posterior import Posterior, levels, mixture
+from pmgp.posterior import Posterior, levels, mixture, results, reweighting
 from pmgp.posterior.execution import Execution
-from pmgp.posterior.fit import Fit
 from pmgp.regression.source import Draws, read_source
 
 Array = np.ndarray
@@ -28,6 +27,10 @@ def check_posterior(post: Any) -> None:
 def draw_shape(post: Posterior) -> tuple[int, int]:
     """Return the number of chains of hyperparameters, and their length."""
     return len(post._fit.draws.chains), len(post._fit.draws.draws)
+
+
+def relative_efficiency(post: Posterior) -> float:
+    return reweighting.relative_efficiency(post._fit.draws)
 
 
 def hyperparameters(post: Posterior) -> dict[str, Array]:
@@ -70,7 +73,7 @@ def at_point(post: Posterior, point: Mapping[str, Any] | None) -> Posterior:
     if quantity.new_groups:
         own = {each: v.mean(axis=0, keepdims=True) for each, v in quantity.new_groups.items()}
         quantity = replace(quantity, new_groups=own)
-    fixed = Fit(fit.regression, Draws(values | dict(fit.draws.fixed), others=others))
+    fixed = type(fit)(fit.regression, Draws(values | dict(fit.draws.fixed), others=others))
     fixed.check()
     return Posterior(fixed, quantity)
 
@@ -99,17 +102,8 @@ class Mixtures:
         sigma_new: Any,
         execution: Execution,
     ) -> None:
-        count = post._fit.k
-        if replicate is None and count > 1:
-            raise ValueError(
-                f"y has {count} replicates, each with its own curve. Pass replicate= to choose one."
-            )
-        if replicate is not None and (
-            not isinstance(replicate, int | np.integer) or not 0 <= replicate < count
-        ):
-            raise ValueError(f"replicate is {replicate!r}. Pass a number from 0 to {count - 1}.")
+        self.replicate, self.replicates = results.check_replicate(post._fit, replicate), post._fit.k
         self._query, inputs = post._query(Xnew, execution, noise, sigma_new)
-        self.replicate, self.replicates = int(replicate or 0), count
         self.X, self.coordinates = inputs.values, dict(inputs.coordinates)
 
     def __iter__(self) -> Iterator[tuple[slice, Parts]]:

@@ -54,6 +54,7 @@ def _gather(
     execution: Execution,
     labels: Any = None,
 ) -> xr.Dataset:
+    fit.require_data("Holding out rows")
     if fit.y_varies:
         raise ValueError("y is a free variable, so there are no observations to hold out.")
     shape, student = (fit.draws.count, fit.k, fit.n), fit.first.scale_prior.size > 0
@@ -86,7 +87,7 @@ def _gather(
 
 
 def leave_out(fit: Fit, groups: Any, execution: Execution) -> xr.Dataset:
-    if groups is None:
+    if groups is None or not fit.has_data:
         return _gather(fit, held_out.leave_one_out, execution)
     order = None
     if np.ndim(groups) == 0:

@@ -40,6 +40,8 @@ _SECONDS_AN_ENTRY, _SECONDS_A_DRAW = 2e-8, 3e-4
 
 
 class Fit:
+    has_data = True
+
     def __init__(self, regression: Regression, draws: Draws) -> None:
         self.regression, self.draws, self.structure = regression, draws, regression.structure
         self.data = Evaluator(regression.graphs, draws.fixed, draws.drawn)
@@ -55,10 +57,22 @@ class Fit:
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle for an executor's workers, which run this very code. `record` is for keeping."""
         state = {"reported_jitter": self.reported_jitter}
-        return Fit, (self.regression, replace(self.draws, others={})), state
+        return type(self), (self.regression, replace(self.draws, others={}, origin=None)), state
 
     def observations(self, draw: int) -> Observations:
         return Observations.of(self.structure.form, self.data(draw))
+
+    @property
+    def inputs(self) -> Array:
+        """X as it is encoded, with whole numbers whole. A random one is the first draw's."""
+        return self.first.points.values[0].astype(self.regression.X.dtype, copy=False)
+
+    def require_data(self, job: str) -> None:
+        if not self.has_data:
+            raise ValueError(
+                f"{job} needs observations, and a prior has none. Pass gp.posterior(idata), or add "
+                "some with update."
+            )
 
     def check(self) -> None:
         """Raise now if the first draw's kernel is unusable."""

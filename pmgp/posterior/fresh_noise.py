@@ -30,13 +30,14 @@ class FreshNoise:
 
     def __init__(self, post: Posterior, Xnew: Any) -> None:
         fit, quantity = post._fit, post._quantity
+        fit.require_data("The coverage of a band")
         if fit.draws.count > 1 or fit.first.scale_prior.size:
             raise ValueError(
                 "post has draws of its hyperparameters, or a scale_prior, so its mean is not "
                 "linear in y. Pass gp.posterior(point) or gp.condition(X, y, sigma)."
             )
         if quantity.summands != summands.whole(fit.regression).summands or (
-            len(quantity.settings) > 1
+            len(quantity.settings) > 1 or quantity.centred
         ):
             raise ValueError("post is a component or a difference. Pass the whole posterior.")
         self.fit = fit

@@ -17,10 +17,12 @@ from pmgp.data.tables import read_table
 from pmgp.errors import InvalidKernelError, warn
 from pmgp.posterior import levels
 from pmgp.posterior.breaks import SCAN_POINTS
+from pmgp.posterior.centre import Centre
 from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.integrals_source import AtDraw, Graphs
 from pmgp.posterior.new_points import AtInputs, Moments, NewPoints, approximate_parts
+from pmgp.posterior.parts import columns_of, usual_column
 from pmgp.posterior.quantity import Quantity
 from pmgp.posterior.summaries import Query, generator
 from pmgp.solvers.memory import require_memory
@@ -40,6 +42,7 @@ class Intervals:
         self.graphs, self.quantity, self.size = graphs, quantity, len(X)
         self.signs, self.spans = np.sign(upper - X[:, column]), _spans(quantity, X, upper, column)
         self.spans, fit = replace(self.spans, breaks=breaks), graphs.fit
+        self.centre = Centre(fit, quantity) if quantity.loses_level else None
         self.approximate = []
         for part in approximate_parts(fit, [quantity]):
             exact = Graphs(fit, part, fit.regression.exact)  # type: ignore[arg-type]
@@ -69,6 +72,12 @@ class Intervals:
         mean, stacked = conditioned.integrate(integrals)
         if self.quantity.means:
             mean = mean + integrals.spans.integrate(source.mean, "mean_func").T
+        if self.centre is not None:
+            middle, level = self.centre.at(conditioned, draw)
+            mean, stacked = (
+                mean - middle * self.spans.length,
+                level.removed_from(stacked, integrals),
+            )
         spread = self._combined(stacked, full)
         variances = np.einsum("kii->ki", spread) if full else spread
         valid = np.isfinite(mean).all() and np.isfinite(variances).all()
@@ -186,7 +195,9 @@ def _scanned(fit: Fit, quantity: Quantity, spans: Spans, told: bool) -> list[Arr
     return [graphs.scanned_breaks(key, spans) for key in closed]
 
 
-def _column(fit: Fit, dim: int | str | None) -> int:
+def _column(fit: Fit, quantity: Quantity, dim: int | str | None) -> int:
+    if dim is None and (only := usual_column(fit.regression, quantity)) is not None:
+        return only
     columns = fit.regression.encoding.columns
     labelled = fit.structure.index_columns()
     free = [place for place in range(len(columns)) if place not in labelled]
@@ -235,7 +246,7 @@ def query(
     execution: Execution,
 ) -> tuple[IntegralQuery, dict[str, Array]]:
     """Check and encode the intervals. Return them with the result's coordinates."""
-    column, encoding = _column(fit, dim), fit.regression.encoding
+    column, encoding = _column(fit, quantity, dim), fit.regression.encoding
     common_rows({"lower": row_labels(lower), "upper": row_labels(upper), "at": row_labels(at)})
     lower, upper, others = (
         _series("lower", lower),
@@ -257,6 +268,7 @@ def query(
     given = others | {column: lower}
     optional = {*levels.group_columns(fit), *quantity.settings[0][1]}
     names = [each.name for each in encoding.columns]
+    optional |= set(range(len(names))) - set(columns_of(fit.regression, quantity))
     if missing := [n for i, n in enumerate(names) if i not in given and i not in optional]:
         raise ValueError(f"at lacks the column(s) {missing}. Pass at={{{missing[0]!r}: value}}.")
     frame = pd.DataFrame({names[place]: filled(given[place]) for place in sorted(given)})
@@ -274,6 +286,7 @@ def query(
     }
     coordinates |= {"lower_limit": ends[0][1], "upper_limit": ends[1][1]}
     X, limits = inputs.values.astype(float), ends[1][0].astype(float)
+    X[:, column] = ends[0][0]  # A part that does not read this column has ignored it.
     cuts = [np.zeros(0)]
     if breaks is not None and np.size(breaks):
         cuts.append(own.encode("breaks", _series("breaks", breaks))[0])

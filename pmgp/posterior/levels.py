@@ -10,12 +10,14 @@ from pytensor.graph.basic import Variable
 
 from pmgp.algebra.form import leaves_of
 from pmgp.cov import ByGroup
+from pmgp.cov.columns import group_means, reads_any_column
 from pmgp.data.columns import Inputs
 from pmgp.data.labels import label_array, label_index, places_of, some_of
 from pmgp.data.tables import numbers
 from pmgp.graphs.evaluator import Evaluator, unknowns
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.noise import per_draw
+from pmgp.posterior.parts import columns_of
 from pmgp.posterior.quantity import Quantity, check_predicts
 from pmgp.regression.functions import mean_at
 from pmgp.regression.regression import tensor_table
@@ -110,14 +112,34 @@ def _fresh_code(fit: Fit, column: int) -> float:
 
 
 def _active(fit: Fit, quantities: Sequence[Quantity]) -> set[int]:
-    """Return the columns that the quantities' kernels read."""
+    """Return the columns that the quantities' kernels and means by group read."""
     chosen = {summand for quantity in quantities for summand in quantity.summands}
     terms = tuple(term for term in fit.structure.form.terms if term.summand in chosen)
     whites = [
         leaf for white in fit.structure.whites if white.summand in chosen for leaf in white.leaves
     ]
     leaves = (*leaves_of(terms), *(leaf for leaf in whites if not leaf.splits_groups))
-    return {column for leaf in leaves for column in leaf.columns}
+    by_group = group_means(mean for quantity in quantities for mean in quantity.means)
+    return {column for leaf in leaves for column in leaf.columns} | {
+        x.groups.place for x in by_group
+    }
+
+
+def _with_own_columns(
+    fit: Fit, quantities: Sequence[Quantity], Xnew: Any, optional: Mapping[int, float]
+) -> Inputs:
+    """Encode new inputs in full, or else with only the columns that the quantities read."""
+    encoding = fit.regression.encoding
+    try:
+        return encoding.encode("Xnew", Xnew, optional)
+    except ValueError:
+        read = {column for each in quantities for column in columns_of(fit.regression, each)}
+        unread = set(range(len(encoding.columns))) - read - set(optional)
+        if not unread:
+            raise
+    # The other terms are evaluated too, so they need inputs at which they are valid.
+    stand_ins = {column: fit.inputs[0, column] for column in unread}
+    return encoding.encode("Xnew", Xnew, {**optional, **stand_ins}, unread)
 
 
 def encode(fit: Fit, quantities: Sequence[Quantity], Xnew: Any) -> Inputs:
@@ -129,7 +151,7 @@ def encode(fit: Fit, quantities: Sequence[Quantity], Xnew: Any) -> Inputs:
     encoding = fit.regression.encoding
     if isinstance(Xnew, Variable):
         Xnew = tensor_table("Xnew", Xnew, fit.regression.model, current_value("Xnew", Xnew, fit))
-    inputs = encoding.encode("Xnew", Xnew, fresh | idle | settled)
+    inputs = _with_own_columns(fit, quantities, Xnew, fresh | idle | settled)
     check_predicts(fit.regression, quantities, inputs.values)
     for column in (idle | fresh).keys() - settled:
         own = encoding.columns[column]
@@ -138,9 +160,13 @@ def encode(fit: Fit, quantities: Sequence[Quantity], Xnew: Any) -> Inputs:
         if own.covariate and column not in idle:
             raise ValueError(f"Xnew lacks the column {own.name!r}, which cov_func reads. Add it.")
         _check_mean_ignores(fit, quantities, inputs.values, column)
+    means = group_means(mean for each in quantities for mean in each.means)
     for grouping in fit.structure.groupings:
         if grouping.column not in settled:
-            _check_groups(fit, shared, grouping, inputs, grouping.column in active)
+            needed = "mean" not in grouping.values or any(
+                x.groups is grouping.kernel for x in means
+            )
+            _check_groups(fit, shared, grouping, inputs, needed and grouping.column in active)
     hidden = {encoding.columns[column].coordinate for column in settled}
     return Inputs(inputs.values, {k: v for k, v in inputs.coordinates.items() if k not in hidden})
 
@@ -155,6 +181,7 @@ def current_value(name: str, tensor: Variable, fit: Fit) -> Array:
 
 def _check_mean_ignores(fit: Fit, quantities: Sequence[Quantity], X: Array, column: int) -> None:
     codes, means = known_groups(fit, column)[0], [m for each in quantities for m in each.means]
+    means = [mean for mean in means if reads_any_column([mean])]
     probe = np.tile(X[-1], (len(codes), 1))
     probe[:, column] = codes
     if np.ptp(
@@ -199,7 +226,7 @@ def spare_values(fit: Fit, given: Mapping[str, Any]) -> dict[tuple[Any, str], Ar
         kernels = {each.kernel for each in owners}
         if not kernels or not kernels >= set(by_kernel):
             raise ValueError(
-                f"{name} was given for a ByGroup that has no {name} for each group. Leave it out."
+                f"{name} was given for a term that has no {name} for each group. Leave it out."
             )
         if len(kernels) > 1 and not isinstance(value, Mapping):
             raise ValueError(f"Several ByGroup terms have their own {name}. Pass a dict by kernel.")
@@ -217,8 +244,9 @@ def _own_kernel(fit: Fit, owners: list[Grouping], kernel: Any) -> Any:
 
 def _by_draw(fit: Fit, name: str, value: Any) -> Array:
     values = per_draw(name, value, fit.draws) if np.ndim(value) else numbers(name, value)
-    if values.shape[1:] not in ((), (1,)) or not np.all(np.isfinite(values) & (values > 0)):
+    kind, least = ("finite", -np.inf) if name == "mean" else ("positive", 0)
+    if values.shape[1:] not in ((), (1,)) or not np.all(np.isfinite(values) & (values > least)):
         raise ValueError(
-            f"{name} must be one positive number, or one for each (chain, draw): {fit.draws.shape}."
+            f"{name} must be one {kind} number, or one for each (chain, draw): {fit.draws.shape}."
         )
     return values.reshape(-1, 1)

@@ -12,7 +12,10 @@ from pmgp.algebra.covariance import prior_spread
 from pmgp.algebra.form import NOISE
 from pmgp.algebra.points import Points, Target
 from pmgp.conditioning.conditioned import Conditioned
+from pmgp.conditioning.level import row_weights
+from pmgp.conditioning.products import with_the_data
 from pmgp.graphs.evaluator import Evaluator
+from pmgp.posterior.centre import Centre
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.mixture import standard_variance
 from pmgp.posterior.noise import NewNoise
@@ -128,6 +131,7 @@ class NewPoints:
         if noise is not None:
             quantities = [replace(each, summands=each.summands - {NOISE}) for each in quantities]
         self._at = AtInputs(fit, fit.structure, quantities, X, joint or self.contrast, rows)
+        self._centres = [Centre(fit, x) if x.loses_level else None for x in self.quantities]
         self._approximate: dict[int, tuple[Any, Any]] = {}
         if parts := approximate_parts(fit, self.quantities):
             exact: Any = fit.regression.exact
@@ -159,6 +163,9 @@ class NewPoints:
         matrix = full or self.contrast
         target = Target(points, self.selections[0])
         mean, spread = conditioned.predict(target, "full" if matrix else "diagonal")
+        if (centre := self._centres[0]) is not None:
+            middle, level = centre.at(conditioned, draw)
+            mean, spread = mean - middle, level.removed_from(spread, points)
         variances = np.einsum("kii->ki", spread) if matrix else spread
         for white in whites.values():
             variances += white
@@ -170,6 +177,15 @@ class NewPoints:
         for lacking in self._left_out(draw, points).values():
             variances += lacking
         return Moments(combine(mean + means[0]), (spread.T * factor).T, df)
+
+    def mean(self, conditioned: Conditioned, draw: int) -> Array:
+        """Return the first quantity's mean alone, which costs less."""
+        points, means, _ = self.at(draw)
+        mean = conditioned.predict(Target(points, self.selections[0]), "none")[0] + means[0]
+        centre = self._centres[0]
+        return self.shared.combine(
+            mean if centre is None else mean - centre.at(conditioned, draw)[0]
+        )
 
     def draws(self, conditioned: Conditioned, draw: int, count: int, seed: Any) -> Array:
         """Return joint draws: (quantities, count, k, m)."""
@@ -183,7 +199,34 @@ class NewPoints:
             (variance, [i for i, each in enumerate(self.quantities) if summand in each.summands])
             for summand, variance in (*whites.items(), *lacking)
         ]
-        draws = conditioned.draw(points, self.selections, fresh, count, np.random.default_rng(seed))
+        rng = np.random.default_rng(seed)
+        if any(self._centres):
+            draws = self._centred_draws(conditioned, draw, points, fresh, count, rng)
+        else:
+            draws = conditioned.draw(points, self.selections, fresh, count, rng)
         for values, mean in zip(draws, means, strict=True):
             values += mean
         return self.shared.combine(draws)
+
+    def _centred_draws(
+        self,
+        conditioned: Conditioned,
+        draw: int,
+        points: Points,
+        fresh: list[tuple[Array, list[int]]],
+        count: int,
+        rng: np.random.Generator,
+    ) -> Array:
+        """Draw at the data rows too, and take each curve's mean there from it."""
+        n, both = conditioned.n, with_the_data(conditioned.observations.points, points)
+        fresh = [(np.pad(np.broadcast_to(v, self.size), (n, 0)), places) for v, places in fresh]
+        noise = frozenset(term.index for term in conditioned.terms if term.summand == NOISE)
+        # Correlated noise is drawn afresh, and is no part of the level.
+        without = [each - noise for each in self.selections if each & noise]
+        found = conditioned.draw(both, [*self.selections, *without], fresh, count, rng)
+        levels = np.einsum("qckn,kn->qck", found[..., :n], row_weights(conditioned))[..., None]
+        draws, own = found[: len(self.selections), ..., n:], levels[len(without) :]
+        for values, level, centre in zip(draws, own, self._centres, strict=True):
+            if centre is not None:
+                values -= level + centre.of_means(conditioned, draw)
+        return draws

@@ -33,7 +33,7 @@ def check_request(regression: Regression, noise: bool, sigma_new: Any, flag: str
     if sigma_new is None and noise and (known or structure.goes_by_row([NOISE])):
         raise ValueError(
             f"{flag}=True needs the noise at the new points, but sigma has values for the rows of "
-            "X. Pass sigma_new=, as one sd or one for each new point."
+            "X, or a prior was given none. Pass sigma_new=, as one sd or one for each new point."
         )
     if sigma_new is not None and not noise:
         raise ValueError(f"sigma_new has no effect without {flag}=True. Pass both, or neither.")
@@ -89,6 +89,11 @@ def _goes_by_draw(values: Any, draws: Draws, count: int) -> bool:
 
 def per_draw(name: str, values: Any, draws: Draws) -> Array:
     """Return values over (chain, draw, …) with the chains end to end, matched by their labels."""
+    if draws.origin is not None:
+        raise ValueError(
+            f"{name} has values for each draw, but update has resampled the draws. Pass numbers, "
+            "or for sigma_new a tensor of the model's variables."
+        )
     if isinstance(values, xr.DataArray):
         if "sample" in values.dims:
             stacked = isinstance(values.indexes.get("sample"), pd.MultiIndex)

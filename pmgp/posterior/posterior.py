@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from pmgp.algebra.form import NOISE
@@ -23,11 +24,14 @@ from pmgp.posterior import (
     results,
     simultaneous_band,
     summands,
+    term_summary,
+    updating,
     weights,
 )
 from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.noise import NewNoise, check_request
+from pmgp.posterior.parts import parts_within
 from pmgp.posterior.quantity import Quantity
 from pmgp.posterior.summaries import Query
 from pmgp.storage import envelope, files, pickling, version1
@@ -61,6 +65,10 @@ class Posterior:
     def __repr__(self) -> str:
         draws = self._fit.draws
         values = f"{len(draws.chains)} × {len(draws.draws)} draws" if draws.sampled else "fixed"
+        if draws.origin is not None:
+            values += f", reweighted and worth {draws.origin.effective:,.0f}"
+        if not self._fit.has_data:
+            return f"<Posterior: no data, hyperparameters: {values}>"
         return f"<Posterior: {self._fit.n:,} rows, {self.solver} solver, hyperparameters: {values}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -110,9 +118,17 @@ class Posterior:
         If `y` is a free variable, it has each draw's values.
         """
         fit, y = self._fit, self._fit.first.y.copy()
+        if not fit.has_data:
+            y = results.label(fit, y, results.data_coordinates(fit)).rename("y")
+            return y.isel(point=slice(0))
         if fit.y_varies:
             y = np.array([fit.observations(draw).y for draw in range(fit.draws.count)])
         return results.label(fit, y, results.data_coordinates(fit)).rename("y")
+
+    @property
+    def terms(self) -> list[str]:
+        """The names that `component` takes: those of the summands, and of any varying mean."""
+        return list(parts_within(self._fit.regression, self._quantity))
 
     def explain(self) -> str:
         """Say which solver runs and its time; if that is long, each obstacle and what helps.
@@ -254,6 +270,7 @@ class Posterior:
             "simultaneous": int(simultaneous),
             "noise": int(noise),
         }
+        attrs |= {} if fit.has_data else {"prior": 1}
         extra = {}
         if simultaneous:
             band = mean, lower, upper
@@ -301,15 +318,18 @@ class Posterior:
 
     def draw_components(
         self,
-        parts: Mapping[str, Any],
+        parts: Mapping[str, Any] | Sequence[str],
         Xnew: Any,
         draws: int | None = None,
         *,
+        center: bool = False,
         random_seed: Any = None,
         progressbar: bool = True,
         executor: Executor | None = None,
     ) -> xr.Dataset:
         """Return joint draws of each named part, which add up to draws of their sum.
+
+        `parts` is a dict of what `component` takes, or a list of names. `center` is as there.
 
         Examples
         --------
@@ -317,8 +337,11 @@ class Posterior:
         >>> (both["smooth"] + both["rough"]).shape
         (1, 10, 2)
         """
+        if isinstance(parts, list | tuple) and all(isinstance(each, str) for each in parts):
+            parts = {name: name for name in parts}
         results.check_named("parts", parts)
-        quantities = [self.component(part)._quantity for part in parts.values()]
+        assert isinstance(parts, Mapping)
+        quantities = [self.component(part, center)._quantity for part in parts.values()]
         query, inputs = self._query(Xnew, Execution(progressbar, executor), quantities=quantities)
         return xr.Dataset(
             dict(zip(parts, self._draw(query, inputs, draws, random_seed), strict=True))
@@ -385,10 +408,19 @@ class Posterior:
     def _about(self, quantity: Quantity) -> Posterior:
         return Posterior(self._fit, quantity)
 
-    def component(self, part: Any) -> Posterior:
+    def component(self, part: Any, center: bool = False) -> Posterior:
         """Return the posterior of one summand, or of a list of them, given all the data.
 
-        A part is a GP, with its mean, or a covariance function, without, that was added in.
+        New inputs need only the columns that the part reads.
+
+        Parameters
+        ----------
+        part
+            One of the names in `terms`; or a GP, with its mean, or a covariance function, without,
+            that was added in.
+        center
+            Subtract the part's mean over the observed rows. The data cannot say which summand holds
+            the overall level, and without this a part's band is mostly that doubt.
 
         Examples
         --------
@@ -397,10 +429,83 @@ class Posterior:
         >>> total.component(smooth).predict([0.5])["mean"].values.round(3).tolist()
         [0.061]
         """
-        return self._about(summands.component(self._fit.regression, self._quantity, part))
+        quantity = summands.component(self._fit.regression, self._quantity, part)
+        return self._about(summands.centred(self._fit, quantity) if center else quantity)
 
-    def derivative(self, dim: int | str = 0, order: int = 1) -> Posterior:
+    def summary(
+        self,
+        prob: float = 0.95,
+        *,
+        draws: int = 400,
+        random_seed: Any = None,
+        progressbar: bool = True,
+        executor: Executor | None = None,
+    ) -> pd.DataFrame:
+        """Return a row for each term and one for the noise, with a `mean`, `lower` and `upper` of:
+
+        - `amplitude`: its prior sd, as a root mean square over the observed rows.
+        - `lengthscale` and `period`, where it has them: in the column's units, or in `time_unit`.
+        - `edf`: its effective degrees of freedom. The noise has those that are left.
+        - `share`: its variance over the observed rows, as a share of the sum for all the terms and
+          the noise.
+
+        Parameters
+        ----------
+        prob
+            The posterior probability between `lower` and `upper`.
+        draws, random_seed
+            How many curves `share` rests on, and their seed. `edf` uses their hyperparameters.
+
+        Examples
+        --------
+        >>> total.summary(random_seed=1)["edf"]["mean"].round(2).to_dict()
+        {'ExpQuad': 0.28, 'Matern32': 1.59, 'noise': 0.13}
+        """
+        results.check_prob(prob)
+        count, execution = results.check_count("draws", draws), Execution(progressbar, executor)
+        return term_summary.table(self._fit, self._quantity, prob, count, random_seed, execution)
+
+    def update(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        sigma_new: Any = None,
+        new_groups: bool = False,
+        progressbar: bool = True,
+        executor: Executor | None = None,
+    ) -> Posterior:
+        """Return the posterior given these rows too, without sampling again.
+
+        It is exact for fixed hyperparameters. Draws are reweighted by the evidence of all the rows
+        added since sampling, and resampled to equal weights.
+
+        Parameters
+        ----------
+        X, y
+            The new rows, in any form that the first ones could take but a tensor.
+        sigma_new
+            Their noise, as in `predict`. It is needed where `sigma` goes by row.
+        new_groups
+            Take labels that are not yet known as new groups, and not as misspellings.
+
+        Raises
+        ------
+        RefitNeededError
+            If the weights cannot be trusted.
+
+        Examples
+        --------
+        >>> post.update([3.0], [0.9]).predict([3])["mean"].values.round(2).tolist()
+        [0.83]
+        """
+        fit, view, execution = self._fit, self._quantity, Execution(progressbar, executor)
+        return Posterior(updating.updated(fit, view, X, y, sigma_new, new_groups, execution), view)
+
+    def derivative(self, dim: int | str | None = None, order: int = 1) -> Posterior:
         """Return the posterior of a derivative along one column, per `time_unit` for dates.
+
+        By default it is the one column that the posterior depends on, or else the first.
 
         Examples
         --------
@@ -493,7 +598,7 @@ class Posterior:
         return self._draw(query, inputs, draws, random_seed)[0].rename("integral")
 
     def population(self) -> Posterior:
-        """Return the posterior of what all groups share: the mean and the terms outside `ByGroup`.
+        """Return the posterior of what all groups share: all but `ByGroup` and `GroupMeans`.
 
         New inputs may then leave out the group column.
 
@@ -503,10 +608,11 @@ class Posterior:
         2
         """
         shared = self._quantity.summands - summands.grouped_summands(self._fit)
-        return self._about(replace(self._quantity, summands=shared))
+        means = summands.by_group(self._quantity, False)
+        return self._about(replace(self._quantity, summands=shared, means=means))
 
     def deviation(self) -> Posterior:
-        """Return the posterior of the `ByGroup` terms: how each group differs from the population.
+        """Return the posterior of how each group differs: the `ByGroup` and `GroupMeans` terms.
 
         Examples
         --------
@@ -514,7 +620,8 @@ class Posterior:
         1
         """
         own = self._quantity.summands & summands.grouped_summands(self._fit)
-        return self._about(replace(self._quantity, summands=own, means=()))
+        means = summands.by_group(self._quantity, True)
+        return self._about(replace(self._quantity, summands=own, means=means))
 
     def _set_groups(self, column: int | str | None, *weighted: tuple[float, Any]) -> Posterior:
         place = levels.group_column(self._fit, column)
@@ -551,7 +658,7 @@ class Posterior:
         """
         return self._set_groups(column, (1.0, first), (-1.0, second))
 
-    def new_group(self, *, amplitude: Any = None, ls: Any = None) -> Posterior:
+    def new_group(self, *, amplitude: Any = None, ls: Any = None, mean: Any = None) -> Posterior:
         """Return a posterior that takes any unseen label, or a column left out, as a new group.
 
         Parameters
@@ -559,6 +666,8 @@ class Posterior:
         amplitude, ls
             The new group's values, where `ByGroup` has one for each group: a number, or an array
             over `(chain, draw)`. With several such terms, a dict from each `ByGroup` to its value.
+        mean
+            Its mean, likewise, where the model has a `GroupMeans`.
 
         Examples
         --------
@@ -566,7 +675,7 @@ class Posterior:
         1
         """
         levels.require_groups(self._fit)
-        given = {"amplitude": amplitude, "ls": ls}
+        given = {"amplitude": amplitude, "ls": ls, "mean": mean}
         spares = levels.spare_values(self._fit, {k: v for k, v in given.items() if v is not None})
         return self._about(replace(self._quantity, new_groups=spares))
 

@@ -38,9 +38,18 @@ class Quantity:
     new_groups: Mapping[tuple[Any, str], Array] | None = None
     # Rows that stand in a slot at the new points. They turn features into their weights.
     rows: Mapping[int, Any] = field(default_factory=dict)
+    # Whether its mean over the data rows is taken from it.
+    centred: bool = False
+
+    @property
+    def loses_level(self) -> bool:
+        """Whether centring changes it. A derivative, a contrast and weights have no level."""
+        return self.centred and not self.order and len(self.settings) == 1 and not self.rows
 
     def terms(self, structure: Structure) -> tuple[Term, ...]:
-        return tuple(term for term in structure.form.terms if term.summand in self.summands)
+        own = (term for term in structure.form.terms if term.summand in self.summands)
+        # Centring removes a constant whole, and a vague one would leave its rounding behind.
+        return tuple(t for t in own if t.leaves or t.summand == NOISE or not self.centred)
 
     def selection(self, structure: Structure) -> frozenset[int]:
         return frozenset(term.index for term in self.terms(structure))

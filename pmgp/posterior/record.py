@@ -5,20 +5,23 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from pytensor.graph.basic import Variable
 
+from pmgp.cov.columns import count_dates, locate
 from pmgp.data.columns import Column, Encoding
 from pmgp.data.observed import ObservedValues
 from pmgp.graphs.evaluator import Evaluator
 from pmgp.graphs.typical import TrialValues
 from pmgp.posterior.fit import Fit
+from pmgp.posterior.prior import PriorFit
 from pmgp.posterior.quantity import Quantity
 from pmgp.regression.functions import UserFunctions
 from pmgp.regression.regression import Likelihood, Regression
-from pmgp.regression.source import Draws
+from pmgp.regression.source import Draws, Origin
 from pmgp.storage import pickling
 from pmgp.storage.matching import LoadedCopies
 from pmgp.storage.variables import build_model, describe_model
@@ -63,6 +66,7 @@ def describe(fit: Fit, quantity: Quantity) -> Record:
             "reported_jitter": fit.reported_jitter,
             "scale_prior": regression.scale_prior,
             "solver": regression.solver,
+            "is_prior": not fit.has_data,
         },
         "draws": {
             "fixed": list(draws.fixed.items()),
@@ -71,6 +75,7 @@ def describe(fit: Fit, quantity: Quantity) -> Record:
             "draw": draws.draws,
             "sampled": draws.sampled,
             "others": dict(draws.others),
+            "before_update": _describe_origin(draws.origin),
             "model": describe_model(regression.model, likelihood.coords if likelihood else {}),
         },
         "view": {
@@ -79,8 +84,25 @@ def describe(fit: Fit, quantity: Quantity) -> Record:
             "derivative": (quantity.column, quantity.order),
             "groups": [(weight, dict(codes)) for weight, codes in quantity.settings],
             "new_group": None if new_groups is None else list(new_groups.items()),
+            "centred": quantity.centred,
         },
     }
+
+
+def _describe_origin(origin: Origin | None) -> Record | None:
+    return origin and {
+        "drawn": list(origin.draws.drawn.items()),
+        "others": dict(origin.draws.others),
+        "log_evidence": origin.log_evidence,
+        "effective": origin.effective,
+    }
+
+
+def _with_origin(draws: Draws, held: Record | None) -> Draws:
+    if held is None:
+        return draws
+    sampled = replace(draws, drawn=dict(held["drawn"]), others=held["others"])
+    return replace(draws, origin=Origin(sampled, held["log_evidence"], held["effective"]))
 
 
 def rebuild(payload: bytes) -> tuple[Fit, Quantity]:
@@ -97,7 +119,9 @@ def rebuild(payload: bytes) -> tuple[Fit, Quantity]:
             sampled=held["sampled"],
             others=held["others"],
         )
-        fit = Fit(_regression(record, draws), draws)
+        draws = _with_origin(draws, held.get("before_update"))
+        kind = PriorFit if record["data"].get("is_prior") else Fit
+        fit = kind(_regression(record, draws), draws)
     fit.reported_jitter = record["data"]["reported_jitter"]
     view = record["view"]
     return fit, Quantity(
@@ -107,6 +131,7 @@ def rebuild(payload: bytes) -> tuple[Fit, Quantity]:
         order=view["derivative"][1],
         settings=tuple(view["groups"]),
         new_groups=None if view["new_group"] is None else dict(view["new_group"]),
+        centred=view.get("centred", False),
     )
 
 
@@ -117,7 +142,10 @@ def _regression(record: Record, draws: Draws) -> Regression:
 
     data, means = record["data"], tuple(record["means"])
     encoding = Encoding(tuple(map(_column, data["columns"])), data["named"])
-    structure = read(record["kernel"], data["noise"], len(encoding.columns), encoding)
+    kernels = record["kernel"], data["noise"]
+    locate(kernels, means, [each.key for each in encoding.columns])
+    count_dates(kernels, encoding)
+    structure = read(*kernels, len(encoding.columns), encoding, means=means)
     model, likelihood = build_model(record["draws"]["model"]), None
     if data["name"] is not None:
         coords, values = dict(model.coords) if model else {}, ObservedValues(first(data["y"]))

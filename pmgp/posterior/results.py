@@ -31,6 +31,18 @@ def check_named(name: str, parts: Any) -> None:
         raise TypeError(f'{name} must be a dict of named terms, such as {{"trend": trend}}.')
 
 
+def check_replicate(fit: Fit, replicate: Any) -> int:
+    if replicate is None and fit.k > 1:
+        raise ValueError(
+            f"y has {fit.k} replicates, each with its own curve. Pass replicate= to choose one."
+        )
+    if replicate is not None and (
+        not isinstance(replicate, int | np.integer) or not 0 <= replicate < fit.k
+    ):
+        raise ValueError(f"replicate is {replicate!r}. Pass a number from 0 to {fit.k - 1}.")
+    return int(replicate or 0)
+
+
 def label(
     fit: Fit,
     values: Array,

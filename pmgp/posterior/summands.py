@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,10 +15,13 @@ from pymc.gp.gp import Base
 from pmgp.algebra.derivatives import smoothness
 from pmgp.algebra.form import leaves_of
 from pmgp.algebra.points import Points
+from pmgp.cov.columns import count_dates, group_means, locate, uses_names
+from pmgp.data.copies import Copies
 from pmgp.graphs.evaluator import Evaluator, same_graphs
-from pmgp.posterior import levels
+from pmgp.posterior import levels, results
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.new_points import AtInputs, approximate_parts
+from pmgp.posterior.parts import parts_within, usual_column
 from pmgp.posterior.quantity import Quantity
 from pmgp.regression.functions import mean_at, mean_summands
 from pmgp.regression.regression import Regression
@@ -31,22 +35,60 @@ def whole(regression: Regression) -> Quantity:
 
 
 def component(regression: Regression, within: Quantity, part: Any, name: str = "part") -> Quantity:
-    """Return `within` narrowed to a GP, a covariance function or a list of them."""
+    """Return `within` narrowed to a name, a GP, a covariance function or a list of them."""
     parts = list(part) if isinstance(part, list | tuple) else [part]
-    if not parts or not all(isinstance(each, Base | BaseCovariance) for each in parts):
-        raise TypeError(f"{name} is {part!r}. Pass a GP, a covariance function or a list of them.")
+    if not parts or not all(isinstance(each, str | Base | BaseCovariance) for each in parts):
+        raise TypeError(
+            f"{name} is {part!r}. Pass a term's name, a GP, a covariance function or a list."
+        )
+    named = [
+        _by_name(regression, within, each) for each in dict.fromkeys(parts) if isinstance(each, str)
+    ]
+    parts = [each for each in parts if not isinstance(each, str)]
     gps = [each for each in parts if isinstance(each, Base)]
     kernels = [each.cov_func if isinstance(each, Base) else each for each in parts]
-    own = regression.copies.find
-    places = regression.structure.find([own(x) for each in kernels for x in summands_of(each)])
-    wanted = [own(mean) for gp in gps for mean in mean_summands(gp.mean_func)]
+    wanted = [_own(regression, x) for each in kernels for x in summands_of(each)]
+    places = regression.structure.find(wanted)
+    wanted = [regression.copies.find(mean) for gp in gps for mean in mean_summands(gp.mean_func)]
     means = _find_means(regression, within, wanted)
     if places is None or means is None or not within.summands >= set(places):
         raise ValueError(
             f"{name} is not one of the terms that were added up. Pass the very GP or covariance "
-            "function that is in the sum, with its amplitude: eta**2 * k, not k."
+            "function that is in the sum, with its amplitude: eta**2 * k, not k. Or pass one of "
+            f"the names {list(parts_within(regression, within))}."
         )
-    return replace(within, summands=frozenset(places), means=means)
+    means += tuple(mean for each in named for mean in each.means if mean not in means)
+    return replace(
+        within, summands=frozenset(places).union(*(x.summands for x in named)), means=means
+    )
+
+
+def centred(fit: Fit, quantity: Quantity) -> Quantity:
+    if quantity.order:
+        raise ValueError("A derivative has no level to remove. Leave out center=True.")
+    if not results.data_coordinates(fit):
+        raise ValueError("Centring needs rows to average over. Pass prior_process an X.")
+    return replace(quantity, centred=True)
+
+
+def _by_name(regression: Regression, within: Quantity, name: str) -> Quantity:
+    parts = parts_within(regression, within)
+    # The factors of a product may come in any order.
+    alike = [each for each in parts if sorted(each.split(":")) == sorted(name.split(":"))]
+    if name not in parts and len(alike) != 1:
+        raise ValueError(f"No term is called {name!r}. Pass one of {list(parts)}.")
+    return parts[name if name in parts else alike[0]]
+
+
+def _own(regression: Regression, kernel: Any) -> Any:
+    """Return the regression's copy of a kernel, or else one that can be compared with those."""
+    own = regression.copies.find(kernel)
+    if own is kernel and uses_names(kernel):
+        own = Copies().of(kernel)
+        with suppress(ValueError, TypeError):  # Then it is none of them.
+            locate([own], [], [column.key for column in regression.encoding.columns])
+            count_dates([own], regression.encoding)
+    return own
 
 
 def _find_means(
@@ -59,6 +101,7 @@ def _find_means(
             each
             for each in left
             if type(each) is type(mean)
+            and not group_means([mean])
             and regression.functions.traces([each])
             and same_graphs(mean_at([each], X), mean_at([mean], X))
         ]
@@ -83,7 +126,15 @@ def grouped_summands(fit: Fit) -> frozenset[int]:
     return frozenset(summand for summand, found in kinds.items() if True in found)
 
 
-def derivative(fit: Fit, quantity: Quantity, dim: int | str, order: int) -> Quantity:
+def by_group(quantity: Quantity, wanted: bool) -> tuple[Any, ...]:
+    """Return the quantity's means that go by group, or else the others."""
+    return tuple(mean for mean in quantity.means if bool(group_means([mean])) == wanted)
+
+
+def derivative(fit: Fit, quantity: Quantity, dim: int | str | None, order: int) -> Quantity:
+    if dim is None:
+        place = usual_column(fit.regression, quantity) or 0
+        dim = fit.regression.encoding.columns[place].name
     column = levels.position(fit, "dim", dim)
     if not isinstance(order, int | np.integer) or order < 0:
         raise ValueError(f"order is {order!r}. Pass a whole number: 1 for the slope.")

@@ -35,7 +35,8 @@ class PosedWeights(NamedTuple):
 def _posed(fit: Fit, within: Quantity, parts: Sequence[Any]) -> list[PosedWeights]:
     """Return each part's weights. They share their inputs' layout, end to end."""
     found = [
-        _weights(fit, replace(component(fit.regression, within, each), means=())) for each in parts
+        _weights(fit, replace(component(fit.regression, within, each), means=(), centred=False))
+        for each in parts
     ]
     slots = [slot for each in found for slot in each.quantity.rows]
     if len(set(slots)) < len(slots):

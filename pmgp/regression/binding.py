@@ -16,7 +16,8 @@ from scipy.linalg.lapack import dpotrf
 
 from pmgp.algebra.validity import CLEARLY_NEGATIVE
 from pmgp.cov.arguments import parameter
-from pmgp.data.columns import Encoding
+from pmgp.cov.columns import count_dates, least_width, locate, named_columns
+from pmgp.data.columns import Encoding, default_names
 from pmgp.data.copies import Copies
 from pmgp.data.labels import axis_labels, common_rows, covers, row_labels
 from pmgp.data.observed import check_observed, warn_of_missing
@@ -74,6 +75,8 @@ def bind(
     cov_func, means = copies.of(gp.cov_func), mean_summands(copies.of(gp.mean_func))
     X = symbolic_inputs("X", arguments.X) if isinstance(arguments.X, Variable) else None
     table = read_table("X", arguments.X) if X is None else tensor_table("X", arguments.X, model)
+    kernels = cov_func, copies.of(arguments.sigma) if _is_kernel(arguments.sigma) else None
+    table, X = _only(named_columns(kernels, means), table, X)
     like = first.encoding if first and (in_place_of_first or _alike(table, first)) else None
     if like is not None:
         table, X = _in_order_of(like, table, X)
@@ -83,16 +86,18 @@ def bind(
     observed = _observed(y, n, report_missing)
     noise = noise_kernel(copies.of(_plain(arguments.sigma)), n)
 
-    structure = read(cov_func, noise, width)
+    locate(kernels, means, table.names or default_names(width))
+    structure = read(cov_func, noise, width, means=means)
     values = TrialValues(model, copies.constants())
     binder = GroupBinder(structure, means, table, model, values, X is not None, like)
     encoding = binder.bind(parse_time_unit(arguments.time_unit))
     if like is not None and in_place_of_first:
         _check_same_kinds(like, encoding)
+    count_dates(kernels, encoding)
     inputs = encoding.encode("X", table)
     inputs.values.flags.writeable = False
     if structure.groupings:
-        structure = read(cov_func, noise, width, encoding)
+        structure = read(cov_func, noise, width, encoding, means=means)
     check_positions(structure, encoding, inputs.values)
     return Regression(
         structure,
@@ -109,6 +114,21 @@ def bind(
         copies=copies,
         model=model,
     )
+
+
+def _is_kernel(sigma: Any) -> bool:
+    return isinstance(sigma, BaseCovariance)
+
+
+def _only(wanted: list[str], table: Table, X: Any) -> tuple[Table, Any]:
+    """Drop the columns that are not wanted, unless none is or some are missing."""
+    names = table.names or []
+    if not wanted or not set(wanted) <= set(map(str, names)):
+        return table, X
+    places = [place for place, name in enumerate(names) if str(name) in wanted]
+    columns = [table.columns[place] for place in places]
+    X = X if X is None else _taken(X, table, columns)
+    return Table(columns, [names[place] for place in places], table.framed), X
 
 
 def _plain(sigma: Any) -> Any:
@@ -290,12 +310,16 @@ def new_inputs(regression: Regression, Xnew: Any) -> tuple[Any, Array]:
     return Xnew, now
 
 
-def made_up_inputs(cov_func: Any, n: int = 1000) -> Array:
-    """Return scattered inputs that the kernel can take."""
-    structure = read(cov_func, WhiteNoise(1.0), getattr(cov_func, "input_dim", 1))
+def made_up_inputs(cov_func: Any, n: int = 1000, means: Any = ()) -> Any:
+    """Return scattered inputs that the kernel can take, as a frame if it names its columns."""
+    cov_func, means = Copies().of((cov_func, tuple(means)))
+    names = named_columns([cov_func], means)
+    width = len(names) or least_width(cov_func, means)
+    locate([cov_func], means, names or default_names(width))
+    structure = read(cov_func, WhiteNoise(1.0), width, means=means)
     rng = np.random.default_rng(0)
-    X = rng.uniform(size=(n, structure.width))
+    X = pd.DataFrame(rng.uniform(size=(n, width)), columns=names or None)
     for grouping in structure.groupings:
         sizes = [len(typical(each)) for each in grouping.indexed.values()]
-        X[:, grouping.column] = rng.integers(min(sizes, default=10), size=n)
-    return X
+        X.iloc[:, grouping.column] = rng.integers(min(sizes, default=10), size=n)
+    return X if names else X.to_numpy()

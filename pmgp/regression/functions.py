@@ -13,6 +13,7 @@ from pymc.gp import mean as stock
 from pytensor.tensor import TensorVariable
 
 from pmgp.cov.feature_map import OTHER_ROWS, rows_agree
+from pmgp.cov.group_means import GroupMeans
 from pmgp.graphs.tensors import as_tensor
 from pmgp.graphs.typical import TrialValues
 from pmgp.structure.structure import Structure
@@ -47,11 +48,13 @@ def mean_at(means: Sequence[Any], X: Any) -> TensorVariable:
 
 
 def is_stock(mean: Any) -> bool:
-    """Whether it is one of PyMC's means with no value for each row, which need no trial."""
+    """Whether it is one of the stock means with no value for each row, which need no trial."""
     if type(mean) is stock.Prod:
         return is_stock(mean.m1) and is_stock(mean.m2)
     if type(mean) is stock.Linear:
         return as_tensor("mean_func", mean.b).ndim == 0
+    if type(mean) is GroupMeans:
+        return True
     return type(mean) is stock.Constant and as_tensor("mean_func", mean.c).ndim == 0
 
 

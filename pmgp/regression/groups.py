@@ -13,6 +13,7 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors
 
 from pmgp.cov import ByGroup
+from pmgp.cov.columns import group_means, reads_any_column
 from pmgp.data.columns import Encoding
 from pmgp.data.labels import axis_labels, covers, label_index, same_labels, seen_labels, some_of
 from pmgp.data.tables import LARGEST_EXACT, Table, is_counted, kind_of
@@ -56,6 +57,9 @@ class GroupBinder:
             encoding = encoding.with_column(place, **settled)
         return encoding
 
+    def _name(self, place: int) -> str:
+        return f"Column {self.table.names[place] if self.table.names else place!r} of X"
+
     def _readers(self, place: int, rows: Array) -> _Readers:
         """Find out by moving the column far past any position: only a look-up then fails."""
         structure, found = self.structure, _Readers()
@@ -63,7 +67,9 @@ class GroupBinder:
             found.computing, found.in_kernel = [name], True
         far = rows.copy()
         far[:, place] += _NO_POSITION
-        for key, maker in graph_makers(structure, self.means, rows).items():
+        # A mean by group is among the structure's groupings, and reads only labels.
+        means = [x for x in self.means if reads_any_column([x]) or not group_means([x])]
+        for key, maker in graph_makers(structure, means, rows).items():
             if isinstance(key, int) and not structure.reads(key, place):
                 continue
             near = None
@@ -92,7 +98,7 @@ class GroupBinder:
 
     def _settle(self, place: int, seen: pd.Index, readers: _Readers) -> dict[str, Any]:
         groupings = [each for each in self.structure.groupings if each.column == place]
-        column, name = self.table.columns[place], f"Column {place} of X"
+        column, name = self.table.columns[place], self._name(place)
         numeric = kind_of(seen) == "numbers"
         exact = numeric and np.abs(seen.to_numpy(float)).max() < LARGEST_EXACT
         outputs = any(not isinstance(each.kernel, ByGroup) for each in groupings)
@@ -227,7 +233,7 @@ class GroupBinder:
             if agreed and covers(order, seen) and counted <= {len(order)}:
                 return order
         raise ValueError(
-            f"Column {place} of X has {len(seen)} groups, which do not match its kernel's labels "
+            f"{self._name(place)} has {len(seen)} groups, which do not match its kernel's labels "
             f"or its {sorted(sizes)} values by group. Give every group one label and one value, "
             "in the same order in each term."
         )

@@ -27,6 +27,15 @@ _OTHERS_BYTES = 2**28
 
 
 @dataclass(frozen=True)
+class Origin:
+    """A sampler's own draws, with the log evidence of the data that it had."""
+
+    draws: Draws
+    log_evidence: Array
+    effective: float  # how many of them the present weights are worth
+
+
+@dataclass(frozen=True)
 class Draws:
     """Copies of the values: `fixed` ones, and `drawn` ones with chains laid end to end."""
 
@@ -37,6 +46,7 @@ class Draws:
     sampled: bool = False
     # The source's other variables by name, with one row for each draw or for all.
     others: Mapping[str, Array] = field(default_factory=dict)
+    origin: Origin | None = None  # if these were resampled for rows that came later
 
     @property
     def shape(self) -> tuple[int, int]:

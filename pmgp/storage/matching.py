@@ -15,6 +15,7 @@ from pymc.gp.mean import Mean
 from pytensor.graph.basic import Variable
 
 from pmgp.cov import constructors
+from pmgp.cov.group_means import GroupMeans
 from pmgp.data.copies import Copies
 from pmgp.graphs.evaluator import same_graphs
 
@@ -78,6 +79,8 @@ def _contents(value: Any) -> Any:
         return value.func, value.args, value.keywords
     if isinstance(value, type):
         return (value.__name__,)
+    if isinstance(value, GroupMeans):
+        return value.groups, value.values
     # A mean may have no attributes. Other objects without any may keep their state elsewhere.
     return vars(value) if isinstance(value, Mean) else value.__getstate__() or None
 

@@ -6,7 +6,7 @@ Types are matched exactly: a user's subclass of `Matern32` may compute anything,
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
@@ -21,6 +21,8 @@ from pmgp.algebra.form import NOISE, Form, Role, Term
 from pmgp.algebra.leaf import Leaf
 from pmgp.cov.approximations import Approximation
 from pmgp.cov.by_group import ByGroup, SizedByGroup
+from pmgp.cov.columns import group_means, uses_names
+from pmgp.cov.group_means import GroupMeans
 from pmgp.data.columns import Encoding
 from pmgp.data.labels import covers, label_index, places_of, same_labels, some_of
 from pmgp.data.tables import is_counted
@@ -32,6 +34,7 @@ from pmgp.structure.leaves import KIND_OF
 from pmgp.structure.leaves.dot_product import DotProduct, GroupAmplitude, WeightedProduct
 from pmgp.structure.leaves.opaque import Opaque
 from pmgp.structure.leaves.same_group import SameGroup
+from pmgp.structure.lengths import Length, lengths_of
 from pmgp.structure.structure import Grouping, Structure, White, summands_of
 from pmgp.structure.views import ByLabel, Pairs, Rows, View
 
@@ -57,25 +60,31 @@ type _Sum = list[_Product]
 
 
 def read(
-    cov_func: Any, noise: Any, width: int, encoding: Encoding | None = None, exact: bool = False
+    cov_func: Any,
+    noise: Any,
+    width: int,
+    encoding: Encoding | None = None,
+    exact: bool = False,
+    means: Sequence[Any] = (),
 ) -> Structure:
     """Read the kernel of f and the kernel of the noise, for inputs of `width` columns.
 
     `encoding` has the groups' labels. If `exact`, an approximation is read as what it stands for.
+    Any named columns must have been located. `means` matter only if they go by group.
     """
     for name, kernel in (("cov_func", cov_func), ("sigma", noise)):
         expected = getattr(kernel, "input_dim", width)
-        if expected != width:
+        if expected != width and not uses_names(kernel):
             raise ValueError(
                 f"X has {width} column(s), but {name} has input_dim={expected}. Pass one row for "
                 "each observation, set input_dim to the number of columns, and choose among them "
-                "with active_dims."
+                "with active_dims; or name the columns with pmgp.cov.Term."
             )
     reader, view = _Reader(encoding, exact), View(tuple(range(width)))
     summands = summands_of(cov_func)
     terms: list[Term] = []
     whites: list[White] = []
-    approximate = set()
+    approximate, lengths = set(), {}
     for place, summand in (*enumerate(summands), (NOISE, noise)):
         for product in reader.visit(summand, view):
             if any(isinstance(reader.finite.get(leaf), Approximation) for leaf in product.leaves):
@@ -85,6 +94,9 @@ def read(
                 whites.append(White(place, scale, product.leaves))
             elif fixed_value(scale) != 0:
                 terms.append(Term(len(terms), place, reader.parameter(scale), product.leaves))
+        lengths[place], reader.lengths = tuple(reader.lengths), []
+    for mean in group_means(means):
+        reader.visit_mean(mean, view)
     roles = tuple(_role(recipe) for recipe in reader.recipes)
     return Structure(
         Form(tuple(terms), roles),
@@ -98,6 +110,7 @@ def read(
         cov_func,
         noise,
         frozenset(approximate),
+        lengths,
     )
 
 
@@ -131,6 +144,10 @@ def _flat_call(function: Callable[..., Any], args: Any, X: Any) -> Any:
     return pt.flatten(function(pt.as_tensor(X), args))
 
 
+def _share(kernel: cov.ChangePoint, side: int, X: Any) -> Any:
+    return kernel.shares(as_tensor("X", X)[:, 0])[side]
+
+
 def _centre(offset: Any, X: Any) -> Any:
     return as_tensor("X", X) - as_tensor("c", offset)
 
@@ -162,6 +179,7 @@ class _Reader:
         self.groupings: list[Grouping] = []
         self.diagonals: dict[Leaf, Any] = {}
         self.finite: dict[Leaf, Any] = {}
+        self.lengths: list[Length] = []
 
     def parameter(self, recipe: Any) -> int:
         """Return the slot of `recipe`, which is new unless the same one is there."""
@@ -172,12 +190,22 @@ class _Reader:
         return len(self.recipes) - 1
 
     def visit(self, kernel: Any, view: View) -> _Sum:
-        start = len(self.recipes), len(self.groupings)
+        start, lengths = (len(self.recipes), len(self.groupings)), len(self.lengths)
         products = self._known(kernel, view)
+        if own := lengths_of(kernel, view):
+            self.lengths[lengths:] = own
         if products is not None:
             return products
         del self.recipes[start[0] :], self.groupings[start[1] :]
         return self._opaque(kernel, view)
+
+    def visit_mean(self, mean: GroupMeans, view: View) -> None:
+        [column] = view.select([mean.groups.place]).columns
+        own = self._by_label("mean", mean.values, mean.groups.labels_of("mean"), column)
+        # Every structure that shares this copy of the mean must set the same spare.
+        own = own if mean.lookup is None else replace(own, spare=mean.lookup[1])
+        mean.lookup = own.values, own.spare, own.column, own.keys
+        self.groupings.append(Grouping(mean.groups, column, {"mean": own}, {"mean": own.values}))
 
     def _known(self, kernel: Any, view: View) -> _Sum | None:
         kind = type(kernel)
@@ -201,6 +229,12 @@ class _Reader:
             return self._product([self.visit(kernel.kernel, view)] * power) if power else None
         if kind in (cov.SpectralMixture, cov.QuasiPeriodic):
             return self.visit(kernel.expand(), view)
+        if kind is cov.Term:
+            return self.visit(
+                kernel.cov_func, view.select(kernel.places) if kernel.places else view
+            )
+        if kind is cov.ChangePoint:
+            return self._change_point(kernel, view)
         if kind in (ByGroup, SizedByGroup):
             return self._by_group(kernel, view)
         if self.exact and isinstance(kernel, Approximation):
@@ -230,6 +264,15 @@ class _Reader:
             factor = self._features(kernel, Rows(view, scaling, "scaling_func", True), view.sources)
             return _multiply([factor, self.visit(kernel.cov_func, view)])
         return None
+
+    def _change_point(self, kernel: cov.ChangePoint, view: View) -> _Sum:
+        along, products = view.select(kernel.places or [kernel.dim]), []
+        for side, own in enumerate((kernel.before, kernel.after)):
+            share = Rows(along, partial(_share, kernel, side), "ChangePoint")
+            products += _multiply(
+                [self._features(kernel, share, along.sources), self.visit(own, view)]
+            )
+        return products
 
     def _product(self, sums: list[_Sum]) -> _Sum | None:
         return _multiply(sums) if math.prod(map(len, sums)) <= _MOST_TERMS else None
@@ -290,7 +333,7 @@ class _Reader:
     def _by_group(self, kernel: ByGroup, view: View) -> _Sum | None:
         if view.warps:
             return None
-        [column] = view.select([kernel.group_dim]).columns
+        [column] = view.select([kernel.place]).columns
         given = {"amplitude": kernel.amplitude, "ls": kernel.ls}
         values = {
             name: self._by_label(name, vector, kernel.labels_of(name), column)

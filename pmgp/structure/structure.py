@@ -16,6 +16,7 @@ from pmgp.algebra.leaf import Leaf
 from pmgp.graphs.evaluator import same_graphs
 from pmgp.graphs.internals import factors_of
 from pmgp.graphs.tensors import as_tensor
+from pmgp.structure.lengths import Length
 from pmgp.structure.views import ByLabel, Pairs, Rows, View
 
 
@@ -53,6 +54,7 @@ class Structure:
     cov_func: Any
     noise: Any  # a covariance function, or a matrix
     approximate: frozenset[int]  # the summands that hold a named approximation
+    lengths: Mapping[int, tuple[Length, ...]]  # by summand
 
     def slots(
         self, X: Any, anchor: Any = None, diag: bool = False, blank: Collection[int] = ()

@@ -11,7 +11,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
-from pmgp.cov.by_group import positions, value_of_group
+from pmgp.cov.by_group import value_by_label
 from pmgp.graphs.tensors import as_tensor
 
 
@@ -35,9 +35,7 @@ class ByLabel:
     keys: tuple[float, ...] | None  # what the column holds for each group, if not its position
 
     def __call__(self, X: Any) -> TensorVariable:
-        groups = positions(as_tensor("X", X)[:, self.column], self.keys)
-        groups = pt.minimum(groups, self.values.shape[0])
-        return value_of_group(pt.concatenate([self.values, self.spare]), groups)[:, None]
+        return value_by_label(X, self.values, self.spare, self.column, self.keys)[:, None]
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ def test_nested_bands_data_and_paths_are_drawn_in_order():
     assert_allclose(ax.collections[2].get_offsets(), np.column_stack([X, Y]))
     assert len(ax.lines) == 21
     labels = [text.get_text() for text in ax.get_legend().get_texts()]
-    assert labels == ["mean", "95% fixed band", "50% fixed band", "draws", "data"]
+    assert labels == ["mean", "95% credible band", "50% credible band", "draws", "data"]
 
 
 def test_dates_are_drawn_as_dates_and_labels_stay_text():

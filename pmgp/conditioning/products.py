@@ -1,0 +1,86 @@
+"""A term's covariance matrix times a vector, at the cost of that term's own cheapest solver."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from pmgp.algebra.covariance import diagonal, matrix
+from pmgp.algebra.form import OPAQUE, Role, Term
+from pmgp.algebra.points import Points, Target
+from pmgp.conditioning.conditioned import BatchSolver
+from pmgp.errors import TooLargeError
+from pmgp.solvers.observations import Batch
+from pmgp.solvers.planner import Planner
+from pmgp.solvers.seam import BLOCK_ENTRIES
+
+Array = np.ndarray
+
+# With fewer pairs than the first, planning costs more than it saves. The second takes a minute.
+_FEWEST_PAIRS, _MOST_PAIRS = 40_000, 4e9
+# Noise this many times the matrix's trace leaves no other term of the inverse above rounding.
+_DROWNING = 1e17
+
+
+def sibling(planner: Planner, solver: str, terms: tuple[Term, ...] | None = None) -> Planner:
+    """Return a planner for another solver or for some of the terms. It keeps its plans too."""
+    form = planner.form if terms is None else replace(planner.form, terms=terms)
+    key = "planner", solver, tuple(term.index for term in form.terms)
+    if key not in planner.plans_for_draws:
+        planner.plans_for_draws[key] = Planner(
+            form, solver, planner.varying, planner.evaluations, data_may_change=False
+        )
+    return planner.plans_for_draws[key]
+
+
+def with_the_data(data: Points, new: Points | None = None) -> Points:
+    """Return the data's rows, and then any others, as new points."""
+    both = data if new is None else data.join(new)
+    columns = slice(None if new is None else len(data))
+    pairs = (slot for slot, role in enumerate(data.roles) if role is Role.PAIRS)
+    return replace(both, crosses={slot: both.values[slot][:, columns] for slot in pairs})
+
+
+def times(planner: Planner, term: Term, at: Points, data: Points, weights: Array) -> Array:
+    """Return k(at, data) @ weights."""
+    if not term.leaves:
+        return np.full(len(at), data.scale(term) * weights.sum())
+    pairs = len(at) * len(data)
+    if pairs > _FEWEST_PAIRS and data.scale(term) > 0 and not term.having(OPAQUE):
+        with suppress(TooLargeError):
+            if (found := _by_solver(planner, term, at, data, weights)) is not None:
+                return found
+    if pairs > _MOST_PAIRS:
+        raise TooLargeError(
+            f"Centring needs {term.name} between {len(at):,} and {len(data):,} rows, and it has no "
+            "structure that would make that quick. Subtract the mean of each of post.draw's curves "
+            "instead."
+        )
+    blocks = _blocks(at, max(BLOCK_ENTRIES // len(data), 1))
+    return np.concatenate([matrix((term,), block, data) @ weights for block in blocks])
+
+
+def _blocks(points: Points, size: int) -> list[Points]:
+    if len(points) <= size:
+        return [points]
+    return [
+        points.take(rows)
+        for rows in np.split(np.arange(len(points)), range(size, len(points), size))
+    ]
+
+
+def _by_solver(
+    planner: Planner, term: Term, at: Points, data: Points, weights: Array
+) -> Array | None:
+    """The posterior mean k(at, data) (K + λ)⁻¹ λw is k(at, data) w once λ drowns K."""
+    noise = np.array([_DROWNING * diagonal((term,), data).sum() or 1.0])
+    batch = Batch(slice(None), None, data, noise, (noise * weights)[:, None])
+    solving = BatchSolver(sibling(planner, "auto", (term,)), batch)
+    if solving.plan.name == "dense":
+        return None
+    targets = (
+        Target(x, frozenset([term.index])) for x in _blocks(at, solving.plan.block_size(len(data)))
+    )
+    return np.concatenate([solving.predict(target, "none")[0][:, 0] for target in targets])

@@ -1,0 +1,222 @@
+"""Forecasts from past cut-offs, scored against what came next."""
+
+from __future__ import annotations
+
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy import special
+
+from pmgp.diagnostics.report import Report, percent
+from pmgp.errors import warn
+from pmgp.posterior import Posterior, access, mixture
+from pmgp.posterior.execution import Execution
+from pmgp.posterior.forecasts import Forecasts, FromCutoff, from_cutoffs
+from pmgp.posterior.results import check_count, check_prob
+
+# An input with one of these names gets a prefix.
+_OWN_NAMES = ("cutoff", "horizon", "row", "error", "crps", "log_density", "covered", "reliable")
+# More distinct horizons than the first are put in as many bins as the second.
+_MOST_HORIZONS, _BINS = 60, 10
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Backtest(Report):
+    """The result of `backtest`.
+
+    Attributes
+    ----------
+    forecasts : DataFrame
+        A row for each cut-off and later observation: `cutoff`, `horizon`, the inputs, its `row` in
+        the data, `y`, the forecast's `mean`, `sd`, `lower` and `upper`, the `error` (y − mean),
+        `crps`, `log_density`, whether the interval `covered` y, and the cut-off's `reliable`.
+    cutoffs : DataFrame
+        For each cut-off: the rows `seen` and `forecast`, the weights' `pareto_k`, how many
+        `effective_draws` they leave, and whether they are `reliable`.
+    data : DataArray
+        The observations.
+    time : str
+        The input that the cut-offs are in.
+    prob : float
+        The probability between `lower` and `upper`.
+
+    Examples
+    --------
+    >>> pmgp.backtest(post, cutoffs=[0, 1], horizon=2).forecasts["error"].round(2).tolist()
+    [-0.96, 0.57]
+    """
+
+    forecasts: pd.DataFrame
+    cutoffs: pd.DataFrame
+    data: xr.DataArray
+    time: str
+    prob: float
+
+    def by_horizon(self, bins: int | None = None, reliable_only: bool = False) -> pd.DataFrame:
+        """Return the `count`, `bias`, `mae`, `rmse`, `crps` and `coverage` at each horizon.
+
+        Parameters
+        ----------
+        bins
+            Pool the horizons into this many bins of equal width, each under its mean horizon. By
+            default that is done, with 10, only if there are over 60 distinct horizons.
+        reliable_only
+            Leave out the cut-offs that are flagged.
+
+        Examples
+        --------
+        >>> pmgp.backtest(post, cutoffs=[0, 1], horizon=2).by_horizon()["mae"].round(2).to_dict()
+        {1.0: 0.96, 1.5: 0.57}
+        """
+        table = self.forecasts[self.forecasts["reliable"]] if reliable_only else self.forecasts
+        if table.empty:
+            raise ValueError("No cut-off is reliable. Pass later ones, or reliable_only=False.")
+        # Equal horizons differ by the rounding of the times that they come from.
+        shares = (table["horizon"] / table["horizon"].max()).round(7)
+        if bins is not None or shares.nunique() > _MOST_HORIZONS:
+            shares = np.ceil(
+                (shares * check_count("bins", _BINS if bins is None else bins)).round(5)
+            )
+        groups = table.assign(size=table["error"].abs(), square=table["error"] ** 2).groupby(shares)
+        scores = groups.agg(
+            horizon=("horizon", "mean"),
+            count=("error", "size"),
+            bias=("error", "mean"),
+            mae=("size", "mean"),
+            rmse=("square", "mean"),
+            crps=("crps", "mean"),
+            coverage=("covered", "mean"),
+        )
+        if scores["horizon"].dtype.kind == "f":
+            scores["horizon"] = [float(f"{each:.8g}") for each in scores["horizon"]]
+        return scores.assign(rmse=np.sqrt(scores["rmse"])).set_index("horizon")
+
+    def _lines(self) -> tuple[str, list[tuple[str, str]]]:
+        scores, flagged = self.by_horizon(bins=1).iloc[0], int((~self.cutoffs["reliable"]).sum())
+        return f"{len(self.forecasts):,} forecasts from {len(self.cutoffs):,} cut-offs", [
+            ("Root mean square error", f"{scores['rmse']:.4g}"),
+            ("Mean error, y − forecast", f"{scores['bias']:.4g}"),
+            ("CRPS", f"{scores['crps']:.4g}"),
+            (f"Inside the {percent(self.prob)} interval", f"{scores['coverage']:.1%}"),
+            ("Cut-offs that need a refit", str(flagged)),
+        ]
+
+
+def backtest(
+    post: Posterior,
+    cutoffs: Any,
+    horizon: Any,
+    *,
+    dim: int | str | None = None,
+    prob: float = 0.95,
+    progressbar: bool = True,
+    executor: Executor | None = None,
+) -> Backtest:
+    """Forecast the observations after each cut-off from those up to it, and score the forecasts.
+
+    It is exact for fixed hyperparameters. Over draws, Pareto-smoothed weights take the rows after a
+    cut-off out of the hyperparameters too, and a warning names the cut-offs where they cannot. Any
+    other columns of `X` are taken as known in advance.
+
+    Parameters
+    ----------
+    post
+        The posterior, fitted to all the data.
+    cutoffs
+        Numbers or dates. A row at a cut-off is before it.
+    horizon
+        How far past each cut-off to forecast: a number in the column's units, or for dates a
+        duration such as "28D".
+    dim
+        The column of `X` that is time. By default it is the one with dates, or the only one.
+    prob
+        The probability of the intervals.
+
+    Examples
+    --------
+    >>> pmgp.backtest(post, cutoffs=[0, 1], horizon=2)
+    2 forecasts from 2 cut-offs
+      Root mean square error      0.7929
+    ...
+    """
+    access.check_posterior(post)
+    check_prob(prob)
+    found = from_cutoffs(post, cutoffs, horizon, dim, Execution(progressbar, executor))
+    table = pd.DataFrame(
+        {
+            "seen": [each.seen for each in found.cutoffs],
+            "forecast": [len(each.rows) for each in found.cutoffs],
+            "pareto_k": [each.weights.pareto_k for each in found.cutoffs],
+            "effective_draws": [each.weights.effective for each in found.cutoffs],
+            "reliable": [each.weights.reliable and not found.at_a_point for each in found.cutoffs],
+        },
+        pd.Index([each.cutoff for each in found.cutoffs], name="cutoff"),
+    )
+    if len(found.cutoffs[0].means) == 1:
+        table[["pareto_k", "effective_draws"]] = np.nan
+    _warn(table, found.at_a_point)
+    return Backtest(_forecasts(found, table, prob), table, post.data, found.time, float(prob))
+
+
+def _warn(cutoffs: pd.DataFrame, at_a_point: bool) -> None:
+    if at_a_point:
+        warn(
+            "The hyperparameters are at one point, which cannot be reweighted. If it was fitted to "
+            "these data, it has seen the rows after each cut-off. Use the draws from pm.sample."
+        )
+    elif len(failed := cutoffs.index[~cutoffs["reliable"]]):
+        warn(
+            f"At {len(failed):,} of {len(cutoffs):,} cut-offs, the latest of them {failed[-1]}, "
+            "reweighting cannot take the later rows out of the hyperparameters, so those scores "
+            "may flatter. See .cutoffs. Pass later cut-offs, take more draws, or refit there."
+        )
+
+
+def _forecasts(found: Forecasts, cutoffs: pd.DataFrame, prob: float) -> pd.DataFrame:
+    pieces = [
+        _scored(each, found.y, replicate, prob) | {"number": number}
+        for number, each in enumerate(found.cutoffs)
+        for replicate in range(len(found.y))
+        if not np.isnan(found.y[replicate, each.rows]).all()
+    ]
+    columns = {
+        name: np.concatenate([np.broadcast_to(each[name], len(each["row"])) for each in pieces])
+        for name in pieces[0]
+    }
+    numbers, rows = columns.pop("number"), columns["row"]
+    if len(found.y) == 1:
+        del columns["replicate"]
+    cutoff, times = cutoffs.index[numbers], found.coordinates[found.time][rows]
+    inputs = {f"x_{k}" if k in _OWN_NAMES else k: v[rows] for k, v in found.coordinates.items()}
+    table = pd.DataFrame({"cutoff": cutoff, "horizon": times - cutoff, **inputs, **columns})
+    table["reliable"] = cutoffs["reliable"].to_numpy()[numbers]
+    return table.sort_values(["cutoff", "horizon"], kind="stable", ignore_index=True)
+
+
+def _scored(own: FromCutoff, y: np.ndarray, replicate: int, prob: float) -> dict[str, Any]:
+    seen, weights = ~np.isnan(y[replicate, own.rows]), own.weights.weights
+    means, scales, df, densities = (
+        each[:, replicate, seen] for each in (own.means, own.scales, own.df, own.log_density)
+    )
+    y, mean, df = y[replicate, own.rows[seen]], weights @ means, df[:, :1]
+    variance = weights @ (scales**2 * mixture.standard_variance(df) + (means - mean) ** 2)
+    lower, upper = (
+        mixture.quantile(p, means, scales, df, weights) for p in ((1 - prob) / 2, (1 + prob) / 2)
+    )
+    return {
+        "replicate": replicate,
+        "row": own.rows[seen],
+        "y": y,
+        "mean": mean,
+        "sd": np.sqrt(variance),
+        "lower": lower,
+        "upper": upper,
+        "error": y - mean,
+        "crps": mixture.crps(y, means, scales, df, weights),
+        "log_density": special.logsumexp(densities, axis=0, b=weights[:, None]),
+        "covered": (lower <= y) & (y <= upper),
+    }

@@ -1,0 +1,188 @@
+"""Every term of a model, centred."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pmgp.data.times import wall_clock
+from pmgp.diagnostics.report import percent
+from pmgp.plots import _axes
+from pmgp.posterior import Posterior, access
+from pmgp.posterior.effects import Effect, effects
+from pmgp.posterior.execution import Execution
+from pmgp.posterior.results import check_count
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# With more groups than this, curves are drawn without their bands and their names.
+_MOST_NAMED = 6
+
+
+def plot_effects(
+    post: Posterior,
+    terms: str | Sequence[str] | None = None,
+    ax: Any = None,
+    *,
+    prob: float = 0.95,
+    residuals: bool = True,
+    replicate: int | None = None,
+    columns: int | None = None,
+    progressbar: bool = True,
+    executor: Executor | None = None,
+) -> Any:
+    """Draw each term, less its mean over the data, in a panel of its own. Return the array of axes.
+
+    A term is a curve, a curve for each group, an interval for each group, or a map, as its columns
+    have it. One that repeats over 12 times is drawn over its last 3 cycles, and one with over 40
+    groups for the first 40. Constants and white noise have no panel.
+
+    Parameters
+    ----------
+    post
+        The posterior.
+    terms
+        The names to draw. By default they are all of `post.terms`.
+    ax, columns
+        Axes to draw in, one for each term; or the number of columns of a new figure.
+    prob
+        The probability inside each pointwise band.
+    residuals
+        Show partial residuals, for at most 2,000 rows: each observation less the other terms. They
+        scatter evenly about a term that has the right shape.
+    replicate
+        Which one, if `y` has several.
+
+    Examples
+    --------
+    >>> [ax.get_ylabel() for ax in pmgp.plot_effects(hierarchy)]
+    ['effect of Matern32(time)', 'effect of ByGroup×Matern32(time,subject)']
+    """
+    access.check_posterior(post)
+    columns = columns if columns is None else check_count("columns", columns)
+    found = effects(post, terms, prob, residuals, replicate, Execution(progressbar, executor))
+    columns = min(columns or (3 if len(found) in (3, 5, 6) or len(found) > 8 else 2), len(found))
+    axes = _axes.panels(ax, len(found), columns, height=2.6)
+    if ax is None and columns > 2:
+        axes[0].figure.set_figwidth(max(axes[0].figure.get_figwidth(), 3.0 * columns))
+    for panel, (name, effect) in zip(axes, found.items(), strict=True):
+        label = f"effect of {_axes.plain(name)}"
+        if effect.on_a_grid and len(effect.along) == 2:
+            _surface(panel, effect, label)
+        else:
+            (_curves if effect.on_a_grid and effect.along else _intervals)(panel, effect)
+            panel.axhline(0, color=_axes.ink(), lw=0.6, alpha=0.5, zorder=1)
+            panel.set_ylabel(label)
+        if effect.note:
+            panel.set_title(effect.note, fontsize="small")
+    _shared_legend(axes, own_figure=ax is None)
+    return axes
+
+
+def _labels(result: xr.Dataset | xr.DataArray, groups: list[str]) -> np.ndarray:
+    """Return each point's group as text."""
+    values = zip(*(wall_clock(result[name]) for name in groups), strict=True)
+    return np.array(
+        [_axes.plain(", ".join(map(str, each))) for each in values] or [""] * result.sizes["point"]
+    )
+
+
+def _names(band: xr.Dataset) -> tuple[str, str]:
+    prior = "prior " * band.attrs["prior"]
+    return (
+        f"{prior}mean" if prior else "estimate",
+        f"{percent(band.attrs['prob'])} {prior or 'credible '}interval",
+    )
+
+
+def _scatter(panel: Axes, residuals: xr.DataArray, at: Any, color: Any) -> None:
+    size, count = float(np.clip(2000 / max(residuals.size, 1), 1.5, 10)), residuals.attrs["of"]
+    label = "data less the other terms" + " (a sample)" * (residuals.size < count)
+    panel.scatter(at, residuals, size, color=color, alpha=0.45, linewidths=0, label=label, zorder=2)
+
+
+def _curves(panel: Axes, effect: Effect) -> None:
+    band, residuals, [x] = effect.band, effect.residuals, effect.along
+    (middle, edges), labels = _names(band), _labels(band, effect.groups)
+    groups, lines = pd.unique(labels).tolist(), []
+    for number, group in enumerate(groups):
+        own, color = band.isel(point=labels == group), f"C{number}"
+        at = _axes.positions(own, x)
+        if len(groups) > _MOST_NAMED:
+            panel.plot(at, own["mean"], color="C0", lw=0.8, alpha=0.7, label=middle, zorder=3)
+            continue
+        lines += panel.plot(at, own["mean"], color=color, label=middle, zorder=3)
+        panel.fill_between(
+            at, own["lower"], own["upper"], color=color, alpha=0.25, lw=0, label=edges
+        )
+    if residuals is not None:
+        colors = _axes.ink()
+        if effect.groups and lines:
+            colors = [f"C{groups.index(each)}" for each in _labels(residuals, effect.groups)]
+        _scatter(panel, residuals, _axes.positions(residuals, x), colors)
+    if effect.groups and lines:
+        title = _axes.plain(", ".join(effect.groups))
+        panel.add_artist(
+            panel.legend(lines, groups, title=title, fontsize="x-small", title_fontsize="x-small")
+        )
+    _axes.label_axis(panel.xaxis, band, x)
+
+
+def _intervals(panel: Axes, effect: Effect) -> None:
+    band, residuals, (middle, edges) = effect.band, effect.residuals, _names(effect.band)
+
+    def places(result: xr.Dataset | xr.DataArray) -> np.ndarray:
+        return (
+            _axes.positions(result, effect.along[0])
+            if effect.along
+            else _labels(result, effect.groups)
+        )
+
+    panel.plot(places(band), band["mean"], "o", color="C0", ms=4, label=middle, zorder=3)
+    panel.vlines(places(band), band["lower"], band["upper"], "C0", lw=3, alpha=0.4, label=edges)
+    if residuals is not None:
+        _scatter(panel, residuals, places(residuals), _axes.ink())
+    if effect.along:
+        _axes.label_axis(panel.xaxis, band, effect.along[0])
+    else:
+        panel.set_xlabel(_axes.plain(", ".join(effect.groups)))
+        if sum(len(each) + 1 for each in places(band)) > 30:
+            panel.tick_params(axis="x", labelrotation=90, labelsize="x-small")
+
+
+def _surface(panel: Axes, effect: Effect, label: str) -> None:
+    band, (x, y) = effect.band, effect.along
+    across, up = (pd.unique(_axes.positions(band, name)) for name in (x, y))
+    mean, lower, upper = (
+        band[name].to_numpy().reshape(len(across), len(up)).T for name in ("mean", "lower", "upper")
+    )
+    reach = np.abs(mean).max() or 1.0
+    colours: dict[str, Any] = {"cmap": "RdBu_r", "vmin": -reach, "vmax": reach}
+    panel.figure.colorbar(panel.pcolormesh(across, up, mean, **colours), ax=panel, label=label)
+    row, column = np.nonzero((lower < 0) & (upper > 0))
+    unsure = f"{percent(band.attrs['prob'])} interval includes 0"
+    panel.plot(across[column], up[row], "x", ms=2, mew=0.4, color="0.4", label=unsure)
+    if effect.residuals is not None:
+        places = (_axes.positions(effect.residuals, name) for name in (x, y))
+        panel.scatter(*places, 12, effect.residuals, edgecolors="0.2", linewidths=0.3, **colours)
+    _axes.label_axis(panel.xaxis, band, x)
+    _axes.label_axis(panel.yaxis, band, y)
+
+
+def _shared_legend(axes: Any, own_figure: bool) -> None:
+    entries: dict[str, Any] = {}
+    for panel in axes:
+        for handle, label in zip(*panel.get_legend_handles_labels(), strict=True):
+            entries.setdefault(label, handle)
+    handles, labels = [*entries.values()], [*entries]
+    if own_figure:
+        options = {"loc": "outside upper center", "ncols": 3, "frameon": False, "fontsize": "small"}
+        axes[0].figure.legend(handles, labels, **options)
+    else:
+        axes[0].legend(handles, labels, fontsize="x-small")
