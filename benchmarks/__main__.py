@@ -21,6 +21,7 @@ ONE_THREAD = {
     "lattices": ["mauna_loa", "grid_with_holes", "sharp_seasons"],
     "sampling": ["million_points", "importing"],
     "exact_coverage": ["exact_coverage"],
+    "after_fit": ["update", "backtest", "centring"],
     "scaling": ["scaling"],
 }
 TWO_THREADS = {

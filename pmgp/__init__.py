@@ -3,10 +3,13 @@
 from importlib.metadata import version
 
 from pmgp import cov, theory
+from pmgp.cov.group_means import GroupMeans
 from pmgp.coverage import band_coverage, bias_aware_band, coverage_study
 from pmgp.diagnostics import (
+    Backtest,
     BandComparison,
     FixedComparison,
+    backtest,
     compare_bands,
     compare_fixed,
     loo,
@@ -14,13 +17,15 @@ from pmgp.diagnostics import (
     one_step_scores,
     to_arviz,
 )
-from pmgp.errors import JitterWarning, MissingDataWarning
+from pmgp.errors import JitterWarning, MissingDataWarning, RefitNeededError
 from pmgp.gp import ConjugateGP
 from pmgp.plots import (
+    plot_backtest,
     plot_band,
     plot_comparison,
     plot_components,
     plot_coverage,
+    plot_effects,
     plot_groups,
     plot_loo,
     plot_map,
@@ -32,13 +37,17 @@ from pmgp.search import KernelSearch, lengthscale_prior, search_kernel
 
 __version__ = version("pmgp")
 __all__ = [
+    "Backtest",
     "BandComparison",
     "ConjugateGP",
     "FixedComparison",
+    "GroupMeans",
     "JitterWarning",
     "KernelSearch",
     "MissingDataWarning",
     "Posterior",
+    "RefitNeededError",
+    "backtest",
     "band_coverage",
     "bias_aware_band",
     "compare_bands",
@@ -50,10 +59,12 @@ __all__ = [
     "loo",
     "loo_residuals",
     "one_step_scores",
+    "plot_backtest",
     "plot_band",
     "plot_comparison",
     "plot_components",
     "plot_coverage",
+    "plot_effects",
     "plot_groups",
     "plot_loo",
     "plot_map",

@@ -20,6 +20,7 @@ from pmgp.gp.checks import Trials, least_jitter, require_room_for_opaque
 from pmgp.gp.conditional import ConditionalLaw
 from pmgp.gp.evidence import PlannerOptions
 from pmgp.gp.marginal import MarginalLaw
+from pmgp.gp.prior import prior_process
 from pmgp.gp.variable import GaussianProcess
 from pmgp.graphs.evaluator import unknowns
 from pmgp.graphs.typical import initial_values, typical
@@ -454,6 +455,26 @@ class ConjugateGP(pm.gp.Marginal):
         regression = self._bind(Arguments(X, y, sigma, jitter, time_unit, scale_prior))
         return whole_posterior(regression, None, progressbar=progressbar)
 
+    def prior_process(self, source: Any = None, *, X: Any = None) -> Posterior:
+        """Return the prior of f as a `Posterior` that has seen no data, with the same methods.
+
+        Parameters
+        ----------
+        source
+            The result of `pm.sample_prior_predictive`, a dict of values, or nothing if no
+            hyperparameter is random.
+        X
+            Inputs that say what the columns hold, and that centring averages over. By default they
+            are the likelihood's. A GP with none needs them only for dates, labels and centring.
+
+        Examples
+        --------
+        >>> prior = pmgp.ConjugateGP(cov_func=4 * pm.gp.cov.Matern32(1, ls=1.0)).prior_process()
+        >>> prior.band([0, 10])["upper"].values.round(2).tolist()
+        [3.92, 3.92]
+        """
+        return prior_process(self, self._regression, self._bind, source, X)
+
     def explain(self, X: Any = None) -> str:
         """Say which solver runs and its time; if that is long, each obstacle and what helps.
 
@@ -470,7 +491,7 @@ class ConjugateGP(pm.gp.Marginal):
         if X is not None or regression is None:
             if X is None:
                 X, note = (
-                    binding.made_up_inputs(self.cov_func),
+                    binding.made_up_inputs(self.cov_func, means=[self.mean_func]),
                     "\nThis is for made-up inputs: pass X for yours.",
                 )
             now = typical(X, self._model) if isinstance(X, Variable) else X
