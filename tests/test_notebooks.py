@@ -3,10 +3,18 @@ import re
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+import pymc as pm
 import pytest
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "examples" / "notebooks").glob("*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+# Sizes that only make the stored figures finer.
+SMALLER = {
+    "4": {", 36)": ", 12)"},
+    "5": {"10_000": "1000"},
+    "6": {"100_000": "1000", "(500, n)": "(20, n)", "draws=2000": "draws=20"},
+    "8": {"[4000, ": "[400, ", "1_000_000": "10_000"},
+}
 
 pytestmark = pytest.mark.usefixtures("real_costs")
 
@@ -29,7 +37,7 @@ def test_the_course_has_eight_notebooks():
 
 
 @each_notebook
-def test_it_runs_at_the_quick_size_and_draws_each_stored_figure(path, tmp_path, monkeypatch):
+def test_it_runs_with_short_chains_and_draws_each_stored_figure(path, tmp_path, monkeypatch):
     shown = []
 
     def show():
@@ -37,25 +45,31 @@ def test_it_runs_at_the_quick_size_and_draws_each_stored_figure(path, tmp_path, 
         shown[-1].canvas.draw()
         plt.close("all")
 
-    monkeypatch.setenv("PMGP_QUICK", "1")
+    def sample(draws, tune, **options):
+        return real_sample(draws // 8, tune=min(tune, 150), **options)
+
+    real_sample = pm.sample
+    monkeypatch.setattr(pm, "sample", sample)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(plt, "show", show)
     namespace = {"__name__": "__main__"}
     with plt.rc_context():
         for cell in cells(path, "code"):
-            exec(compile("".join(cell["source"]), f"{path.name}, {cell['id']}", "exec"), namespace)
-    assert namespace["QUICK"]
+            source = "".join(cell["source"])
+            for large, small in SMALLER.get(path.name[0], {}).items():
+                source = source.replace(large, small)
+            exec(compile(source, f"{path.name}, {cell['id']}", "exec"), namespace)
     assert len(shown) == stored_figures(path) >= 3
 
 
 @each_notebook
-def test_it_has_a_title_one_size_switch_and_exercises(path):
-    prose = ["".join(cell["source"]) for cell in cells(path, "markdown")]
-    assert prose[0].startswith("# ")
-    assert len(re.findall(r"^\d\. ", prose[-1].split("## Exercises")[1], re.MULTILINE)) in (2, 3)
-    first, *rest = ("".join(cell["source"]) for cell in cells(path, "code"))
-    assert 'QUICK = bool(os.environ.get("PMGP_QUICK"))' in first
-    assert not any("QUICK" in source for source in rest)
+def test_it_has_a_title_a_solution_to_each_exercise_and_no_test_switch(path):
+    prose = "\n".join("".join(cell["source"]) for cell in cells(path, "markdown"))
+    assert prose.startswith("# ")
+    exercises, solutions = prose.split("## Exercises")[1].split("## Solutions")
+    numbers = re.findall(r"(?m)^(\d)\. ", exercises)
+    assert len(numbers) >= 2 and re.findall(r"(?m)^\*\*(\d)\.\*\*", solutions) == numbers
+    assert not any("environ" in "".join(cell["source"]) for cell in cells(path, "code"))
 
 
 @each_notebook

@@ -55,7 +55,7 @@ def plot_backtest(
         ax = [*plt.subplot_mosaic("aa;bc", figsize=size, layout="constrained")[1].values()]
     axes = forecasts, errors, coverage = _axes.panels(ax, 3)
     _forecasts(forecasts, result, table, data)
-    horizons, label = scores.index.to_numpy(), f"{_axes.plain(result.time)} ahead"
+    horizons, label = scores.index.to_numpy(), f"horizon ({_axes.plain(result.time)})"
     if horizons.dtype.kind == "m":
         unit = "days" if horizons.max() > np.timedelta64(2, "D") else "hours"
         horizons, label = horizons / pd.Timedelta(1, unit), f"{unit} ahead"

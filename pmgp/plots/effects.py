@@ -136,24 +136,23 @@ def _curves(panel: Axes, effect: Effect) -> None:
 
 def _intervals(panel: Axes, effect: Effect) -> None:
     band, residuals, (middle, edges) = effect.band, effect.residuals, _names(effect.band)
+    groups = pd.Index(_labels(band, effect.groups))
 
-    def places(result: xr.Dataset | xr.DataArray) -> np.ndarray:
-        return (
-            _axes.positions(result, effect.along[0])
-            if effect.along
-            else _labels(result, effect.groups)
-        )
+    def places(result: xr.Dataset | xr.DataArray, beside: float = 0.0) -> np.ndarray:
+        if effect.along:
+            return _axes.positions(result, effect.along[0])
+        return groups.get_indexer(_labels(result, effect.groups)) + beside
 
     panel.plot(places(band), band["mean"], "o", color="C0", ms=4, label=middle, zorder=3)
     panel.vlines(places(band), band["lower"], band["upper"], "C0", lw=3, alpha=0.4, label=edges)
     if residuals is not None:
-        _scatter(panel, residuals, places(residuals), _axes.ink())
+        _scatter(panel, residuals, places(residuals, beside=0.15), _axes.ink())
     if effect.along:
         _axes.label_axis(panel.xaxis, band, effect.along[0])
-    else:
-        panel.set_xlabel(_axes.plain(", ".join(effect.groups)))
-        if sum(len(each) + 1 for each in places(band)) > 30:
-            panel.tick_params(axis="x", labelrotation=90, labelsize="x-small")
+        return
+    crowded = {"rotation": 90, "size": "x-small"} if sum(groups.str.len() + 1) > 30 else {}
+    panel.set_xticks(range(len(groups)), groups, **crowded)
+    panel.set(xlim=(-0.6, len(groups) - 0.4), xlabel=_axes.plain(", ".join(effect.groups)))
 
 
 def _surface(panel: Axes, effect: Effect, label: str) -> None:

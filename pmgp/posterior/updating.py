@@ -9,6 +9,7 @@ import numpy as np
 import pytensor.tensor as pt
 
 from pmgp.algebra.form import NOISE
+from pmgp.algebra.validity import check_semidefinite, check_shapes, check_values
 from pmgp.conditioning.conditioned import Conditioned
 from pmgp.data.columns import Inputs
 from pmgp.errors import InvalidKernelError, RefitNeededError, TooLargeError
@@ -81,7 +82,7 @@ def _fit_by_any_solver(regression: Regression, draws: Draws) -> Fit:
     """A solver that was asked for by name may need a grid that the new rows spoil."""
     fit = Fit(regression, draws)
     try:
-        fit.check()
+        _check(fit)
     except (InvalidKernelError, TooLargeError):
         raise
     except ValueError:
@@ -89,6 +90,16 @@ def _fit_by_any_solver(regression: Regression, draws: Draws) -> Fit:
             raise
         return _fit_by_any_solver(replace(regression, solver="auto"), draws)
     return fit
+
+
+def _check(fit: Fit) -> None:
+    """Plan, and solve only if some rows have no noise: a solve costs half of a forecast."""
+    if not np.nanmin(fit.first.noise) > 0:
+        return fit.check()
+    for check in (check_shapes, check_values, check_semidefinite):
+        check(fit.structure.form.terms, fit.first.points)
+    with np.errstate(all="ignore"):
+        fit.conditioned(0)
 
 
 def _extended(
