@@ -63,7 +63,10 @@ print(
 thinned = gp.posterior(idata.isel(draw=slice(None, None, 10)))
 months = pd.date_range(ppm.index[0], ppm.index[-1], freq="MS")
 parts = {"trend (ppm)": trend, "season (ppm)": season, "short term (ppm)": short}
-components = {name: thinned.component(part).band(months) for name, part in parts.items()}
+# The data fix only the level of the sum, so each part is shown about its own average.
+components = {
+    name: thinned.component(part, center=True).band(months) for name, part in parts.items()
+}
 growth = thinned.component([trend, years]).derivative().band(months)
 
 checks = recent[::12]

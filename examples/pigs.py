@@ -14,6 +14,7 @@ import pandas as pd
 import pymc as pm
 
 import pmgp
+from pmgp.cov import ByGroup, Term
 
 QUICK = bool(os.environ.get("PMGP_QUICK"))
 DRAWS, TUNE = (50, 100) if QUICK else (1000, 500)
@@ -27,12 +28,9 @@ with pm.Model():
         pm.LogNormal("shared_weeks", 3, 0.5),
         pm.LogNormal("own_weeks", 3, 0.5),
     )
-    shared = shared_sd**2 * pm.gp.cov.Matern52(2, ls=shared_weeks, active_dims=[0])
-    own = own_sd**2 * pm.gp.cov.Matern32(2, ls=own_weeks, active_dims=[0])
-    gp = pmgp.ConjugateGP(
-        mean_func=pm.gp.mean.Constant(60),
-        cov_func=shared + pmgp.cov.ByGroup(own, group_dim=1),
-    )
+    shared = shared_sd**2 * Term(pm.gp.cov.Matern52(1, ls=shared_weeks), "week")
+    own = own_sd**2 * Term(pm.gp.cov.Matern32(1, ls=own_weeks), "week")
+    gp = pmgp.ConjugateGP(mean_func=pm.gp.mean.Constant(60), cov_func=shared + ByGroup(own, "pig"))
     gp.marginal_likelihood("weight", X, pigs["Weight"], sigma=pm.HalfNormal("sigma", 3))
     print(gp.explain())
     idata = pm.sample(DRAWS, tune=TUNE, chains=2, random_seed=1)
