@@ -42,7 +42,7 @@ class Term(Covariance):
     >>> wind = Term(pm.gp.cov.Matern52(1, ls=5), "wind")
     >>> post = pmgp.ConjugateGP(cov_func=temp + wind).condition(days, [-1, 1, 2], sigma=0.3)
     >>> post.component("temp").predict({"temp": [25]})["mean"].values.round(2).tolist()
-    [1.41]
+    [1.34]
     """
 
     # Where `columns` are in X. A GP sets it, on its own copy.

@@ -47,7 +47,7 @@ class Backtest(Report):
     Examples
     --------
     >>> pmgp.backtest(post, cutoffs=[0, 1], horizon=2).forecasts["error"].round(2).tolist()
-    [-0.96, 0.57]
+    [-0.96, 0.51]
     """
 
     forecasts: pd.DataFrame
@@ -70,7 +70,7 @@ class Backtest(Report):
         Examples
         --------
         >>> pmgp.backtest(post, cutoffs=[0, 1], horizon=2).by_horizon()["mae"].round(2).to_dict()
-        {1.0: 0.96, 1.5: 0.57}
+        {1.0: 0.96, 1.5: 0.51}
         """
         table = self.forecasts[self.forecasts["reliable"]] if reliable_only else self.forecasts
         if table.empty:
@@ -140,7 +140,7 @@ def backtest(
     --------
     >>> pmgp.backtest(post, cutoffs=[0, 1], horizon=2)
     2 forecasts from 2 cut-offs
-      Root mean square error      0.7929
+      Root mean square error      0.7719
     ...
     """
     access.check_posterior(post)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 # With more groups than this, curves are drawn without their bands and their names.
 _MOST_NAMED = 6
+_RESIDUALS = "data less the other terms"
 
 
 def plot_effects(
@@ -54,7 +55,7 @@ def plot_effects(
     prob
         The probability inside each pointwise band.
     residuals
-        Show partial residuals, for at most 2,000 rows: each observation less the other terms. They
+        Show partial residuals, for up to 2,000 rows: each observation less the other terms. They
         scatter evenly about a term that has the right shape.
     replicate
         Which one, if `y` has several.
@@ -79,8 +80,10 @@ def plot_effects(
             (_curves if effect.on_a_grid and effect.along else _intervals)(panel, effect)
             panel.axhline(0, color=_axes.ink(), lw=0.6, alpha=0.5, zorder=1)
             panel.set_ylabel(label)
-        if effect.note:
-            panel.set_title(effect.note, fontsize="small")
+        notes, dots = [effect.note] * bool(effect.note), effect.residuals
+        if dots is not None and dots.size < dots.attrs["of"]:
+            notes.append(f"dots for {dots.size:,} of {dots.attrs['of']:,} rows")
+        panel.set_title("\n".join(notes), fontsize="small")
     _shared_legend(axes, own_figure=ax is None)
     return axes
 
@@ -102,9 +105,10 @@ def _names(band: xr.Dataset) -> tuple[str, str]:
 
 
 def _scatter(panel: Axes, residuals: xr.DataArray, at: Any, color: Any) -> None:
-    size, count = float(np.clip(2000 / max(residuals.size, 1), 1.5, 10)), residuals.attrs["of"]
-    label = "data less the other terms" + " (a sample)" * (residuals.size < count)
-    panel.scatter(at, residuals, size, color=color, alpha=0.45, linewidths=0, label=label, zorder=2)
+    size = float(np.clip(2000 / max(residuals.size, 1), 2.5, 10))
+    panel.scatter(
+        at, residuals, size, color=color, alpha=0.45, linewidths=0, label=_RESIDUALS, zorder=2
+    )
 
 
 def _curves(panel: Axes, effect: Effect) -> None:
@@ -163,13 +167,22 @@ def _surface(panel: Axes, effect: Effect, label: str) -> None:
     )
     reach = np.abs(mean).max() or 1.0
     colours: dict[str, Any] = {"cmap": "RdBu_r", "vmin": -reach, "vmax": reach}
-    panel.figure.colorbar(panel.pcolormesh(across, up, mean, **colours), ax=panel, label=label)
+    drawn = panel.pcolormesh(across, up, mean, shading="gouraud", **colours)
+    panel.figure.colorbar(drawn, ax=panel, label=label)
     row, column = np.nonzero((lower < 0) & (upper > 0))
     unsure = f"{percent(band.attrs['prob'])} interval includes 0"
     panel.plot(across[column], up[row], "x", ms=2, mew=0.4, color="0.4", label=unsure)
     if effect.residuals is not None:
         places = (_axes.positions(effect.residuals, name) for name in (x, y))
-        panel.scatter(*places, 12, effect.residuals, edgecolors="0.2", linewidths=0.3, **colours)
+        panel.scatter(
+            *places,
+            12,
+            effect.residuals,
+            edgecolors="0.2",
+            linewidths=0.3,
+            label=_RESIDUALS,
+            **colours,
+        )
     _axes.label_axis(panel.xaxis, band, x)
     _axes.label_axis(panel.yaxis, band, y)
 

@@ -27,7 +27,7 @@ from pmgp.solvers.memory import require_memory
 Array = np.ndarray
 
 _FEWEST_POINTS, _MOST_POINTS, _SURFACE_SIDE = 100, 1000, 25
-_MOST_GROUPS, _MOST_RESIDUALS = 40, 2000
+_MOST_GROUPS, _MOST_RESIDUALS, _MOST_ON_A_MAP = 40, 2000, 250
 # Residuals need only posterior means, which this many draws settle far within their own scatter.
 _RESIDUAL_DRAWS = 100
 # A term with more cycles than the first is shown over as many of the last ones as the second.
@@ -53,8 +53,9 @@ class _Layout(NamedTuple):
     note: str
 
 
-def _evenly(rows: Array, most: int) -> Array:
-    return rows[np.linspace(0, len(rows) - 1, min(len(rows), most)).round().astype(int)]
+def _sample(rows: Array, most: int) -> Array:
+    """Return the same few each time. Every so many would fall in step with a cycle or a grid."""
+    return np.sort(np.random.default_rng(0).choice(rows, min(len(rows), most), replace=False))
 
 
 def _shown(fit: Fit, X: Array, column: int, rows: Array) -> Any:
@@ -104,7 +105,7 @@ def _layout(fit: Fit, part: Quantity, rows: Array) -> _Layout:
         X = data[source].astype(float if along else data.dtype)
         X[:, along] = np.transpose(mesh) if along else 0
     else:
-        source = _evenly(rows, _MOST_POINTS // 4)
+        source = _sample(rows, _MOST_ON_A_MAP)
         X, notes = data[source], [*notes, f"at {len(source)} of the data's rows"]
     encoding, shown = fit.regression.encoding, results.data_coordinates(fit)
     coordinates = {encoding.columns[c].coordinate: _shown(fit, X, c, source) for c in along}
@@ -149,13 +150,13 @@ def _residuals(
     fit: Fit, parts: list[Quantity], layouts: list[_Layout], replicate: int, run: Execution
 ) -> list[xr.DataArray]:
     """Return each part's posterior mean at its rows, plus what the whole model leaves of y."""
-    chosen = [_evenly(each.rows, _MOST_RESIDUALS) for each in layouts]
+    chosen = [_sample(x.rows, _MOST_ON_A_MAP if x.along[1:] else _MOST_RESIDUALS) for x in layouts]
     rows = np.unique(np.concatenate(chosen))
     points = [NewPoints(fit, [summands.whole(fit.regression)], fit.inputs[rows], False)]
     points += [
         NewPoints(fit, [x], fit.inputs[own], False) for x, own in zip(parts, chosen, strict=True)
     ]
-    tasks = [(int(draw),) for draw in _evenly(np.arange(fit.draws.count), _RESIDUAL_DRAWS)]
+    tasks = [(int(draw),) for draw in _sample(np.arange(fit.draws.count), _RESIDUAL_DRAWS)]
     found = fit.map(partial(_means, points), tasks, run, fit.k * sum(x.size for x in points))
     fitted, *means = (np.mean(each, axis=0)[replicate] for each in zip(*found, strict=True))
     left, shown = fit.first.y[replicate, rows] - fitted, results.data_coordinates(fit)

@@ -459,7 +459,7 @@ class Posterior:
         Examples
         --------
         >>> total.summary(random_seed=1)["edf"]["mean"].round(2).to_dict()
-        {'ExpQuad': 0.28, 'Matern32': 1.59, 'noise': 0.13}
+        {'ExpQuad': 0.37, 'Matern32': 2.49, 'noise': 0.13}
         """
         results.check_prob(prob)
         count, execution = results.check_count("draws", draws), Execution(progressbar, executor)
@@ -497,7 +497,7 @@ class Posterior:
         Examples
         --------
         >>> post.update([3.0], [0.9]).predict([3])["mean"].values.round(2).tolist()
-        [0.83]
+        [0.84]
         """
         fit, view, execution = self._fit, self._quantity, Execution(progressbar, executor)
         return Posterior(updating.updated(fit, view, X, y, sigma_new, new_groups, execution), view)

@@ -149,7 +149,8 @@ def table(
             rows[name] |= {"amplitude": np.sqrt(np.abs(prior)), "edf": edf[place]}
         rows[name] |= {label: draws for label, (_, draws) in own.items()}
         columns = (fit.regression.encoding.columns[column] for column, _ in own.values())
-        units[name] = next((x.unit for x in columns if x.kind in ("dates", "durations")), pd.NaT)
+        unit = next((x.unit for x in columns if x.kind in ("dates", "durations")), "")
+        units[name] = str(unit).removesuffix(" 00:00:00").removeprefix("0 days ")
     return _as_frame(rows, units, prob)
 
 
@@ -166,7 +167,7 @@ def _as_frame(rows: Mapping[str, Mapping[str, Array]], units: Any, prob: float) 
         pd.Index(list(rows), name="term"),
         pd.MultiIndex.from_product([labels, ["mean", "lower", "upper"]]),
     )
-    if not all(unit is pd.NaT for unit in units.values()):
+    if any(units.values()):
         frame["time_unit", ""] = pd.Series(units)
     frame.attrs["prob"] = prob
     return frame

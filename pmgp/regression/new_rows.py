@@ -15,7 +15,8 @@ from pytensor.graph.basic import Variable
 from pmgp.cov import ByGroup
 from pmgp.data.columns import Encoding, Inputs
 from pmgp.data.labels import common_rows, label_index, places_of, row_labels, some_of
-from pmgp.data.observed import ObservedValues
+from pmgp.data.observed import ObservedValues, warn_of_missing
+from pmgp.data.tables import numbers
 from pmgp.graphs.evaluator import unknowns
 from pmgp.regression.binding import _observed, _rows_last
 from pmgp.regression.groups import check_positions
@@ -53,14 +54,18 @@ def read_rows(
     y = _rows_last(y, X)
     rows = common_rows({"X": row_labels(X), "y": row_labels(y, replicates=True)})
     encoding = _with_new_groups(regression, X, new_groups)
-    inputs = encoding.encode("X", X)
+    inputs = encoding.encode("new X", X)
     check_positions(regression.structure, encoding, inputs.values)
-    return encoding, inputs, np.atleast_2d(_observed(y, len(inputs.values), True).data), rows
+    # Unlike the first rows, these may all be missing.
+    values = numbers("y", y)
+    _observed(np.where(np.isnan(values), 0.0, values), len(inputs.values), False)
+    warn_of_missing(values)
+    return encoding, inputs, values.reshape(-1, len(inputs.values)), rows
 
 
 def _with_new_groups(regression: Regression, X: Any, allowed: bool) -> Encoding:
     encoding = regression.encoding
-    given = encoding.match("X", X)
+    given = encoding.match("new X", X)
     for place, column in enumerate(encoding.columns):
         if column.labels is None:
             continue

@@ -267,7 +267,7 @@ def test_many_intervals_go_in_blocks():
     ],
 )
 def test_bad_limits_raise(limits, options, message):
-    post = fit(pmgp.cov.Brownian(2, -1.0, [0]), np.c_[X, X])
+    post = fit(pmgp.cov.Brownian(2, -1.0, [0]) * pmgp.cov.Brownian(2, -1.0, [1]), np.c_[X, X])
     with pytest.raises(ValueError, match=message):
         post.integral(*limits, **{"dim": 0, "at": {1: 0.5}} | options)
 

@@ -68,7 +68,7 @@ def test_lengths_are_in_the_datas_units_with_their_quantiles():
     season = table.loc["season"]
     np.testing.assert_allclose(season["amplitude"].astype(float), [1.5, 1.05, 1.95])
     np.testing.assert_allclose(season["lengthscale"].astype(float), [15, 10.5, 19.5])
-    assert table["time_unit"]["season"] == pd.Timedelta("1D")
+    assert table["time_unit"]["season"] == "1 days"
     means = table.xs("mean", axis=1, level=1).filter(regex="lengthscale|period").stack().dropna()
     assert means.drop("season").to_dict() == {
         ("b,a", "lengthscale[b]"): 2,

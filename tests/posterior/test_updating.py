@@ -64,6 +64,12 @@ def test_dates_new_groups_views_and_row_labels_carry_on():
     xr.testing.assert_allclose(part.band(days), whole.component("day", center=True).band(days))
 
 
+def test_a_batch_with_no_observation_changes_nothing_but_warns():
+    post = pmgp.ConjugateGP(cov_func=M32(1, 1.0)).condition([0, 1], [1, 2], SIGMA)
+    with pytest.warns(pmgp.MissingDataWarning, match="1 of the 1"):
+        xr.testing.assert_allclose(post.update([2], [np.nan]).band([2]), post.band([2]))
+
+
 def test_a_named_solver_gives_way_when_the_new_rows_spoil_its_grid():
     route = ROUTES["even steps"]
     gp = pmgp.ConjugateGP(cov_func=route.kernel().pymc, solver="toeplitz")
