@@ -16,6 +16,7 @@ LAYERS = [
     {"gp"},
     {"posterior"},
     {"regression", "storage"},
+    {"latent"},
     {"conditioning"},
     {"solvers"},
     {"structure"},

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -107,11 +107,26 @@ def _add(
         by_slot += weight * part.by_slot[slot]
 
 
-def _solved[T](planner: Planner, batch: Batch, work: Callable[[Solver, Plan, float], T]) -> T:
-    """Return `work` of the solver, its plan and the relative jitter that it had to be given."""
-    points, plan = batch.points, planner.choice(batch.points, batch.noise).plan
+def without_jitter[T](
+    planner: Planner, points: Points, noise: Array, work: Callable[[Solver], T], plan: Any = None
+) -> T:
+    """Return `work` of the solver, in as many digits as it takes. Use `plan` if it still fits."""
+    if plan is None or not plan.fits(points, noise):
+        plan = plan_for(planner, points, noise)
+    with plan.threads():
+        return in_enough_digits(plan, points, lambda own: work(plan.solver(own, noise)))
+
+
+def plan_for(planner: Planner, points: Points, noise: Array) -> Plan:
+    plan = planner.choice(points, noise).plan
     if plan.seconds > _MOST_RECORDED_SECONDS or plan.memory > _MOST_RECORDED_BYTES:
         stop_recording("The problem is large.")
+    return plan
+
+
+def _solved[T](planner: Planner, batch: Batch, work: Callable[[Solver, Plan, float], T]) -> T:
+    """Return `work` of the solver, its plan and the relative jitter that it had to be given."""
+    points, plan = batch.points, plan_for(planner, batch.points, batch.noise)
     ladder, relative, noise = jitter_ladder(plan, batch.noise), 0.0, batch.noise
 
     def attempt(points: Points) -> T:

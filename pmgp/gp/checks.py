@@ -15,13 +15,13 @@ from pmgp.algebra.form import Role
 from pmgp.algebra.validity import check_semidefinite, check_shapes, check_values
 from pmgp.conditioning import likelihood
 from pmgp.errors import InvalidKernelError, NotPositiveDefiniteError
-from pmgp.gp.evidence import PlannerOptions
 from pmgp.graphs.evaluator import Evaluator, unknowns
 from pmgp.graphs.typical import central_values, prior_values
 from pmgp.solvers.choice import Choice
 from pmgp.solvers.escalation import jitter_ladder
 from pmgp.solvers.memory import require_memory
 from pmgp.solvers.observations import EvidenceInputs, Observations
+from pmgp.solvers.options import PlannerOptions
 
 Array = np.ndarray
 

@@ -18,7 +18,7 @@ from pmgp.algebra.points import Points, Target
 from pmgp.conditioning.conditioned import Conditioned
 from pmgp.errors import JitterWarning, warn
 from pmgp.gp.checks import Trials, least_jitter
-from pmgp.gp.evidence import Evidence, PlannerOptions
+from pmgp.gp.evidence import Evidence
 from pmgp.gp.marginal import DrawOp, stretched
 from pmgp.gp.variable import Law, Tensors, length_of
 from pmgp.graphs.evaluator import unknowns
@@ -27,6 +27,7 @@ from pmgp.posterior.quantity import Quantity, white_at
 from pmgp.regression.functions import mean_at
 from pmgp.regression.regression import Regression
 from pmgp.solvers.observations import EvidenceInputs, Observations
+from pmgp.solvers.options import PlannerOptions
 from pmgp.structure.leaves.dot_product import DotProduct
 
 Array = np.ndarray

@@ -18,7 +18,6 @@ from pmgp.data.tables import read_table
 from pmgp.errors import JitterWarning, warn
 from pmgp.gp.checks import Trials, least_jitter, require_room_for_opaque
 from pmgp.gp.conditional import ConditionalLaw
-from pmgp.gp.evidence import PlannerOptions
 from pmgp.gp.marginal import MarginalLaw
 from pmgp.gp.variable import GaussianProcess
 from pmgp.graphs.evaluator import unknowns
@@ -34,6 +33,7 @@ from pmgp.regression.binding import Arguments, bind
 from pmgp.regression.regression import Regression
 from pmgp.regression.source import as_point, read_source
 from pmgp.solvers.choice import SOLVERS
+from pmgp.solvers.options import PlannerOptions
 
 _NO_MEAN, _NO_KERNEL = Zero(), Constant(0.0)
 _GIVEN_KEYS = ("gp", "X", "y", "sigma")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from pytensor.graph.rewriting.basic import node_rewriter
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.rewriting.basic import register_specialize
 
-from pmgp.algebra.form import Form, Role
+from pmgp.algebra.form import Role
 from pmgp.algebra.points import InValues
 from pmgp.conditioning import likelihood
 from pmgp.data.observed import note_evaluated
@@ -24,41 +24,14 @@ from pmgp.graphs.evaluator import sources, unknowns
 from pmgp.graphs.host_op import HostOp, ReplayedOp
 from pmgp.jit.arrays import all_finite, contiguous, is_varying
 from pmgp.jit.recording import is_recording
-from pmgp.solvers.costs import SAMPLER_CALLS
 from pmgp.solvers.observations import EvidenceInputs, InputKey, Observations
+from pmgp.solvers.options import PlannerOptions, kept_planner
 from pmgp.solvers.planner import Planner
 
 Array = np.ndarray
 
 # A difference of the gradient moves each input by at most this share of its scale.
 _STEP = 1e-4
-
-
-@dataclass(frozen=True)
-class PlannerOptions:
-    """What an Op needs to make its `Planner`."""
-
-    form: Form
-    solver: str
-    random_slots: tuple[int, ...]
-    merge_repeats: bool = True
-    steady: tuple[str, ...] = ()  # the other inputs that depend on no random variable
-
-    def planner(
-        self, also_varying: frozenset[int] = frozenset(), evaluations: int = SAMPLER_CALLS
-    ) -> Planner:
-        varying = also_varying | set(self.random_slots)
-        return Planner(self.form, self.solver, varying, evaluations, self.merge_repeats)
-
-
-@lru_cache(maxsize=16)
-def kept_planner(
-    options: PlannerOptions,
-    also_varying: frozenset[int] = frozenset(),
-    evaluations: int = SAMPLER_CALLS,
-) -> Planner:
-    """Return a planner for an Op. Ops are never freed, and plans hold copies of the data."""
-    return options.planner(also_varying, evaluations)
 
 
 class Evidence(ReplayedOp):

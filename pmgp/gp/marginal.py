@@ -16,11 +16,12 @@ from pmgp.algebra.points import Points
 from pmgp.algebra.validity import check_shapes, check_values
 from pmgp.conditioning.prior import PriorSampler
 from pmgp.data.observed import ObservedValues, check_inputs
-from pmgp.gp.evidence import Evidence, PlannerOptions, kept_planner
+from pmgp.gp.evidence import Evidence
 from pmgp.gp.variable import Law, Tensors, length_of
 from pmgp.graphs.evaluator import Evaluator, sources, unknowns, unmasked
 from pmgp.graphs.host_op import HostOp
 from pmgp.solvers.observations import EvidenceInputs
+from pmgp.solvers.options import PlannerOptions, kept_planner
 from pmgp.solvers.planner import Planner
 
 Array = np.ndarray

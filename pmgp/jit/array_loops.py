@@ -15,7 +15,7 @@ from scipy import special
 
 from pmgp.jit.addresses import doubles_at, words_at
 from pmgp.jit.compiled import Compiled, compiled_sums, inlined
-from pmgp.jit.elementary import digamma, fast_exp
+from pmgp.jit.elementary import digamma, erfcx, fast_exp
 
 type Operand = tuple[int, int, int]
 
@@ -36,6 +36,9 @@ _IN_NUMBA = {
     np.exp: fast_exp,
     special.gammaln: math.lgamma,
     special.digamma: digamma,
+    special.erf: math.erf,
+    special.erfc: math.erfc,
+    special.erfcx: erfcx,
 }
 
 
@@ -72,6 +75,14 @@ def _binary(rows: int, count: int, out: Operand, a: Operand, b: Operand) -> None
 def elementwise(ufunc: np.ufunc) -> Compiled:
     loop = _unary if ufunc.nin == 1 else _binary
     return Compiled(loop, variant=ufunc.__name__, _FUNCTION=_IN_NUMBA.get(ufunc, ufunc))
+
+
+@Compiled
+def select(rows: int, count: int, out: Operand, test: Operand, a: Operand, b: Operand) -> None:
+    for i in range(rows):
+        z, t, x, y = _row(out, i), _row(test, i), _row(a, i), _row(b, i)
+        for j in range(count):
+            z[j * out[2]] = x[j * a[2]] if t[j * test[2]] != 0.0 else y[j * b[2]]
 
 
 @Compiled

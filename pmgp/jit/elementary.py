@@ -59,6 +59,17 @@ def add_logarithms(values: np.ndarray, total: np.ndarray) -> None:
 
 
 @inlined
+def erfcx(x: float) -> float:
+    """Return exp(x²) erfc(x), by Laplace's continued fraction where the product would lose digits."""
+    if x < 4.0:
+        return math.exp(x * x) * math.erfc(x)
+    tail = x
+    for depth in range(24, 0, -1):
+        tail = x + 0.5 * depth / tail
+    return 1.0 / (math.sqrt(math.pi) * tail)
+
+
+@inlined
 def digamma(x: float) -> float:
     """Return ψ(x) for x > 0, by its recurrence and then Stirling's series."""
     total = 0.0

@@ -152,6 +152,16 @@ class Blocks:
         calls(factors, vectors)
 
     @_kept
+    def _one_side(self, side: str, flip: str) -> Calls:
+        shape = "N", self.sizes, self.sizes
+        return Calls("dtrsm", side, "L", flip, *shape, 1.0, *self._matrix(0), *self._matrix(1))
+
+    def solve_both_sides(self, factors: Array, buffer: Array) -> None:
+        """Overwrite each block M, which has both triangles, with L⁻ᵀ M L⁻¹."""
+        self._one_side("L", "T")(factors, buffer)
+        self._one_side("R", "N")(factors, buffer)
+
+    @_kept
     def _outer(self, keep: float, k: int) -> Calls:
         rows, width = self._columns(k)
         return Calls("dsyrk", *"LT", self.sizes, width, 1.0, rows, width, keep, *self._matrix(0))

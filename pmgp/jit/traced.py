@@ -97,6 +97,13 @@ def _elementwise(ufunc: np.ufunc, inputs: Any, out: Traced | None = None) -> Tra
     return out
 
 
+def _where(*inputs: Any) -> Traced:
+    arrays = [_raw(each) for each in inputs]
+    out = empty(np.broadcast_shapes(*(each.shape for each in arrays)))
+    _each_entry(loops.select, out.array, *arrays)
+    return out
+
+
 def _same_view(a: Array, b: Array) -> bool:
     return (address_of(a), a.shape, a.strides) == (address_of(b), b.shape, b.strides)
 
@@ -307,6 +314,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.vdot: lambda a, b: _sum_of_products(a, b, tuple(range(a.ndim))),
     np.moveaxis: lambda array, *axes: array.view_as(np.moveaxis(array.array, *axes)),
     np.einsum: _einsum,
+    np.where: _where,
     np.concatenate: _concatenate,
     np.vstack: _concatenate,
     np.hstack: lambda arrays: _concatenate(arrays, min(arrays[0].ndim - 1, 1)),

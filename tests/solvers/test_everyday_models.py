@@ -138,7 +138,7 @@ def test_the_density_is_the_same_across_changes_of_solver_and_cut_and_in_any_ord
     # With nothing remembered, and from the other end, every bit is the same.
     for row in list(replay._PROGRAMS.held):
         replay._PROGRAMS._drop(row)
-    pmgp.gp.evidence.kept_planner.cache_clear()
+    pmgp.solvers.options.kept_planner.cache_clear()
     downwards = [np.hstack(function(np.log(ls))) for ls in lengths[::-1]]
     assert np.array_equal(upwards, downwards[::-1])
 

@@ -14,10 +14,10 @@ from pytensor.graph.basic import Apply
 
 from pmgp.algebra.form import Form
 from pmgp.algebra.points import Points
-from pmgp.gp.evidence import PlannerOptions
 from pmgp.gp.jax import dense, scan
 from pmgp.graphs.evaluator import Evaluator, unknowns
 from pmgp.solvers.observations import EvidenceInputs, InputKey
+from pmgp.solvers.options import PlannerOptions
 
 # From the residuals (n, k), the noise (n,) and the slots: rᵀK⁻¹r + log det K for each column r,
 # and whether that is accurate.

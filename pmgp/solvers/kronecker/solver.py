@@ -157,7 +157,7 @@ class Kronecker(Complete):
             log_noise = log_noise + np.log(variances).mean()
             self.values.append(values)
             self.exact_Q.append(scale * vectors)
-        check_noise_survives(signal := _outer(self.values))
+        check_noise_survives(signal := outer(self.values))
         # Only what meets the kernel again needs the digits of double-doubles.
         self.exact_precision, signal = 1 / (1 + signal), as_doubles(signal)
         self.Q, self.precision = (
@@ -224,7 +224,7 @@ class Kronecker(Complete):
     def _by_matrix(self, axis: int, parts: list[Array], replicates: float) -> Array:
         """Return the gradient in one axis's matrix, given stacks of rotated columns of K⁻¹R."""
         Q = self.Q[axis]
-        others = _outer(
+        others = outer(
             [np.ones(1) if i == axis else as_doubles(v) for i, v in enumerate(self.values)]
         )
         trace = (others * self.precision).swapaxes(axis, 0).reshape(len(Q), -1).sum(axis=1)
@@ -254,12 +254,14 @@ class Kronecker(Complete):
         if spread == "diagonal":
             removed = contract([cross * cross for cross in crosses], self.exact_precision)
         for index in np.ndindex(self.plan.shape[:-1]) if spread == "full" else ():
-            outer = math.prod(cross[:, [i]] for cross, i in zip(crosses, index, strict=False))
-            removed += explained(outer * crosses[-1] * np.sqrt(self.exact_precision[index]), spread)
+            before = math.prod(cross[:, [i]] for cross, i in zip(crosses, index, strict=False))
+            removed += explained(
+                before * crosses[-1] * np.sqrt(self.exact_precision[index]), spread
+            )
         return means, unexplained(prior, removed, self.plan.can_extend)
 
 
-def _outer(vectors: list[Array]) -> Array:
+def outer(vectors: list[Array]) -> Array:
     return reduce(lambda grid, vector: grid[..., None] * vector, vectors)
 
 

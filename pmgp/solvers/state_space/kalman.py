@@ -232,7 +232,11 @@ def filter_rows(count: int, pattern: Pattern, state: State, work: Scratch, rest:
 
 @Unrollable
 def reverse_rows(count: int, pattern: Pattern, state: State, work: Scratch, rest: Any) -> None:
-    """Add to `adjoints` the gradient of −½ Σ (precision · |error|² − weight · log precision)."""
+    """Add to `adjoints` the gradient of −½ Σ (precision · |error|² − weight · log precision).
+
+    If recording, it is that of Σ `adjoints.values` · values with the whitened errors held fixed,
+    and `adjoints.values` becomes the gradient in the errors.
+    """
     system, filtered, tape, weight, adjoints = rest
     size, width = state.vectors.shape
     for step in each_row(count):
@@ -249,9 +253,10 @@ def reverse_rows(count: int, pattern: Pattern, state: State, work: Scratch, rest
         total = 0.5 * weight * precision
         for k in range(width):
             scaled = precision * filtered.errors[row, k]
-            total += (work.error[k] - 0.5 * scaled) * scaled
-            work.error[k] = work.error[k] - scaled
-            adjoints.values[row, k] = work.error[k]
+            seed = work.error[k] + adjoints.values[row, k] if pattern.record else scaled
+            total += (work.error[k] - 0.5 * seed) * scaled
+            work.error[k] = work.error[k] - seed
+            adjoints.values[row, k] = seed if pattern.record else work.error[k]
         for i in range(size):
             total += work.gain[i] * work.pushed[i]
         adjoints.noise[row * pattern.noise_step] -= total

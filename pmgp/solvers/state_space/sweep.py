@@ -142,21 +142,28 @@ class Sweep:
         self._filter_piece(self.pieces[-1], state, record)
         return self.filtered
 
-    def reverse(self, replicates: float, gradient: Gradient) -> tuple[Array, Array]:
-        """Add to `gradient`, and return the gradients in R and the noise in the caller's order."""
+    def reverse(
+        self, replicates: float, gradient: Gradient, by_coloured: Array | None = None
+    ) -> tuple[Array, Array]:
+        """Add to `gradient`, and return the gradients in R and the noise in the caller's order.
+
+        Given `by_coloured`, it is the pullback of `colour`, and the errors stand in the place of R.
+        """
         system, timeline, points = self.system, self.timeline, self.vectors.points
         sums = [
             self.zeros(*each.shape)
             for each in (system.basis, system.read, system.cross, system.noise)
         ]
         adjoints = kalman.Adjoints._make([*sums, self.empty(*self.values.shape)])
-        state = self._state(self.values.shape[1])
+        state, colours = self._state(self.values.shape[1]), by_coloured is not None
+        if by_coloured is not None:
+            adjoints.values[:] = timeline.sort(by_coloured)
         for rows in reversed(self.pieces):
             if rows.stop < self.count:
                 self._filter_piece(rows, self.checkpoints.pop(), True)
             given = self._piece(system, rows), self._piece(self.filtered, rows), self.tape
             count, out = rows.stop - rows.start, self._piece(adjoints, rows)
-            self._run(kalman.reverse_rows, count, state, False, *given, float(replicates), out)
+            self._run(kalman.reverse_rows, count, state, colours, *given, float(replicates), out)
         by_times = self.vectors.pull(
             timeline.unsort(adjoints.read), timeline.unsort(adjoints.cross), gradient
         )

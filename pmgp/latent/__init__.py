@@ -1,0 +1,1 @@
+"""Likelihoods other than Gaussian noise, reduced to Gaussian sites that the solvers take."""

@@ -1,0 +1,213 @@
+"""f as a function of standard normals, in a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.gradient import disconnected_grad
+from pytensor.tensor import TensorVariable
+
+from pmgp.algebra.form import GROUPS, NOISE, Term, leaves_of
+from pmgp.algebra.points import Gradient, Points, distinct
+from pmgp.algebra.validity import check_shapes
+from pmgp.graphs.evaluator import sources, unknowns
+from pmgp.graphs.formula import Formula, Gradients, Map, Shape
+from pmgp.graphs.tensors import as_tensor, safe_sqrt
+from pmgp.graphs.typical import typical
+from pmgp.jit.arrays import pinned
+from pmgp.jit.recording import recording_by
+from pmgp.solvers.costs import SAMPLER_CALLS
+from pmgp.solvers.options import PlannerOptions
+from pmgp.solvers.roots.choice import Part, can_pool, columns_of, has_weights, split
+from pmgp.solvers.roots.root import Root
+from pmgp.solvers.seam import PlanRequest
+from pmgp.structure.structure import Structure
+
+Array = np.ndarray
+type Tensors = Sequence[TensorVariable]
+
+# Shares of the kernel's variance. With less jitter, a factor's rounding error shows in f. Features
+# need none to be drawn, and next to none to be read back from f.
+JITTER, FEATURES_JITTER = 1e-6, 1e-12
+_FIRST_SLOT, _KEPT_ROOTS = 2, 8
+
+
+def request_for(options: PlannerOptions, points: Points, also: Any = ()) -> PlanRequest:
+    varying = frozenset([*options.random_slots, *also])
+    return PlanRequest(points.peeked(), np.ones(1), varying, SAMPLER_CALLS, {})
+
+
+@lru_cache(maxsize=16)
+def _kept(colour: Colour) -> list[tuple[Any, Array, tuple[Root, int]]]:
+    return []
+
+
+@dataclass(frozen=True)
+class Colour(Map):
+    """One part of the kernel. Its inputs are the normals, the jitter and the slots."""
+
+    options: PlannerOptions
+    part: Part
+
+    def shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
+        return [shapes[_FIRST_SLOT][:1]]
+
+    def root(self, points: Points, wanted: frozenset[int] = frozenset()) -> tuple[Root, int]:
+        """Return the root for these inputs, and how many normals it takes."""
+        check_shapes(self.part.terms, points)
+        X, key = points.values[0], (wanted, [each.shape for each in points.values])
+        is_random = 0 in (*self.options.random_slots, *wanted)
+        X = pinned(X[:, list(columns_of(leaves_of(self.part.terms, GROUPS)))] if is_random else X)
+        kept = _kept(self)
+        for own_key, own_X, found in list(kept):
+            if own_key == key and np.array_equal(own_X, X):
+                return found
+        with recording_by(None):
+            request = request_for(self.options, points, wanted)
+            found = self.part.root(request), self.part.size(request.points.values[0])
+        kept[:] = [(key, X.copy(), found), *kept[: _KEPT_ROOTS - 1]]
+        return found
+
+    def values(self, *arrays: Array) -> Sequence[Array]:
+        z, jitter, *slots = arrays
+        points = Points(slots, self.options.form.roles)
+        root, size = self.root(points)
+        if len(z) != size:
+            raise ValueError(
+                f"f at these {len(points)} inputs takes {size} normals, but there are {len(z)}. X "
+                "has changed since they were drawn. To predict at new inputs, use gp.conditional "
+                "or gp.posterior."
+            )
+        return [root.colour(points, jitter, z)]
+
+    def pull(
+        self, arrays: Sequence[Array], wanted: frozenset[int], value: Array, adjoint: Array
+    ) -> Gradients:
+        z, jitter, *slots = arrays
+        points = Points(slots, self.options.form.roles)
+        gradient = Gradient(points, frozenset(i - _FIRST_SLOT for i in wanted if i >= _FIRST_SLOT))
+        root = self.root(points, gradient.wanted)[0]
+        own = root.pullback(points, jitter, z, value, adjoint, gradient)
+        return dict(enumerate(own)) | {_FIRST_SLOT + k: v for k, v in gradient.slots.items()}
+
+
+@dataclass(frozen=True)
+class _Sizes(Formula):
+    parts: tuple[Part, ...]
+
+    def shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
+        return [(len(self.parts),)]
+
+    def values(self, *arrays: Array) -> Sequence[Array]:
+        return [np.array([part.size(np.asarray(arrays[0])) for part in self.parts], float)]
+
+
+@dataclass(frozen=True)
+class _Ties(Formula):
+    """For each row, how many are equal to it in these columns."""
+
+    columns: tuple[int, ...]
+
+    def shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
+        return [shapes[0][:1]]
+
+    def values(self, *arrays: Array) -> Sequence[Array]:
+        X = np.asarray(arrays[0])
+        codes = distinct(X[:, list(self.columns)].T, len(X))[0]
+        return [np.bincount(codes)[codes].astype(float)]
+
+
+def _factored(structure: Structure) -> tuple[Term, ...]:
+    return tuple(term for term in structure.form.terms if not has_weights(term))
+
+
+def _has_whites(structure: Structure) -> bool:
+    return any(white.summand != NOISE for white in structure.whites)
+
+
+def jitter_variance(structure: Structure, X: Any, jitter: float | None) -> TensorVariable:
+    """Return the variance of all the jitter in f. `jitter` is what the user asked for, if any."""
+    if jitter is not None:
+        return pt.constant(np.full(1, jitter))
+    return JITTER * structure.mean_variance(X, _factored(structure))[None]
+
+
+def noise_given_f(structure: Structure, X: Any, jitter: float | None) -> TensorVariable:
+    """Return the noise with which draws of f stand for observations of the GP."""
+    noise, terms = jitter_variance(structure, X, jitter), _factored(structure)
+    if not terms and not jitter:
+        noise = FEATURES_JITTER * structure.mean_variance(X)[None]
+    elif terms and not _has_whites(structure):
+        inputs = as_tensor("X", X)
+        if can_pool(terms, frozenset([0] * len(unknowns([inputs])))):
+            # Tied rows share their jitter, so together they say no more than one.
+            ties = _Ties(columns_of(leaves_of(terms)))
+            if sources([inputs]):
+                noise = noise * ties(inputs)
+            elif (counts := ties.values(typical(inputs))[0]).max() > 1:
+                noise = noise * (counts if np.ptp(counts) else counts[:1])
+    return structure.white_variance(X) + noise
+
+
+@dataclass(frozen=True)
+class Colouring:
+    """The whole kernel. Its parameters are the white variance, each part's jitter and the slots."""
+
+    options: PlannerOptions
+    parts: tuple[Part, ...]
+    has_white: bool
+    sizes: tuple[int, ...] | None  # unless X may be set
+
+    @classmethod
+    def of(
+        cls, structure: Structure, options: PlannerOptions, points: Points, X: Any, jitter: Any
+    ) -> tuple[Colouring, list[TensorVariable]]:
+        """Return it for these inputs, whose slots are now `points`, and its first parameters."""
+        parts = split(structure.form.terms, request_for(options, points), options.solver)
+        factored, white = [x for x in parts if x.kind != "weights"], structure.white_variance(X)
+        jitters = [
+            pt.zeros(1)
+            if part not in factored
+            else JITTER * structure.mean_variance(X, part.terms)[None]
+            if jitter is None
+            else pt.constant(np.full(1, jitter / len(factored)))
+            for part in parts
+        ]
+        alone = bool(jitter) and not factored
+        sizes = tuple(Colour(options, part).root(points)[1] for part in parts)
+        may_be_set = any(isinstance(x, SharedVariable) for x in sources([as_tensor("X", X)]))
+        colouring = cls(
+            options, parts, alone or _has_whites(structure), None if may_be_set else sizes
+        )
+        return colouring, [white + jitter if alone else white, *jitters]
+
+    def _ends(self, X: TensorVariable) -> list[Any]:
+        sizes: Any = self.sizes
+        if sizes is None:
+            sizes = pt.cast(_Sizes(self.parts)(disconnected_grad(X)), "int64")
+        rows = X.shape[0] if X.type.shape[0] is None else X.type.shape[0]
+        return list(accumulate([0, *(sizes[i] for i in range(len(self.parts))), rows]))
+
+    def size(self, X: TensorVariable) -> Any:
+        """Return the number of normals."""
+        return self._ends(X)[-1 if self.has_white else -2]
+
+    def __call__(self, z: TensorVariable, parameters: Tensors) -> TensorVariable:
+        """Return f less its mean."""
+        white, *rest = parameters
+        jitters, slots = rest[: len(self.parts)], rest[len(self.parts) :]
+        ends, only = self._ends(slots[0]), len(self.parts) == 1 and not self.has_white
+        pieces = [
+            Colour(self.options, part)(z if only else z[ends[i] : ends[i + 1]], jitters[i], *slots)
+            for i, part in enumerate(self.parts)
+        ]
+        if self.has_white:
+            pieces.append(safe_sqrt(white) * z[ends[-2] :])
+        return sum(pieces[1:], pieces[0]) if pieces else pt.zeros(slots[0].shape[:1])

@@ -1,0 +1,37 @@
+"""A planner as an Op holds it: by options that can be compared and pickled."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from pmgp.algebra.form import Form
+from pmgp.solvers.costs import SAMPLER_CALLS
+from pmgp.solvers.planner import Planner
+
+
+@dataclass(frozen=True)
+class PlannerOptions:
+    """What an Op needs to make its `Planner`."""
+
+    form: Form
+    solver: str
+    random_slots: tuple[int, ...]
+    merge_repeats: bool = True
+    steady: tuple[str, ...] = ()  # the other inputs that depend on no random variable
+
+    def planner(
+        self, also_varying: frozenset[int] = frozenset(), evaluations: int = SAMPLER_CALLS
+    ) -> Planner:
+        varying = also_varying | set(self.random_slots)
+        return Planner(self.form, self.solver, varying, evaluations, self.merge_repeats)
+
+
+@lru_cache(maxsize=16)
+def kept_planner(
+    options: PlannerOptions,
+    also_varying: frozenset[int] = frozenset(),
+    evaluations: int = SAMPLER_CALLS,
+) -> Planner:
+    """Return a planner for an Op. Ops are never freed, and plans hold copies of the data."""
+    return options.planner(also_varying, evaluations)
