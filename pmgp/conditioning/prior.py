@@ -1,4 +1,7 @@
-"""Prior draws. Terms are independent, so each is drawn by its own cheapest exact method."""
+"""Prior draws. Terms are independent, so each is drawn by its own cheapest exact method.
+
+Terms that the user has `Vecchia` approximate are drawn by that, together.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +24,8 @@ from pmgp.solvers.planner import Planner
 from pmgp.solvers.seam import PlanRequest
 from pmgp.solvers.state_space.solver import StateSpacePlan
 from pmgp.solvers.toeplitz.draws import along_a_column
+from pmgp.solvers.vecchia import draws as nearest
+from pmgp.solvers.vecchia.nested import approximated
 
 Array = np.ndarray
 type Terms = tuple[Term, ...]
@@ -31,7 +36,7 @@ class PriorSampler:
 
     def __init__(self, planner: Planner) -> None:
         self.varying, self.evaluations = planner.varying, planner.evaluations
-        self._recursions = planner.plans_for_draws
+        self._recursions, self.approximation = planner.plans_for_draws, planner.approximation
 
     def draw(
         self,
@@ -47,9 +52,12 @@ class PriorSampler:
         The first `data` rows may lie on a lattice that the others do not.
         """
         request = PlanRequest(points, np.zeros(1), self.varying, self.evaluations, harmonics)
-        if any(points.scale(term) < 0 for term in terms):
-            return _by_factoring(terms, points, count, rng)
         total = np.zeros((len(points), count))
+        if self.approximation and (local := approximated(terms)):
+            total += nearest.draw(local, points, self.approximation, count, rng, self._recursions)
+            terms = tuple(term for term in terms if term not in local)
+        if any(points.scale(term) < 0 for term in terms):
+            return total + _by_factoring(terms, points, count, rng)
         left: dict[tuple[Leaf, ...], list[Term]] = {}
         for term in terms:
             draws = self._by_structure(term, request, count, rng)

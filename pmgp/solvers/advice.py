@@ -16,6 +16,9 @@ from pmgp.solvers import costs
 from pmgp.solvers.choice import Choice, choose
 from pmgp.solvers.memory import format_bytes
 from pmgp.solvers.seam import PlanRequest
+from pmgp.solvers.vecchia.metric import check_applies
+from pmgp.solvers.vecchia.nested import approximated
+from pmgp.solvers.vecchia.option import Vecchia
 from pmgp.structure.leaves.matern import HalfIntegerMatern
 
 type Terms = tuple[Term, ...]
@@ -57,31 +60,53 @@ def explain(terms: Terms, request: PlanRequest, choice: Choice) -> str:
         f"{plan.name} solver{detail}, n = {len(request.points):,}: about {duration(plan.seconds)} "
         f"and {format_bytes(plan.memory)} for each gradient."
     )
+    if plan.approximation:
+        check = "Its results are approximate: pmgp.check_neighbors(post) measures their error."
+        return "\n".join(filter(None, [head, check, _exact_instead(terms, request, plan.seconds)]))
     if not (advice := way_out(terms, request, choice)) and plan.name != "dense":
         return head
     slower = [f"{name} would take {duration(seconds)}." for name, seconds in choice.slower.items()]
     return "\n".join(filter(None, [head, *obstacles(choice), *slower, advice]))
 
 
-def way_out(terms: Terms, request: PlanRequest, choice: Choice) -> str:
-    """Return the first change that gains enough: an exact one, or else an approximation."""
-    now = choice.plan.seconds
-    if choice.plan.is_linear and now < _SECONDS_A_ROW * len(request.points):
+def _exact_instead(terms: Terms, request: PlanRequest, seconds: float) -> str:
+    exact = choose(terms, request).plan
+    if _helps(exact.seconds, seconds):
         return ""
+    return (
+        f'The {exact.name} solver is exact and takes {duration(exact.seconds)}: pass solver="auto".'
+    )
 
-    def helps(seconds: float) -> bool:
-        return now > max(_LEAST_GAIN * seconds, seconds + _LEAST_SECONDS)
 
+def _helps(now: float, seconds: float) -> bool:
+    return now > max(_LEAST_GAIN * seconds, seconds + _LEAST_SECONDS)
+
+
+def way_out(terms: Terms, request: PlanRequest, choice: Choice) -> str:
+    """Return the first change that gains enough. For scattered points, also offer `Vecchia`."""
+    now = choice.plan.seconds
+    is_fast = choice.plan.is_linear and now < _SECONDS_A_ROW * len(request.points)
+    if is_fast or choice.plan.approximation:
+        return ""
+    ways = [_exact_way(terms, request, now), _approximate_way(_nearest(terms, request), now)]
+    return " ".join(filter(None, ways)) or _approximate_way(_approximations(terms, request), now)
+
+
+def _exact_way(terms: Terms, request: PlanRequest, now: float) -> str:
     for change in _changes(terms, request):
         with suppress(Declined):
             plan = choose(change.terms, change.request).plan
-            if helps(plan.seconds):
+            if _helps(now, plan.seconds):
                 return (
                     f"To go about {_rough(now / plan.seconds)} times faster with no approximation, "
                     f"{change.words}. The {plan.name} solver then applies."
                 )
-    for words, seconds in _approximations(terms, request):
-        if helps(seconds):
+    return ""
+
+
+def _approximate_way(ways: Iterator[tuple[str, float]], now: float) -> str:
+    for words, seconds in ways:
+        if _helps(now, seconds):
             return f"To go about {_rough(now / seconds)} times faster, approximately, {words}."
     return ""
 
@@ -122,6 +147,14 @@ def _changes(terms: Terms, request: PlanRequest) -> Iterator[_Change]:
     for leaf in (x for x in leaves if len(x.columns) > 1 and not x.is_finite):
         words = f"use a product of one Matern52 for each column in place of {leaf.name}"
         yield _Change(words, _swapped(terms, {leaf: _matern_for(leaf)}), request)
+
+
+def _nearest(terms: Terms, request: PlanRequest) -> Iterator[tuple[str, float]]:
+    local = approximated(terms)
+    with suppress(Declined):
+        check_applies(local, request.varying)
+        if len({column for leaf in leaves_of(local) for column in leaf.columns}) > 1:
+            yield "pass solver=pmgp.Vecchia()", choose(terms, request, Vecchia()).plan.seconds
 
 
 def _approximations(terms: Terms, request: PlanRequest) -> Iterator[tuple[str, float]]:

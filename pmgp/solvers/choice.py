@@ -11,8 +11,8 @@ from operator import attrgetter
 
 import numpy as np
 
-from pmgp.algebra.features import MOST_HARMONICS, width
-from pmgp.algebra.form import GROUPS, SERIES, Term, leaves_of
+from pmgp.algebra.features import width
+from pmgp.algebra.form import GROUPS, Term, leaves_of
 from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.points import distinct, keys_of
 from pmgp.errors import Declined
@@ -24,15 +24,19 @@ from pmgp.solvers.grouped.shared import SharedPlan
 from pmgp.solvers.holes.fallback import Fallback
 from pmgp.solvers.kronecker.solver import kronecker_plan
 from pmgp.solvers.low_rank.reduced import ReducedPlan
-from pmgp.solvers.low_rank.solver import LowRankPlan
+from pmgp.solvers.low_rank.solver import LowRankPlan, check_series
 from pmgp.solvers.repeats import Repeats, few_repeats
 from pmgp.solvers.seam import Plan, PlanRequest
 from pmgp.solvers.state_space.diagonal import DiagonalPlan
 from pmgp.solvers.state_space.solver import StateSpacePlan
 from pmgp.solvers.tied.solver import TiedPlan
 from pmgp.solvers.toeplitz.solver import toeplitz_plan
+from pmgp.solvers.vecchia.nested import vecchia_plan
+from pmgp.solvers.vecchia.option import Vecchia
 
 type Terms = tuple[Term, ...]
+# What a user passes as `solver=`.
+type Requested = str | Vecchia
 
 
 @dataclass(frozen=True)
@@ -42,11 +46,18 @@ class Choice:
     slower: dict[str, float]  # the seconds of those that do
 
 
-def choose(terms: Terms, request: PlanRequest, requested: str = "auto") -> Choice:
+def choose(terms: Terms, request: PlanRequest, requested: Requested = "auto") -> Choice:
     """Return the plan to use. Naming a solver that cannot apply raises `Declined`."""
+    if isinstance(requested, Vecchia):
+        return Choice(vecchia_plan(terms, request, requested), {}, {})
     if requested != "auto":
         return Choice(_BUILDERS[requested](terms, request, True), {}, {})
     return _cheapest(terms, request, tuple(_BUILDERS))
+
+
+def refusal(requested: Requested, reason: Declined) -> ValueError:
+    name = "pmgp.Vecchia" if isinstance(requested, Vecchia) else f'"{requested}"'
+    return ValueError(f'solver={name} cannot be used. {reason} Pass solver="auto".')
 
 
 def _cheapest(
@@ -95,11 +106,6 @@ def _quickest(plans: Iterator[Callable[[], Plan]]) -> Plan:
     return min(made, key=attrgetter("seconds"))
 
 
-def _check_series(terms: Terms, request: PlanRequest) -> None:
-    if any(request.harmonics[leaf] > MOST_HARMONICS for leaf in leaves_of(terms, SERIES)):
-        raise Declined(f"Periodic needs over {MOST_HARMONICS:,} harmonics at this lengthscale.")
-
-
 def _obstacle(own: Terms, inner: Terms, request: PlanRequest) -> str:
     """Return why `own` cannot sit on top of a solver for `inner`, or nothing."""
     if any(request.points.scale(term) < 0 for term in (*own, *inner)):
@@ -115,7 +121,7 @@ def _state_space(terms: Terms, request: PlanRequest, forced: bool) -> Plan:
     if leaves_of(terms, GROUPS):
         raise Declined("ByGroup is the grouped solver's, which runs a state for each group.")
     plan = StateSpacePlan(terms, request)
-    _check_series(terms, request)
+    check_series(terms, request)
     finite = tuple(term for term in terms if term.is_finite)
     rest = tuple(term for term in terms if not term.is_finite)
     if not forced and leaves_of(finite) and not _obstacle(finite, rest, request):
@@ -166,7 +172,7 @@ def _low_rank(terms: Terms, request: PlanRequest, forced: bool) -> Plan:
             plan = SharedPlan((term,), repeats, plan) if (repeats := ranks[term][1]) else plan
         if not (featured := tuple(term for term in top if not ranks[term][1])):
             return plan
-        _check_series(featured, request)
+        check_series(featured, request)
         return _quickest(
             partial(kind, featured, plan, request) for kind in (LowRankPlan, ReducedPlan)
         )
@@ -192,7 +198,7 @@ def _grouped_by(leaves: tuple[Leaf, ...], terms: Terms, request: PlanRequest, fo
         return bool(term.having(GROUPS)) and np.array_equal(block_of[first][codes], block_of)
 
     def recursion() -> Plan:
-        _check_series(within, request)
+        check_series(within, request)
         return StateSpacePlan(within, request)
 
     within = tuple(filter(stays_within, terms))
@@ -227,3 +233,11 @@ _BUILDERS: dict[str, Callable[[Terms, PlanRequest, bool], Plan]] = {
     "dense": lambda terms, request, forced: DensePlan(terms, len(request.points)),
 }
 SOLVERS = ("auto", *_BUILDERS)
+
+
+def check_solver(solver: object) -> None:
+    if not isinstance(solver, Vecchia) and not (isinstance(solver, str) and solver in SOLVERS):
+        raise ValueError(
+            f"solver is {solver!r}. Pass one of {', '.join(map(repr, SOLVERS))}, or to "
+            "approximate, pmgp.Vecchia(neighbors=30)."
+        )

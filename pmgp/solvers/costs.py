@@ -123,6 +123,16 @@ def toeplitz_probes(n: int, holes: int) -> float:
     return 1.5 * IN_NUMPY + (45 + 5 * holes) * transform + own
 
 
+def vecchia(n: int, neighbors: int, leaves: Iterable[Leaf]) -> Cost:
+    size = neighbors + 1
+    row = PRODUCT * size**3 / 6 + on_pairs(leaves, size * (size + 1) / 2) / 3
+    return 4 * REPLAYED + n * row, n * 4 * PASS * size
+
+
+def neighbour_search(n: int, neighbors: int) -> float:
+    return 1.5e-7 * n * neighbors
+
+
 @cache
 def slowness() -> float:
     """Return this machine's time for a matrix product, over the one that the constants have."""

@@ -23,10 +23,11 @@ from pmgp.errors import (
 from pmgp.jit.arrays import peek, pinned
 from pmgp.jit.recording import recording_by, stop_recording
 from pmgp.solvers import advice, costs
-from pmgp.solvers.choice import Choice, choose
+from pmgp.solvers.choice import Choice, Requested, choose, refusal
 from pmgp.solvers.memory import require_memory
 from pmgp.solvers.observations import Batch, Observations
 from pmgp.solvers.seam import Plan, PlanRequest
+from pmgp.solvers.vecchia.option import Vecchia
 
 Array = np.ndarray
 
@@ -48,7 +49,7 @@ class Planner:
     def __init__(
         self,
         form: Form,
-        solver: str = "auto",
+        solver: Requested = "auto",
         varying: frozenset[int] = frozenset(),
         evaluations: int = 1,
         merge_repeats: bool = True,
@@ -62,8 +63,10 @@ class Planner:
         )
         self.merge_repeats = merge_repeats and 0 not in varying
         self._periodic, self.data_may_change = leaves_of(form.terms, SERIES), data_may_change
+        self.approximation = solver if isinstance(solver, Vecchia) else None
         self._bells = leaves_of(
-            form.terms, lambda leaf: leaf.has_bumps and len(leaf.by_axis()) == leaf.width
+            form.terms if solver != "dense" and not self.approximation else (),
+            lambda leaf: leaf.has_bumps and len(leaf.by_axis()) == leaf.width,
         )
         self._groups = [leaf.columns[0] for leaf in leaves_of(form.terms, GROUPS)]
         self._finite, self.adds_jitter = tuple(term for term in form.terms if term.is_finite), True
@@ -80,11 +83,7 @@ class Planner:
         cuts: dict[Leaf, int] = {}
         # With few rows, bumps cannot beat the dense solver, and each cut would be a new plan.
         rows = len(points) if self.requested == "auto" else math.inf
-        bells = (
-            x
-            for x in self._bells
-            if self.requested != "dense" and rows > costs.ROWS_FOR_BUMPS**x.width
-        )
+        bells = (x for x in self._bells if rows > costs.ROWS_FOR_BUMPS**x.width)
         for leaf in (*self._periodic, *bells):
             scales = (points.scale(term) for term in self.form.terms if leaf in term.leaves)
             tiny = noise is not None and any(each > _VAGUE * noise.min() for each in scales)
@@ -140,7 +139,8 @@ class Planner:
     def in_turn(self, points: Points, noise: Array) -> Plan:
         """Return the cheapest plan that neither pools tied rows nor sorts them onto a lattice."""
         request = self._request(points, noise, self.harmonics(points, noise))
-        return choose(self.form.terms, replace(request, in_turn=True)).plan
+        requested = self.approximation or "auto"
+        return choose(self.form.terms, replace(request, in_turn=True), requested).plan
 
     def explain(self, points: Points, noise: Array) -> str:
         automatic = Planner(self.form, varying=self.varying)
@@ -152,9 +152,7 @@ class Planner:
         try:
             choice = choose(self.form.terms, request, self.requested)
         except Declined as reason:
-            raise ValueError(
-                f'solver="{self.requested}" cannot be used. {reason} Pass solver="auto".'
-            ) from None
+            raise refusal(self.requested, reason) from None
         self._require_room(choice, request)
         return choice
 
@@ -167,9 +165,10 @@ class Planner:
                 self._longer_lengthscale(request),
                 advice.way_out(self.form.terms, request, choice),
             )
+            otherwise = "approximate the kernel with pmgp.cov.InducingPoints"
             way_out = (
                 " ".join(filter(None, ways))
-                or "Use fewer rows, or approximate the kernel with pmgp.cov.InducingPoints."
+                or f"Use fewer rows, or {'fewer neighbors' if self.approximation else otherwise}."
             )
             raise TooLargeError(
                 "\n".join([f"{error}{way_out}", *advice.obstacles(choice)])

@@ -65,6 +65,7 @@ class Plan(ABC):
     column_seconds: float  # for each further column of R
     memory: float  # bytes
     detail: str = ""
+    approximation: str = ""  # what to tell the user, if the results are not exact
     block_of: Array | None = None  # for each row, if K is block diagonal
     can_extend = False  # whether double-double points give its solver more digits
     is_linear = False  # whether it stays linear in n on any subset of the rows

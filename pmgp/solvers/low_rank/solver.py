@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 
 from pmgp.algebra.covariance import prior_spread
-from pmgp.algebra.features import Loadings, width
-from pmgp.algebra.form import Term
+from pmgp.algebra.features import MOST_HARMONICS, Loadings, width
+from pmgp.algebra.form import SERIES, Term, leaves_of
 from pmgp.algebra.integrals import Integrals
 from pmgp.algebra.points import Gradient, Points, Target
-from pmgp.errors import InvalidKernelError
+from pmgp.errors import Declined, InvalidKernelError
 from pmgp.jit import lapack
 from pmgp.jit.arrays import DOUBLE, all_finite, contiguous, log_sum
 from pmgp.solvers import costs
@@ -72,6 +72,11 @@ class LeastSquares:
         return _triangle(self.T, rows.T, transposed=True).T
 
 
+def check_series(terms: tuple[Term, ...], request: PlanRequest) -> None:
+    if any(request.harmonics[leaf] > MOST_HARMONICS for leaf in leaves_of(terms, SERIES)):
+        raise Declined(f"Periodic needs over {MOST_HARMONICS:,} harmonics at this lengthscale.")
+
+
 def sd_of(term: Term, points: Points) -> Any:
     # A scale of exactly zero would leave its gradient at 0/0.
     return np.sqrt(np.maximum(points.scale(term), 1e-200))
@@ -84,7 +89,7 @@ class LatentPlan(Plan):
         self, own: tuple[Term, ...], inner: Plan, n: int, count: int, eigenvalues: bool = False
     ) -> None:
         self.own, self.inner, self.count = own, inner, count
-        self.terms = own + inner.terms
+        self.terms, self.approximation = own + inner.terms, inner.approximation
         self.can_extend, self.is_linear, self.ample_jitter = (
             inner.can_extend,
             inner.is_linear,

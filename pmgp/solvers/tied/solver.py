@@ -17,7 +17,7 @@ from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.errors import Declined
 from pmgp.jit.arrays import log_sum, sums_by
 from pmgp.solvers import costs
-from pmgp.solvers.repeats import few_repeats
+from pmgp.solvers.repeats import Repeats, few_repeats
 from pmgp.solvers.seam import Plan, PlanRequest, Score, Solver, Spread
 
 Array = np.ndarray
@@ -25,18 +25,23 @@ Array = np.ndarray
 
 class TiedPlan(Plan):
     def __init__(
-        self, terms: tuple[Term, ...], request: PlanRequest, choose: Callable[[PlanRequest], Plan]
+        self,
+        terms: tuple[Term, ...],
+        request: PlanRequest,
+        choose: Callable[[PlanRequest], Plan],
+        repeats: Repeats | None = None,
     ) -> None:
         leaves, n = leaves_of(terms), len(request.points)
         if not (terms and request.noise.min() > 0) or any(
             x.slot in request.varying for x in leaves
         ):
             raise Declined("It needs noise, and inputs that stay equal.")
-        self.repeats = few_repeats(leaves, request, 0.8 * n)
+        self.repeats = repeats or few_repeats(leaves, request, 0.8 * n)
         self.counts, self.one_noise = 1.0 * np.bincount(self.repeats.codes), len(request.noise) == 1
         points, noise = request.points.take(self.repeats.first), self.pooled(request.noise)
         self.inner = inner = choose(replace(request, points=points, noise=noise))
         self.terms, self.name, self.can_extend = terms, inner.name, inner.can_extend
+        self.approximation = inner.approximation
         # Fewer rows have no more distinct inputs, so a dense solver of those costs no more.
         self.is_linear = inner.is_linear or inner.name == "dense"
         self.ample_jitter = inner.ample_jitter * self.counts.max()

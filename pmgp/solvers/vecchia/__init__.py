@@ -1,0 +1,1 @@
+"""The nearest-neighbour approximation, which runs only when a user names it."""

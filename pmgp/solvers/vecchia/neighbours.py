@@ -1,0 +1,78 @@
+"""Who conditions on whom. It follows from the coordinates alone, so every plan for them agrees."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from collections.abc import Iterator
+
+import numpy as np
+
+from pmgp.jit.cores import share_out
+from pmgp.jit.recording import recording_by
+from pmgp.solvers import costs
+from pmgp.solvers.vecchia.tree import first_ranks, maximin, nearest, plant
+
+Array = np.ndarray
+
+# Members come in whole multiples of this many rows, which is the most that a panel has.
+MOST_PANEL_ROWS = 256
+# A model's value, its gradient and its posteriors each make a plan. They share the latest searches.
+_KEPT_SEARCHES, _KEPT_BYTES = 8, 2**28
+
+
+class Neighbours:
+    """Each point's `count` nearest among the earlier ones: in maximin order, or else `in_turn`.
+
+    Points are numbered so that near ones lie together in memory, and point i is row `rows[i]`.
+    Number n is nobody. A row of `members` has a point's neighbours, or nobody, and then itself.
+    """
+
+    def __init__(self, coordinates: Array, count: int, in_turn: bool) -> None:
+        self.tree, self.rows = plant(coordinates)
+        self.size = n = len(self.rows)
+        self.places = np.empty(n, np.intp)
+        self.places[self.rows] = np.arange(n)
+        self.order = self.places if in_turn else maximin(self.tree)
+        self._ranks = np.empty(n, np.intp)
+        self._ranks[self.order] = np.arange(n)
+        self._firsts = first_ranks(self.tree, self._ranks)
+        self.members = self._search(self.tree.points, self._ranks, min(count, n - 1), 0)
+        self._latest: tuple[Array, int, Array] | None = None
+
+    def _search(self, points: Array, before: Array, count: int, first: int) -> Array:
+        m, tree = len(points), (self.tree, self._ranks, self._firsts)
+        members = np.full((m + -m % MOST_PANEL_ROWS, count + 1), self.size, np.uint32)
+        members[:m, -1] = first + np.arange(m)
+
+        def work(pieces: Iterator[range]) -> None:
+            for own in (slice(piece.start, piece.stop) for piece in pieces):
+                nearest(*tree, points[own], before[own], np.empty(count), members[own])
+
+        if count:
+            share_out(m, costs.neighbour_search(m, count), work)
+        return members
+
+    def around(self, new: Array, count: int) -> Array:
+        """Return the members for new points, which are numbered from n + 1 on."""
+        latest, n = self._latest, self.size
+        if latest is None or latest[1] != count or not np.array_equal(latest[0], new):
+            members = self._search(new, np.full(len(new), n), min(count, n), n + 1)
+            latest = self._latest = new, count, members
+        return latest[2]
+
+
+_FOUND: dict[tuple[object, ...], Neighbours] = {}
+# Chains that start together would otherwise each make the same search.
+_LOCK = threading.Lock()
+
+
+def neighbours_of(coordinates: Array, count: int, in_turn: bool = False) -> Neighbours:
+    key = hashlib.sha256(coordinates).digest(), coordinates.shape, count, in_turn
+    with _LOCK, recording_by(None):
+        found = _FOUND[key] = _FOUND.pop(key, None) or Neighbours(coordinates, count, in_turn)
+        while len(_FOUND) > _KEPT_SEARCHES or (
+            len(_FOUND) > 1 and sum(x.members.nbytes for x in _FOUND.values()) > _KEPT_BYTES
+        ):
+            del _FOUND[next(iter(_FOUND))]
+    return found

@@ -1,0 +1,107 @@
+"""A square root of the Vecchia prior: f = A⁻¹ √D z, for the regressions' weights A and variances D."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pmgp.algebra.form import Term
+from pmgp.algebra.points import Gradient, Points, distinct
+from pmgp.errors import InvalidKernelError
+from pmgp.jit.arrays import DOUBLE, contiguous, sums_by
+from pmgp.solvers.memory import require_memory
+from pmgp.solvers.vecchia import loops
+from pmgp.solvers.vecchia.metric import LagKernel, check_applies, pilot_scales, scaled
+from pmgp.solvers.vecchia.neighbours import neighbours_of
+from pmgp.solvers.vecchia.sweep import Panel, Regressions, Sweep, memory_of, table_of
+
+Array = np.ndarray
+
+
+class VecchiaRoot:
+    """Draws of stationary terms at these inputs, as a smooth function of `size` standard normals.
+
+    Tied inputs share one value. `jitter` is a share of the variance that is added to each. Without
+    `scales`, the neighbours follow from the parameters in `points`. Terms that it cannot take raise
+    `Declined`, and values at which a block does not factor raise `NotPositiveDefiniteError`.
+    """
+
+    def __init__(
+        self,
+        terms: tuple[Term, ...],
+        points: Points,
+        neighbors: int,
+        jitter: float,
+        scales: tuple[float, ...] | None = None,
+    ) -> None:
+        check_applies(terms)
+        self.terms, self.jitter, points = terms, jitter, points.peeked()
+        self._given = LagKernel(terms, points).inputs(points)
+        codes, first = distinct(self._given.T, len(points))
+        self.size, self.scales = len(first), scales or pilot_scales(terms, points, neighbors)
+        require_memory(
+            memory_of(self.size, min(neighbors, self.size)),
+            f"The Vecchia prior at {self.size:,} inputs",
+            "Use fewer inputs or neighbors.",
+        )
+        self.near = neighbours_of(scaled(self._given[first], self.scales), neighbors)
+        self.codes = self.near.places[codes]
+        self._inputs = self._given[first[np.r_[self.near.rows, 0]]]
+
+    def fits(self, points: Points) -> bool:
+        """Whether these are the inputs that it was made for."""
+        return np.array_equal(LagKernel(self.terms, points).inputs(points), self._given)
+
+    def _sweep(self, points: Points) -> Sweep:
+        if not self.fits(points):
+            raise InvalidKernelError("The inputs have changed since the neighbours were found.")
+        noise = DOUBLE.empty((self.size + 1, 1))
+        noise[:-1], noise[-1] = self.jitter * sum(map(points.scale, self.terms)), np.inf
+        kernel, floors = LagKernel(self.terms, points), (self.jitter / 2,) * 2
+        return Sweep(kernel, self.near.members, self.size, self._inputs, noise, floors)
+
+    def regressions(self, points: Points) -> Regressions:
+        return self._sweep(points).regressions()
+
+    def _table(self, found: Regressions, z: Array) -> Array:
+        table = table_of(z.reshape(self.size, -1), self.near.rows)
+        table[:-1] *= np.sqrt(found.variances)
+        loops.divide(self.near.order, found.members, found.weights, table)
+        return table
+
+    def colour(self, points: Points, z: Array, found: Regressions | None = None) -> Array:
+        """Return f, (n,) or (n, k), for z of (size,) or (size, k), and any `regressions` at hand."""
+        table = self._table(found or self.regressions(points), z)
+        return table.take(self.codes, axis=0).reshape(len(self.codes), *z.shape[1:])
+
+    def pullback(
+        self,
+        points: Points,
+        z: Array,
+        by_f: Array,
+        gradient: Gradient,
+        found: Regressions | None = None,
+    ) -> Array:
+        """Add the gradient in the slots, and return that in z.
+
+        Each point's error, √variance · z, is held as the parameters move.
+        """
+        sweep = self._sweep(points)
+        check_applies(self.terms, gradient.wanted)
+        found = found or sweep.regressions()
+        by_steps = sums_by(self.codes, DOUBLE.copy(by_f.reshape(len(by_f), -1)), self.size + 1)
+        loops.divide_transposed(self.near.order, found.members, found.weights, by_steps)
+        by_steps[-1], k = 0.0, by_steps.shape[1]
+
+        def body(panel: Panel) -> dict[str, Array]:
+            f, own = panel.values[:k], panel.values[k:, :, -1].swapaxes(0, 1)
+            by_variances = (own * panel.errors(f)).sum(axis=1, keepdims=True) / panel.variances
+            by_noise = panel.pull(f, contiguous(-own), 0.5 * by_variances)
+            return {"by_noise": panel.total(by_noise)}
+
+        if not gradient.wanted.isdisjoint(sweep.kernel.parameters):
+            tables = self._table(found, z), by_steps
+            by_noise = sweep.run(body, {"by_noise": 1}, tables, gradient)["by_noise"].sum()
+            for term in self.terms:
+                gradient.add(term.scale, self.jitter * by_noise)
+        by_z = by_steps[:-1] * np.sqrt(found.variances)
+        return by_z.take(self.near.places, axis=0).reshape(z.shape)
