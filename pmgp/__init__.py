@@ -29,6 +29,7 @@ from pmgp.posterior import Posterior
 from pmgp.posterior.posterior import load
 from pmgp.posterior.posterior import unpickle as unpickle  # Saved posteriors name it here.
 from pmgp.search import KernelSearch, lengthscale_prior, search_kernel
+from pmgp.solvers.vecchia.option import Vecchia
 
 __version__ = version("pmgp")
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "KernelSearch",
     "MissingDataWarning",
     "Posterior",
+    "Vecchia",
     "band_coverage",
     "bias_aware_band",
     "compare_bands",

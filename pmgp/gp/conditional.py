@@ -150,6 +150,11 @@ class ConditionalLaw(Law):
         return ConditionalDraws(self.options, self.selection)(count, seed, *parameters)
 
     def log_density(self, parameters: Tensors, rows: TensorVariable) -> TensorVariable:
+        if not isinstance(self.options.solver, str):
+            raise NotImplementedError(
+                f"With solver=pmgp.Vecchia, {self.name!r} has draws but no log density. Add "
+                "gp.conditional after pm.sample, or use gp.posterior(idata).draw(Xnew)."
+            )
         # log p(new | y) = log p(y, new) − log p(y), and both are evidences.
         joint = Evidence.of(
             self._joint_options, self._joint(parameters, rows, self._relative_jitter)

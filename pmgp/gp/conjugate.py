@@ -33,7 +33,7 @@ from pmgp.regression import binding
 from pmgp.regression.binding import Arguments, bind
 from pmgp.regression.regression import Regression
 from pmgp.regression.source import as_point, read_source
-from pmgp.solvers.choice import SOLVERS
+from pmgp.solvers.choice import Requested, check_solver
 
 _NO_MEAN, _NO_KERNEL = Zero(), Constant(0.0)
 _GIVEN_KEYS = ("gp", "X", "y", "sigma")
@@ -136,6 +136,7 @@ class ConjugateGP(pm.gp.Marginal):
     solver
         "auto", or one of "state_space", "banded", "low_rank", "grouped", "toeplitz", "kronecker"
         and "dense". Naming one that cannot apply raises an error with its reason.
+        `pmgp.Vecchia()` approximates, for many scattered points.
     time_unit
         The unit that dates and durations in `X` are counted in, such as "D". Dates count from
         1970. It may also be passed with the data.
@@ -156,11 +157,10 @@ class ConjugateGP(pm.gp.Marginal):
         *,
         mean_func: Any = _NO_MEAN,
         cov_func: Any = _NO_KERNEL,
-        solver: str = "auto",
+        solver: Requested = "auto",
         time_unit: Any = None,
     ) -> None:
-        if solver not in SOLVERS:
-            raise ValueError(f"solver is {solver!r}. Pass one of {', '.join(map(repr, SOLVERS))}.")
+        check_solver(solver)
         if not isinstance(cov_func, BaseCovariance):
             raise TypeError(
                 f"cov_func is {cov_func!r}. Pass a PyMC covariance function; "

@@ -24,6 +24,7 @@ from pmgp.graphs.evaluator import sources, unknowns
 from pmgp.graphs.host_op import HostOp, ReplayedOp
 from pmgp.jit.arrays import all_finite, contiguous, is_varying
 from pmgp.jit.recording import is_recording
+from pmgp.solvers.choice import Requested
 from pmgp.solvers.costs import SAMPLER_CALLS
 from pmgp.solvers.observations import EvidenceInputs, InputKey, Observations
 from pmgp.solvers.planner import Planner
@@ -39,7 +40,7 @@ class PlannerOptions:
     """What an Op needs to make its `Planner`."""
 
     form: Form
-    solver: str
+    solver: Requested
     random_slots: tuple[int, ...]
     merge_repeats: bool = True
     steady: tuple[str, ...] = ()  # the other inputs that depend on no random variable

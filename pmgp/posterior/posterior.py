@@ -61,7 +61,9 @@ class Posterior:
     def __repr__(self) -> str:
         draws = self._fit.draws
         values = f"{len(draws.chains)} × {len(draws.draws)} draws" if draws.sampled else "fixed"
-        return f"<Posterior: {self._fit.n:,} rows, {self.solver} solver, hyperparameters: {values}>"
+        note = self._fit.choice.plan.approximation
+        solver = f"{self.solver} solver" + f" ({note})" * bool(note)
+        return f"<Posterior: {self._fit.n:,} rows, {solver}, hyperparameters: {values}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A user's function may read an object that also holds this posterior.

@@ -27,6 +27,7 @@ from pmgp.graphs.tensors import as_tensor
 from pmgp.graphs.typical import TrialValues, typical
 from pmgp.regression.functions import UserFunctions, mean_summands
 from pmgp.regression.groups import GroupBinder, check_positions
+from pmgp.regression.pilot import settled
 from pmgp.regression.regression import Regression, tensor_table
 from pmgp.structure.reader import read
 
@@ -103,7 +104,7 @@ def bind(
         encoding,
         inputs.coordinates if X is None else None,
         UserFunctions(structure, means, inputs.values, values),
-        gp.solver,
+        settled(gp.solver, structure, inputs.values, model),
         check_jitter(arguments.jitter) or 0.0,
         rows=rows,
         copies=copies,

@@ -21,6 +21,7 @@ from pmgp.data.tables import Table, read_table
 from pmgp.graphs.evaluator import sources, unknowns
 from pmgp.graphs.typical import typical
 from pmgp.regression.functions import UserFunctions, mean_at
+from pmgp.solvers.choice import Requested
 from pmgp.solvers.observations import EvidenceInputs
 from pmgp.structure.reader import read
 from pmgp.structure.structure import Structure
@@ -61,7 +62,7 @@ class Regression:
     encoding: Encoding
     coordinates: Mapping[str, Any] | None  # X as the user gave it, unless it is a tensor
     functions: UserFunctions
-    solver: str = "auto"
+    solver: Requested = "auto"
     jitter: float = 0.0  # what the user asked for
     relative_jitter: float = 0.0  # what the covariance needs to factor
     rows: pd.Index | None = None  # the labels of the rows, if they had any
