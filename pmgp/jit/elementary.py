@@ -60,7 +60,7 @@ def add_logarithms(values: np.ndarray, total: np.ndarray) -> None:
 
 @inlined
 def erfcx(x: float) -> float:
-    """Return exp(x²) erfc(x), by Laplace's continued fraction where the product would lose digits."""
+    """Return exp(x²) erfc(x), by a continued fraction where the product would lose digits."""
     if x < 4.0:
         return math.exp(x * x) * math.erfc(x)
     tail = x

@@ -18,7 +18,7 @@ import numpy as np
 
 from pmgp.jit.arrays import DOUBLE
 from pmgp.jit.compiled import Compiled, compiled_sums
-from pmgp.jit.repeat import repeat
+from pmgp.jit.until import while_true
 
 Array = np.ndarray
 
@@ -95,7 +95,8 @@ def find_mode(
 ) -> tuple[Mode, bool]:
     """Return the last point reached, and whether it is the mode.
 
-    `solver` takes the first S, and returns (K + S)⁻¹R as a function of S and R. `sd` is the prior's.
+    `solver` takes the first S, and returns (K + S)⁻¹R as a function of S and R. `sd` is that of
+    the prior.
     """
     n = len(start)
     mean, f = (DOUBLE.copy(np.broadcast_to(mean, (n,))) for _ in range(2))
@@ -121,10 +122,10 @@ def find_mode(
             _judge(mean, trial, scalars)
             return scalars[_SHORTEN]
 
-        repeat(attempt)
+        while_true(attempt)
         f[:], a[:] = trial.f, trial.a
         _sites(f, a, trial, scalars, S, R)
         return scalars[_GO_ON]
 
-    repeat(turn)
+    while_true(turn)
     return Mode(f, a, trial.slope, trial.weight), bool(scalars[_FOUND])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from pmgp.algebra.form import Form
+from pmgp.solvers.choice import Requested
 from pmgp.solvers.costs import SAMPLER_CALLS
 from pmgp.solvers.planner import Planner
 
@@ -15,7 +16,7 @@ class PlannerOptions:
     """What an Op needs to make its `Planner`."""
 
     form: Form
-    solver: str
+    solver: Requested
     random_slots: tuple[int, ...]
     merge_repeats: bool = True
     steady: tuple[str, ...] = ()  # the other inputs that depend on no random variable
