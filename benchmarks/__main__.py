@@ -22,11 +22,13 @@ ONE_THREAD = {
     "sampling": ["million_points", "importing"],
     "exact_coverage": ["exact_coverage"],
     "scaling": ["scaling"],
+    "maps": ["against_gpboost", "vecchia_million", "vecchia_error", "satellite_fixed"],
 }
 TWO_THREADS = {
     "sampling": ["band", "first_draw", "against_hsgp", "million_sampled"],
     "structured": ["seasons_sampled", "groups_sampled"],
     "small": ["two_chains"],
+    "maps": ["satellite_map", "satellite_sampled"],
 }
 BENCHMARKS = {
     name: (module, threads)
@@ -34,7 +36,12 @@ BENCHMARKS = {
     for module, names in modules.items()
     for name in names
 }
-LIMIT_SECONDS = {"million_sampled": 1200, "groups_sampled": 1800, "choice": 1200}
+LIMIT_SECONDS = {
+    "million_sampled": 1200,
+    "groups_sampled": 1800,
+    "choice": 1200,
+    "satellite_sampled": 1200,
+}
 
 
 def run_here(name: str) -> None:

@@ -24,8 +24,7 @@ from pmgp.solvers.planner import Planner
 from pmgp.solvers.seam import PlanRequest
 from pmgp.solvers.state_space.solver import StateSpacePlan
 from pmgp.solvers.toeplitz.draws import along_a_column
-from pmgp.solvers.vecchia import draws as nearest
-from pmgp.solvers.vecchia.nested import approximated
+from pmgp.solvers.vecchia.draws import NearestDraws
 
 Array = np.ndarray
 type Terms = tuple[Term, ...]
@@ -36,7 +35,8 @@ class PriorSampler:
 
     def __init__(self, planner: Planner) -> None:
         self.varying, self.evaluations = planner.varying, planner.evaluations
-        self._recursions, self.approximation = planner.plans_for_draws, planner.approximation
+        self._recursions, option = planner.plans_for_draws, planner.approximation
+        self._nearest = option and NearestDraws(planner.form.terms, option, self._recursions)
 
     def draw(
         self,
@@ -53,8 +53,8 @@ class PriorSampler:
         """
         request = PlanRequest(points, np.zeros(1), self.varying, self.evaluations, harmonics)
         total = np.zeros((len(points), count))
-        if self.approximation and (local := approximated(terms)):
-            total += nearest.draw(local, points, self.approximation, count, rng, self._recursions)
+        if self._nearest and (local := tuple(x for x in terms if x in self._nearest.terms)):
+            total += self._nearest.draw(local, points, count, rng)
             terms = tuple(term for term in terms if term not in local)
         if any(points.scale(term) < 0 for term in terms):
             return total + _by_factoring(terms, points, count, rng)

@@ -3,11 +3,14 @@
 from pmgp.diagnostics.bands import BandComparison, compare_bands
 from pmgp.diagnostics.fixed import FixedComparison, compare_fixed
 from pmgp.diagnostics.held_out import loo, loo_residuals, one_step_scores
+from pmgp.diagnostics.neighbors import NeighborCheck, check_neighbors
 from pmgp.diagnostics.tree import to_arviz
 
 __all__ = [
     "BandComparison",
     "FixedComparison",
+    "NeighborCheck",
+    "check_neighbors",
     "compare_bands",
     "compare_fixed",
     "loo",

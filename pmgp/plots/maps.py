@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,16 @@ import xarray as xr
 from pmgp.diagnostics.report import input_names
 from pmgp.plots import _axes
 
+Array = np.ndarray
+
+_LONGITUDES, _LATITUDES = ("lon", "long", "lng", "longitude"), ("lat", "latitude")
+# Two inputs whose ranges differ by more than this factor are taken to have different units.
+_SAME_UNITS = 4.0
+# A grid with fewer of its cells filled than this is taken for scattered points.
+_LEAST_FILLED = 0.02
+# Areas in square points: the largest marker, and the share of a panel that all of them may cover.
+_DOT, _MARKER, _MARKED = 20.0, 8.0, 0.02
+
 
 def plot_map(
     prediction: xr.Dataset,
@@ -19,10 +30,12 @@ def plot_map(
     data: xr.DataArray | None = None,
     x: str | None = None,
     y: str | None = None,
+    aspect: float | str | None = None,
 ) -> Any:
     """Draw the mean and the sd over two inputs, and return the two axes.
 
-    A full grid, in any order, is drawn as cells. Other inputs are drawn as dots.
+    A grid, in any order, is drawn as cells. Those that are absent or NaN stay blank. Other inputs
+    are drawn as dots.
 
     Parameters
     ----------
@@ -31,9 +44,13 @@ def plot_map(
     ax
         Two axes to draw in.
     data
-        `post.data`, to mark where the observations are.
+        `post.data`, to mark where the observations are. The more there are, the finer the marks.
     x, y
         The inputs for the two axes. By default they are the two that vary.
+    aspect
+        "equal", "auto" to fill the panel, or the length of a unit of y over that of x. By default
+        inputs named as longitude and latitude are drawn to scale, and other numbers get equal axes
+        if their ranges are within a factor of 4.
 
     Examples
     --------
@@ -42,6 +59,8 @@ def plot_map(
     >>> grid = pm.math.cartesian(np.linspace(0, 1, 5), np.linspace(0, 2, 5))
     >>> mean_ax, sd_ax = pmgp.plot_map(surface.predict(grid), data=surface.data)
     """
+    if not (0 < aspect < np.inf if isinstance(aspect, Real) else aspect in (None, "equal", "auto")):
+        raise ValueError(f'aspect is {aspect!r}. Pass "equal", "auto" or a positive number.')
     if not isinstance(prediction, xr.Dataset) or not {"mean", "sd"} <= set(prediction):
         raise TypeError("prediction must be the result of post.predict(Xnew).")
     prediction = _axes.one_curve("prediction", prediction)
@@ -54,26 +73,101 @@ def plot_map(
             f"A map needs two inputs that vary, and these do: {_axes.varying_inputs(prediction)}. "
             "Predict with the others held at one value, and name the two as x= and y=."
         )
+    if x is None and y is None and _are_degrees(*names[::-1]):
+        names.reverse()
     if data is not None:
         data = _axes.along("data", data, names, "post.data")
         data = data.isel(point=data.notnull().to_numpy())
     places = [_axes.positions(prediction, name) for name in names]
-    (column, across), (row, up) = (pd.factorize(each, sort=True) for each in places)
-    cells = row * len(across) + column
-    full = len(np.unique(cells)) == len(across) * len(up)
-    axes = _axes.panels(ax, 2, columns=2, height=3, sharex=True, sharey=True)
+    aspect, grid = aspect or _aspect(prediction, names), _grid(places)
+    shape = 1.0 if aspect == "auto" else _shape(places, 1.0 if aspect == "equal" else aspect)
+    # Wide maps go one above the other.
+    columns, height = (1, max(4.8 * shape, 1.0)) if shape < 0.6 else (2, min(2.2 * shape, 5.0))
+    axes = _axes.panels(ax, 2, columns, height, sharex=True, sharey=True)
     for panel, name, colours in zip(axes, ("mean", "sd"), (None, "magma"), strict=True):
-        values = prediction[name].to_numpy()
-        if full:
-            image = np.empty((len(up), len(across)))
+        values, area = prediction[name].to_numpy(), _area(panel, shape)
+        # A vector file would otherwise hold a shape for each cell.
+        style = {"cmap": colours, "rasterized": True}
+        if grid:
+            (column, across), (row, up) = grid
+            image = np.full((len(up), len(across)), np.nan)
             image[row, column] = values
-            drawn = panel.pcolormesh(across, up, image, shading="nearest", cmap=colours)
+            drawn = panel.pcolormesh(across, up, image, shading="nearest", **style)
         else:
-            drawn = panel.scatter(*places, c=values, s=20, cmap=colours)
-        panel.figure.colorbar(drawn, ax=panel, label=f"posterior {name}")
+            size = min(_DOT, 2 * area / len(values))
+            drawn = panel.scatter(*places, c=values, s=size, linewidths=0, **style)
         if data is not None:
-            seen = [_axes.positions(data, each) for each in names]
-            panel.scatter(*seen, s=8, color="white", edgecolors="black", linewidths=0.4)
+            _mark(panel, [_axes.positions(data, each) for each in names], area)
+        panel.set_aspect(aspect)
+        # Unlike a bar that takes its own room, this one is as tall as the map.
+        bar = panel.inset_axes((1.03, 0, 0.04, 1))
+        panel.figure.colorbar(drawn, cax=bar, label=f"posterior {name}")
         _axes.label_axis(panel.xaxis, prediction, names[0])
         _axes.label_axis(panel.yaxis, prediction, names[1])
+    for panel in axes if ax is None else ():
+        panel.label_outer()
     return axes
+
+
+def _are_degrees(across: str, up: str) -> bool:
+    return across.lower() in _LONGITUDES and up.lower() in _LATITUDES
+
+
+def _aspect(prediction: xr.Dataset, names: list[str]) -> float | str:
+    across, up = (prediction[name].to_numpy() for name in names)
+    if not {across.dtype.kind, up.dtype.kind} <= set("fiu"):
+        return "auto"
+    if _are_degrees(*names) and np.abs(up).max() <= 90:
+        # A degree of longitude shrinks with the cosine of the latitude.
+        return float(1 / np.cos(np.radians(min(abs(up.max() + up.min()) / 2, 85))))
+    return "equal" if 1 / _SAME_UNITS <= _shape([across, up], 1.0) <= _SAME_UNITS else "auto"
+
+
+def _shape(places: list[Array], aspect: Any) -> float:
+    """Return the map's height over its width."""
+    if any(each.dtype.kind not in "fiu" for each in places):
+        return 1.0
+    width, height = (float(np.ptp(each)) for each in places)
+    return aspect * height / width if width and height else 1.0
+
+
+def _area(panel: Any, shape: float) -> float:
+    """Return about how many square points the map will cover."""
+    width, height = panel.bbox.size * 72 / panel.figure.dpi
+    return min(width, height / shape) ** 2 * shape
+
+
+def _grid(places: list[Array]) -> list[tuple[Array, Array]] | None:
+    """Return for each axis each point's cell and the cells' centres, if the points are on a grid."""
+    found = [pd.factorize(each, sort=True) for each in places]
+    (column, across), (row, up) = found
+    filled, cells = len(np.unique(row * len(across) + column)), len(across) * len(up)
+    if filled == cells:
+        return found
+    if filled < max(2 * len(across), 2 * len(up), _LEAST_FILLED * cells):
+        return None
+    return [_with_gaps(*each) for each in found]
+
+
+def _with_gaps(codes: Array, centres: Array) -> tuple[Array, Array]:
+    """Put back the whole rows that a mask took from an even grid, or their neighbours would stretch."""
+    if centres.dtype.kind not in "fiu" or len(centres) < 3:
+        return codes, centres
+    gaps = np.diff(centres)
+    steps = gaps / gaps.min()
+    if np.abs(steps - np.rint(steps)).max() > 0.05 or len(centres) < _LEAST_FILLED * steps.sum():
+        return codes, centres
+    cells = np.r_[0, np.cumsum(np.rint(steps))].astype(np.intp)
+    return cells[codes], np.linspace(centres[0], centres[-1], cells[-1] + 1)
+
+
+def _mark(panel: Any, seen: list[Array], area: float) -> None:
+    """Mark the observations, and leave the limits to the map."""
+    limits, size = panel.axis(), _MARKED * area / max(len(seen[0]), 1)
+    if size > _MARKER:
+        panel.scatter(*seen, s=_MARKER, color="white", edgecolors="black", linewidths=0.4)
+    else:
+        # A dot is drawn at least a pixel wide, so past that it fades instead.
+        least, style = 1.0, {"color": "white", "linewidths": 0, "rasterized": True}
+        panel.scatter(*seen, s=max(size, least), alpha=np.clip(size / least, 0.004, 1), **style)
+    panel.axis(limits)

@@ -124,8 +124,10 @@ def toeplitz_probes(n: int, holes: int) -> float:
 
 
 def vecchia(n: int, neighbors: int, leaves: Iterable[Leaf]) -> Cost:
-    size = neighbors + 1
-    row = PRODUCT * size**3 / 6 + on_pairs(leaves, size * (size + 1) / 2) / 3
+    size, leaves = neighbors + 1, list(leaves)
+    # A series takes the sine and cosine of every lag here, and elsewhere of every input.
+    pair = on_pairs(leaves, 1) / 3 + 6 * _PAIR * sum(leaf.has_series for leaf in leaves)
+    row = PRODUCT * size**3 / 6 + pair * size * (size + 1) / 2
     return 4 * REPLAYED + n * row, n * 4 * PASS * size
 
 

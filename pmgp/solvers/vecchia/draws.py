@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,45 +11,48 @@ import numpy as np
 from pmgp.algebra.form import Term
 from pmgp.algebra.points import Points
 from pmgp.errors import InvalidKernelError, NotPositiveDefiniteError
-from pmgp.solvers.vecchia.metric import LagKernel, pilot_scales
+from pmgp.solvers.vecchia.metric import LagKernel, axes_of
+from pmgp.solvers.vecchia.nested import approximated
 from pmgp.solvers.vecchia.option import Vecchia
 from pmgp.solvers.vecchia.root import VecchiaRoot
+from pmgp.solvers.vecchia.sweep import Regressions
 
 Array = np.ndarray
+type Terms = tuple[Term, ...]
 
 # A draw has no noise to help it factor. The first of these adds a millionth of its sd.
 _JITTERS = 1e-12, 1e-10, 1e-8
 
 
-def draw(
-    terms: tuple[Term, ...],
-    points: Points,
-    option: Vecchia,
-    count: int,
-    rng: np.random.Generator,
-    kept: dict[Hashable, Any],
-) -> Array:
-    """Return draws as columns. `kept` holds the latest root, and its regressions at the values."""
-    kernel = LagKernel(terms, points)
-    values = [points.values[slot].tobytes() for slot in sorted(kernel.parameters)]
-    root, latest, found = kept.get(terms, (None, None, None))
-    if root is None or not root.fits(points):
-        root, latest = None, None
-    for jitter in _JITTERS if values != latest else ():
-        if root is None or root.jitter != jitter:
-            scales = option.scales
-            # A part of the kernel, such as correlated noise, may read fewer columns.
-            if scales is None or len(scales) != len(kernel.axes):
-                scales = pilot_scales(terms, points, option.neighbors)
-            root = VecchiaRoot(terms, points, option.neighbors, jitter, scales)
-        try:
-            found = root.regressions(points)
-            break
-        except NotPositiveDefiniteError:
-            if jitter == _JITTERS[-1]:
-                raise InvalidKernelError(
-                    "cov_func cannot be drawn from, as it is not positive semi-definite or has no "
-                    "variance. pmgp.cov.check(cov_func, X) shows where it fails."
-                ) from None
-    kept[terms] = root, values, found
-    return root.colour(points, rng.standard_normal((root.size, count)), found)
+class NearestDraws:
+    """For any of a kernel's `terms`. `kept` holds the latest root, and its regressions."""
+
+    def __init__(self, terms: Terms, option: Vecchia, kept: dict[Hashable, Any]) -> None:
+        self.terms, self.option, self._kept = approximated(terms), option, kept
+
+    def _root(self, terms: Terms, points: Points, jitter: float) -> VecchiaRoot:
+        # A part of the kernel, such as correlated noise, may read fewer columns.
+        scales, axes = self.option.scales, axes_of(self.terms)
+        own = scales and tuple(scales[axes.index(axis)] for axis in axes_of(terms))
+        return VecchiaRoot(terms, points, self.option.neighbors, jitter, own)
+
+    def _factored(self, terms: Terms, points: Points) -> tuple[VecchiaRoot, Regressions]:
+        values = [points.values[s].tobytes() for s in sorted(LagKernel(terms, points).parameters)]
+        root, latest, found = self._kept.get(terms, (None, None, None))
+        fits = root is not None and root.fits(points)
+        if fits and values == latest:
+            return root, found
+        for jitter in _JITTERS:
+            root = root if fits and root.jitter == jitter else self._root(terms, points, jitter)
+            with suppress(NotPositiveDefiniteError):
+                self._kept[terms] = root, values, (found := root.regressions(points))
+                return root, found
+        raise InvalidKernelError(
+            "cov_func cannot be drawn from, as it is not positive semi-definite or has no "
+            "variance. pmgp.cov.check(cov_func, X) shows where it fails."
+        )
+
+    def draw(self, terms: Terms, points: Points, count: int, rng: np.random.Generator) -> Array:
+        """Return draws as columns."""
+        root, found = self._factored(terms, points)
+        return root.colour(points, rng.standard_normal((root.size, count)), found)

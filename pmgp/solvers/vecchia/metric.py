@@ -44,12 +44,17 @@ def _axes_of(leaf: Leaf) -> tuple[Axis, ...]:
     return tuple((leaf.slot, c) for c in (range(leaf.width) if leaf.slot else leaf.columns))
 
 
+def axes_of(terms: Terms) -> list[Axis]:
+    """Return the columns that the terms measure distance along, in the order of their scales."""
+    return sorted({axis for leaf in leaves_of(terms) for axis in _axes_of(leaf)})
+
+
 class LagKernel:
     """Stationary terms as a function of lags. Each leaf meets them as points, against the origin."""
 
     def __init__(self, terms: Terms, points: Points) -> None:
         self.values, self.roles = points.values, points.roles
-        self.axes = sorted({axis for leaf in leaves_of(terms) for axis in _axes_of(leaf)})
+        self.axes = axes_of(terms)
         # The leaves that read the same columns share a new slot, so none has to pick any.
         views = list(dict.fromkeys(map(_axes_of, leaves_of(terms))))
         self.columns = [self.axes.index(axis) for view in views for axis in view]

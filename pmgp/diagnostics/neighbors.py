@@ -1,0 +1,153 @@
+"""Measures the error of the nearest-neighbour approximation."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pmgp.diagnostics.report import Report
+from pmgp.posterior import Posterior, access
+from pmgp.posterior.neighbour_errors import Moved, NeighbourErrors
+from pmgp.posterior.results import check_count
+
+Array = np.ndarray
+
+# The most that may move, and its name in the report.
+_LIMITS = {
+    "mean_rms": (0.1, "the means"),
+    "sd_rms": (0.03, "the sds"),
+    "log_evidence_per_row": (0.01, "the evidence"),
+}
+# Scales whose ratios are off by this factor are worth replacing.
+_STRETCH = 2.0
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class NeighborCheck(Report):
+    """The result of `check_neighbors`. It prints as a report, and as a table in Jupyter.
+
+    Attributes
+    ----------
+    table
+        A row for each better result, "more neighbors" and "exact on a patch". It has the `rows` of
+        data and the new `points` that were compared; the change in `log_evidence`, also per row;
+        and the root mean square and the largest change of the means, in the better result's sds
+        (`mean_rms`, `mean_max`), and of the sds, as a share of those (`sd_rms`, `sd_max`).
+    neighbors
+        The number that was checked.
+    better_scales
+        What to pass as `scales`, if the fitted lengthscales are far from those that the neighbours
+        were found by. Otherwise None.
+
+    Examples
+    --------
+    >>> X = np.random.default_rng(1).random((300, 2))
+    >>> few = pmgp.ConjugateGP(cov_func=pm.gp.cov.ExpQuad(2, ls=0.3), solver=pmgp.Vecchia(3))
+    >>> pmgp.check_neighbors(few.condition(X, X[:, 0], 0.1), X[:50] + 0.01).suffice
+    False
+    """
+
+    table: pd.DataFrame
+    neighbors: int
+    better_scales: tuple[float, ...] | None
+
+    def _moving(self) -> list[str]:
+        beyond = (self.table[name].abs() > limit for name, (limit, _) in _LIMITS.items())
+        return [words for (_, words), x in zip(_LIMITS.values(), beyond, strict=True) if x.any()]
+
+    @property
+    def suffice(self) -> bool:
+        """Whether means move by at most 0.1 sd, sds by 3%, and the log evidence by 0.01 a row."""
+        return not self._moving()
+
+    def _lines(self) -> tuple[str, list[tuple[str, str]]]:
+        names = f"with {2 * self.neighbors} neighbors", "exact on a patch"
+        rows = []
+        for name, each in zip(names, self.table.itertuples(), strict=True):
+            rows += [
+                (name, f"{each.rows:,} rows, {each.points:,} new points"),
+                ("  means move by", f"{each.mean_rms:.3f} sd (at most {each.mean_max:.3f})"),
+                ("  sds move by", f"{each.sd_rms:.1%} (at most {each.sd_max:.1%})"),
+                (
+                    "  log evidence moves by",
+                    f"{each.log_evidence:+,.2f} ({each.log_evidence_per_row:+.4f} a row)",
+                ),
+            ]
+        if self.better_scales:
+            advice = f"call for other neighbors: pass scales={list(self.better_scales)}"
+            rows.append(("the fitted lengthscales", advice))
+        if self.suffice:
+            return f"{self.neighbors} neighbors suffice.", rows
+        moving = " and ".join(", ".join(self._moving()).rsplit(", ", 1))
+        return f"{self.neighbors} neighbors are too few for {moving}. Pass more.", rows
+
+
+def check_neighbors(
+    post: Posterior, Xnew: Any, *, patch: int = 2000, fixed: Mapping[str, Any] | None = None
+) -> NeighborCheck:
+    """Say whether `Vecchia` has enough neighbours for the posterior of f at these inputs.
+
+    It sets the means, the sds and the evidence beside those with twice the neighbours, and beside
+    the exact ones on a patch of the data. It says nothing of whether the model suits the data.
+
+    Parameters
+    ----------
+    post
+        A posterior from `solver=pmgp.Vecchia()`.
+    Xnew
+        The inputs that you predict at. Up to 2,000 of them are used in each comparison.
+    patch
+        How many rows the exact solver gets: those nearest to the middle of `Xnew`.
+    fixed
+        The hyperparameters to check at. By default they are the mean of the draws.
+
+    Examples
+    --------
+    >>> X = np.random.default_rng(1).random((300, 2))
+    >>> near = pmgp.ConjugateGP(cov_func=pm.gp.cov.Matern12(2, ls=0.3), solver=pmgp.Vecchia())
+    >>> print(pmgp.check_neighbors(near.condition(X, X[:, 0], 0.1), X[:50] + 0.01))
+    30 neighbors suffice.
+      with 60 neighbors        300 rows, 50 new points
+    ...
+    """
+    access.check_posterior(post)
+    patch = check_count("patch", patch)
+    if not isinstance(fixed, Mapping | None) or isinstance(fixed, xr.Dataset | xr.DataTree):
+        raise TypeError("fixed must be a dict of values, such as pm.find_MAP returns.")
+    errors = NeighbourErrors(post, Xnew, fixed)
+    count, scales = errors.option.neighbors, errors.fitted_scales()
+    if patch <= 2 * count and patch < errors.fit.n:
+        raise ValueError(
+            f"patch is {patch}, and on so few rows {count} neighbors are exact. Pass {20 * count}."
+        )
+    found = {
+        "exact on a patch": errors.on_a_patch(patch),
+        "more neighbors": errors.with_more(2 * count),
+    }
+    if not found["more neighbors"].means.size:
+        raise ValueError(
+            "f is known exactly at all of Xnew. Pass inputs between those of the data."
+        )
+    table = pd.DataFrame.from_dict({k: _row(found[k]) for k in reversed(found)}, orient="index")
+    stretches = np.divide(scales, errors.option.scales)
+    return NeighborCheck(
+        table, count, scales if stretches.max() > _STRETCH * stretches.min() else None
+    )
+
+
+def _row(moved: Moved) -> dict[str, float]:
+    row = {
+        "rows": moved.rows,
+        "points": moved.means.size,
+        "log_evidence": moved.log_evidence,
+        "log_evidence_per_row": moved.log_evidence / moved.rows,
+    }
+    for name, values in (("mean", moved.means), ("sd", moved.sds)):
+        sizes = np.abs(values) if values.size else np.full(1, np.nan)
+        row |= {f"{name}_rms": np.sqrt(np.mean(sizes**2)), f"{name}_max": sizes.max()}
+    return row
