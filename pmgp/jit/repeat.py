@@ -57,8 +57,12 @@ def _replayed(body: Body, outputs: Sequence[Array], pieces: Iterator[range]) -> 
         start = piece.start
         if steps is None:
             varying = [Traced(each, None) for each in outputs]  # type: ignore[arg-type]
-            with recording_by(recording):
-                steps, turn = _record_turn(start, body, varying)
+            try:
+                with recording_by(recording):
+                    steps, turn = _record_turn(start, body, varying)
+            except NotRecordable:
+                _in_numpy(body, outputs, piece)
+                continue
             start += 1
         while (start := _repeat(steps, turn.array, start, piece.stop)) < piece.stop:
             _in_numpy(body, outputs, [start])
@@ -68,8 +72,8 @@ def _replayed(body: Body, outputs: Sequence[Array], pieces: Iterator[range]) -> 
 def repeat(count: int, seconds: float, body: Body, *outputs: Array) -> None:
     """Call `body(turn, *outputs)` with each number below `count`, as an array of one double.
 
-    It must be recordable. Turns run in any order and on any thread, so each has its own part of
-    the outputs, which it reaches through a `Compiled` function. All take about `seconds`.
+    Turns run in any order and on any thread, so each has its own part of the outputs,
+    which it reaches through a `Compiled` function. All take about `seconds`.
     """
     if seconds > _MOST_RECORDED_SECONDS:
         stop_recording("The loop gains from threads.")

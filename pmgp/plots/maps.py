@@ -19,8 +19,10 @@ _LONGITUDES, _LATITUDES = ("lon", "long", "lng", "longitude"), ("lat", "latitude
 _SAME_UNITS = 4.0
 # A grid with fewer of its cells filled than this is taken for scattered points.
 _LEAST_FILLED = 0.02
-# Areas in square points: the largest marker, and the share of a panel that all of them may cover.
-_DOT, _MARKER, _MARKED = 20.0, 8.0, 0.02
+# Areas in square points: a prediction's dot, and the largest and the least mark of an observation.
+_DOT, _MARKER, _SPECK = 20.0, 8.0, 0.6
+# The share of a panel that the marks may cover.
+_MARKED = 0.04
 
 
 def plot_map(
@@ -44,7 +46,8 @@ def plot_map(
     ax
         Two axes to draw in.
     data
-        `post.data`, to mark where the observations are. The more there are, the finer the marks.
+        `post.data`, to mark where the observations are. The more there are, the finer the marks,
+        and where they would still crowd the map, one stands for several.
     x, y
         The inputs for the two axes. By default they are the two that vary.
     aspect
@@ -138,7 +141,7 @@ def _area(panel: Any, shape: float) -> float:
 
 
 def _grid(places: list[Array]) -> list[tuple[Array, Array]] | None:
-    """Return for each axis each point's cell and the cells' centres, if the points are on a grid."""
+    """If the points are on a grid, return for each axis their cells, and the cells' centres."""
     found = [pd.factorize(each, sort=True) for each in places]
     (column, across), (row, up) = found
     filled, cells = len(np.unique(row * len(across) + column)), len(across) * len(up)
@@ -150,7 +153,7 @@ def _grid(places: list[Array]) -> list[tuple[Array, Array]] | None:
 
 
 def _with_gaps(codes: Array, centres: Array) -> tuple[Array, Array]:
-    """Put back the whole rows that a mask took from an even grid, or their neighbours would stretch."""
+    """Put back whole rows that a mask took from an even grid, lest their neighbours stretch."""
     if centres.dtype.kind not in "fiu" or len(centres) < 3:
         return codes, centres
     gaps = np.diff(centres)
@@ -163,11 +166,17 @@ def _with_gaps(codes: Array, centres: Array) -> tuple[Array, Array]:
 
 def _mark(panel: Any, seen: list[Array], area: float) -> None:
     """Mark the observations, and leave the limits to the map."""
-    limits, size = panel.axis(), _MARKED * area / max(len(seen[0]), 1)
-    if size > _MARKER:
+    limits, room = panel.axis(), _MARKED * area
+    if len(seen[0]) * _MARKER <= room:
         panel.scatter(*seen, s=_MARKER, color="white", edgecolors="black", linewidths=0.4)
     else:
-        # A dot is drawn at least a pixel wide, so past that it fades instead.
-        least, style = 1.0, {"color": "white", "linewidths": 0, "rasterized": True}
-        panel.scatter(*seen, s=max(size, least), alpha=np.clip(size / least, 0.004, 1), **style)
+        if len(seen[0]) * _SPECK > room:
+            # One mark in each small cell still shows every gap, and every lone point.
+            numbers = panel.convert_xunits(seen[0]), panel.convert_yunits(seen[1])
+            shares = panel.transLimits.transform(np.column_stack(numbers))
+            cells = np.floor(shares * np.sqrt(room / _SPECK))
+            kept = np.unique(cells, axis=0, return_index=True)[1]
+            seen = [each[kept] for each in seen]
+        size = max(room / len(seen[0]), _SPECK)
+        panel.scatter(*seen, s=min(size, _MARKER), color="white", linewidths=0, rasterized=True)
     panel.axis(limits)

@@ -30,7 +30,7 @@ _KNOWN = 1e-5
 
 
 class Moved(NamedTuple):
-    """From the approximation to a better result. Arrays have an entry for each point and replicate."""
+    """From the approximation to a better result. Arrays go by point and replicate."""
 
     rows: int
     log_evidence: float

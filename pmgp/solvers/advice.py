@@ -151,7 +151,7 @@ def _changes(terms: Terms, request: PlanRequest) -> Iterator[_Change]:
 
 def _nearest(terms: Terms, request: PlanRequest) -> Iterator[tuple[str, float]]:
     local = approximated(terms)
-    with suppress(Declined):
+    with suppress(Declined, ValueError):
         check_applies(local, request.varying)
         if len({column for leaf in leaves_of(local) for column in leaf.columns}) > 1:
             yield "pass solver=pmgp.Vecchia()", choose(terms, request, Vecchia()).plan.seconds

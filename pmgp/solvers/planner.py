@@ -62,14 +62,15 @@ class Planner:
             evaluations,
         )
         self.merge_repeats = merge_repeats and 0 not in varying
-        self._periodic, self.data_may_change = leaves_of(form.terms, SERIES), data_may_change
+        self._finite, self.adds_jitter = tuple(term for term in form.terms if term.is_finite), True
         self.approximation = solver if isinstance(solver, Vecchia) else None
+        self._periodic = leaves_of(self._finite if self.approximation else form.terms, SERIES)
+        self.data_may_change = data_may_change
         self._bells = leaves_of(
             form.terms if solver != "dense" and not self.approximation else (),
             lambda leaf: leaf.has_bumps and len(leaf.by_axis()) == leaf.width,
         )
         self._groups = [leaf.columns[0] for leaf in leaves_of(form.terms, GROUPS)]
-        self._finite, self.adds_jitter = tuple(term for term in form.terms if term.is_finite), True
         self._plans: dict[Hashable, tuple[Array, Choice]] = {}
         self.plans_for_draws: dict[Hashable, Any] = {}
 

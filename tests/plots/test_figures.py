@@ -112,7 +112,7 @@ def test_labels_on_the_horizontal_axis_get_separate_intervals(grouped):
     assert_allclose(np.array(ax.collections[0].get_segments())[:, 1, 1], band["upper"])
 
 
-def test_a_map_puts_a_shuffled_grid_in_its_cells_and_other_inputs_at_dots():
+def test_a_map_puts_a_shuffled_grid_in_its_cells():
     gp = pmgp.ConjugateGP(cov_func=pm.gp.cov.ExpQuad(2, ls=1.0))
     post = gp.condition([[0, 0], [1, 2]], [1, -1], 0.1)
     grid = pm.math.cartesian(np.arange(3.0), np.arange(4.0))
@@ -120,7 +120,6 @@ def test_a_map_puts_a_shuffled_grid_in_its_cells_and_other_inputs_at_dots():
     axes = pmgp.plot_map(post.predict(np.random.default_rng(0).permutation(grid)), data=post.data)
     for ax, name in zip(axes, ("mean", "sd"), strict=True):
         assert_allclose(ax.collections[0].get_array(), expected[name].values.reshape(3, 4).T)
-    assert_allclose(pmgp.plot_map(post.predict(grid[1:]))[0].collections[0].get_offsets(), grid[1:])
     report = pmgp.compare_bands(post, post.draw(grid, 20), grid)
     assert pmgp.plot_comparison(report)[1].get_xlabel() == "point"
     assert pmgp.plot_loo(pmgp.loo_residuals(post))[1].get_xlabel() == "leave-one-out mean"

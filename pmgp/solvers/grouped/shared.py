@@ -47,6 +47,7 @@ class Shared(LatentSolver):
     def __init__(self, plan: SharedPlan, points: Points, noise: Array) -> None:
         super().__init__(plan, points, noise)
         self.codes, self.can_extend = plan.repeats.codes, plan.own_can_extend
+        self.is_approximate = bool(plan.approximation)
         self.distinct = (points if self.can_extend else points.in_doubles()).take(
             plan.repeats.first
         )
@@ -102,6 +103,15 @@ class Shared(LatentSolver):
             lean, spread
         )
         return means, unexplained(variances + prior, explained(seen, spread), self.can_extend)
+
+    def sampling_variance(self, target: Target, true_noise: Array) -> Array:
+        if self.is_approximate:
+            # The weights of an approximate mean are not those that `solve` gives.
+            raise ValueError(
+                "With solver=pmgp.Vecchia and a ByGroup term, the mean has no variance over fresh "
+                "noise. Use an exact solver."
+            )
+        return super().sampling_variance(target, true_noise)
 
     def innovations(self, R: Array) -> tuple[Array, Array]:
         values, vectors = map(as_doubles, eigen(self.P.values))

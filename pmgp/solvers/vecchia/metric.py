@@ -50,7 +50,7 @@ def axes_of(terms: Terms) -> list[Axis]:
 
 
 class LagKernel:
-    """Stationary terms as a function of lags. Each leaf meets them as points, against the origin."""
+    """Stationary terms as a function of lags. A leaf meets them as points, against the origin."""
 
     def __init__(self, terms: Terms, points: Points) -> None:
         self.values, self.roles = points.values, points.roles

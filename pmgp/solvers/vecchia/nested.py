@@ -8,6 +8,7 @@ from dataclasses import replace
 from pmgp.algebra.form import Term, leaves_of
 from pmgp.algebra.points import Points
 from pmgp.errors import Declined, InvalidKernelError
+from pmgp.solvers.grouped.shared import SharedPlan
 from pmgp.solvers.low_rank.solver import LowRankPlan, check_series
 from pmgp.solvers.repeats import Repeats
 from pmgp.solvers.seam import Plan, PlanRequest
@@ -18,10 +19,12 @@ from pmgp.solvers.vecchia.solver import VecchiaPlan
 
 type Terms = tuple[Term, ...]
 
+_FEW_EFFECTS = 500
+
 
 def approximated(terms: Terms) -> Terms:
-    """Return the terms that do not stay exact."""
-    return tuple(term for term in terms if not term.is_finite)
+    """Return the terms that do not stay exact: all but features, and those for each group."""
+    return tuple(t for t in terms if not all(x.is_finite or x.splits_groups for x in t.leaves))
 
 
 def with_scales(option: Vecchia, terms: Terms, points: Points) -> Vecchia:
@@ -45,14 +48,25 @@ def vecchia_plan(terms: Terms, request: PlanRequest, option: Vecchia) -> Plan:
         with suppress(Declined):
             plan = TiedPlan(local, request, nearest, repeats)
     plan = plan or nearest(request)
-    if not finite:
+    if local == terms:
         return plan
-    if any(request.points.scale(term) < 0 for term in finite):
-        raise InvalidKernelError("With solver=pmgp.Vecchia, no term may have a negative scale.")
-    check_series(finite, request)
-    on_top = LowRankPlan(finite, plan, request)
-    on_top.name, on_top.detail = plan.name, f"{plan.detail}, {on_top.count:,} exact feature(s)"
-    return on_top
+    if any(request.points.scale(term) < 0 for term in terms if term not in local):
+        raise InvalidKernelError("A term has a negative scale, so Vecchia cannot keep it exact.")
+    name, detail, count = plan.name, plan.detail, 0
+    for term in (each for each in terms if each not in (*local, *finite)):
+        groups = Repeats(term.leaves, replace(request, varying=_parameters(terms)))
+        if len(groups.first) > max(len(request.points) / 2, _FEW_EFFECTS):
+            raise Declined(
+                f"The term {term.name} has {len(groups.first):,} distinct inputs. Only effects for "
+                "a few groups can stay exact."
+            )
+        plan, count = SharedPlan((term,), groups, plan), count + len(groups.first)
+    if finite:
+        check_series(finite, request)
+        plan = LowRankPlan(finite, plan, request)
+        count += plan.count
+    plan.name, plan.detail = name, f"{detail}, {count:,} exact feature(s)"
+    return plan
 
 
 def _parameters(terms: Terms) -> frozenset[int]:

@@ -1,4 +1,4 @@
-"""A square root of the Vecchia prior: f = A⁻¹ √D z, for the regressions' weights A and variances D."""
+"""A root of the Vecchia prior: f = A⁻¹ √D z, for the regressions' weights A and variances D."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class VecchiaRoot:
         return table
 
     def colour(self, points: Points, z: Array, found: Regressions | None = None) -> Array:
-        """Return f, (n,) or (n, k), for z of (size,) or (size, k), and any `regressions` at hand."""
+        """Return f, (n,) or (n, k), for z of (size,) or (size, k). `found` spares a pass."""
         table = self._table(found or self.regressions(points), z)
         return table.take(self.codes, axis=0).reshape(len(self.codes), *z.shape[1:])
 

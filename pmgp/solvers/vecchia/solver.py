@@ -214,10 +214,10 @@ class Nearest(Solver):
         return means, found.variances[:, 0].copy() if spread == "diagonal" else np.zeros(())
 
     def _covariance(self, target: Target, found: Regressions) -> Array:
-        """Return that of the new points' errors under the kernel. Their variances are its diagonal."""
+        """Return that of the new points' errors under the kernel, whose diagonal is known."""
         weights = self._sparse(found, found.weights[:, :-1])
         rows, new, own = np.unique(weights.indices), target.points, target.among(self.terms)
-        weights, used = weights[:, rows].tocsc(), self.points.take(rows)
+        weights, used = weights[:, rows].tocsc(), self.points.in_doubles().take(rows)
         noise = np.broadcast_to(self.noise, self.rows)[rows]
         total = matrix(own, new, new) + (weights * noise @ weights.T).toarray()
         step = max(BLOCK_ENTRIES // (len(rows) + len(new)), 1)

@@ -43,7 +43,7 @@ def plant(points: Array) -> tuple[Tree, Array]:
 
 @inlined
 def _select(points: Array, rows: Array, column: int, low: int, middle: int, high: int) -> None:
-    """Move the points from `low` to `high` so that the least in a column are those before `middle`."""
+    """Move the points from `low` to `high` so that the least in a column come before `middle`."""
     while low < high:
         # A pivot from a scrambled place keeps sorted and periodic inputs from being a worst case.
         pivot = points[low + (low * 7919 + high * 104729) % 1000003 % (high - low + 1), column]

@@ -1,0 +1,62 @@
+"""Maps are to scale, leave masked cells blank, and show through their markers."""
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pymc as pm
+import pytest
+import xarray as xr
+from numpy.testing import assert_allclose, assert_array_equal
+
+import pmgp
+
+GRID = pm.math.cartesian(np.linspace(0, 1, 11), np.linspace(0, 1, 6))
+
+
+@pytest.fixture(autouse=True)
+def _close_figures():
+    yield
+    plt.close("all")
+
+
+def prediction(X, names=("a", "b")):
+    values = ("point", X[:, 0] + 10 * X[:, 1])
+    inputs = {name: ("point", column) for name, column in zip(names, X.T, strict=True)}
+    return xr.Dataset({"mean": values, "sd": values}, inputs)
+
+
+def test_absent_cells_and_nan_are_blank_alike_even_whole_columns():
+    whole = prediction(GRID)
+    kept = (abs(whole["a"] - 0.45) > 0.1) & (whole["a"] + whole["b"] < 1.75)
+    expected = whole["mean"].where(kept).values.reshape(11, 6).T
+    for masked in (whole.where(kept), whole.isel(point=kept.values)):
+        cells = pmgp.plot_map(masked)[0].collections[0].get_array()
+        assert_array_equal(cells.filled(np.nan), expected)
+
+
+def test_scattered_points_are_dots():
+    X = np.random.default_rng(0).random((30, 2))
+    assert_allclose(pmgp.plot_map(prediction(X))[0].collections[0].get_offsets(), X)
+
+
+def test_the_axes_are_to_scale_where_the_units_allow():
+    def aspect(*arguments, **options):
+        return pmgp.plot_map(prediction(*arguments), **options)[1].get_aspect()
+
+    assert aspect(GRID * [1, 3]) == 1
+    assert aspect(GRID * [1, 300]) == aspect(GRID, aspect="auto") == "auto"
+    assert aspect(GRID + np.array([10, 59.5]), ("Lon", "Lat")) == pytest.approx(2)
+    assert pmgp.plot_map(prediction(GRID, ("lat", "lon")))[1].get_xlabel() == "lon"
+    with pytest.raises(ValueError, match="aspect is -1"):
+        aspect(GRID, aspect=-1)
+
+
+@pytest.mark.parametrize("n", [30, 3000, 100_000])
+def test_markers_show_but_never_hide_the_map(n):
+    def pixels(data):
+        ax = pmgp.plot_map(prediction(GRID), data=data)[0]
+        ax.figure.canvas.draw()
+        left, bottom, right, top = ax.bbox.extents.astype(int)
+        return np.asarray(ax.figure.canvas.buffer_rgba())[::-1][bottom:top, left:right, :3] / 255
+
+    data = prediction(np.random.default_rng(0).random((n, 2)) * 1.2)["mean"]
+    assert 0.002 < np.abs(pixels(data) - pixels(None)).mean() < 0.05
