@@ -15,7 +15,7 @@ from pmgp.diagnostics import (
     to_arviz,
 )
 from pmgp.errors import JitterWarning, MissingDataWarning
-from pmgp.gp import ConjugateGP
+from pmgp.gp import ConjugateGP, LaplaceGP, LatentGP
 from pmgp.plots import (
     plot_band,
     plot_comparison,
@@ -38,6 +38,8 @@ __all__ = [
     "FixedComparison",
     "JitterWarning",
     "KernelSearch",
+    "LaplaceGP",
+    "LatentGP",
     "MissingDataWarning",
     "Posterior",
     "Vecchia",

@@ -15,7 +15,7 @@ from scipy import special
 from pmgp.coverage import _refits
 from pmgp.coverage._analysis import Analysis, Truth, rounding, true_noise, truth_at
 from pmgp.data.labels import common_rows, row_labels
-from pmgp.gp.conjugate import whole_posterior
+from pmgp.gp.base import whole_posterior
 from pmgp.jit.threads import one_blas_thread
 from pmgp.posterior import Posterior
 

@@ -14,7 +14,7 @@ from pmgp.coverage._analysis import Analysis, Truth, random_names, rounding, tru
 from pmgp.data.labels import common_rows, row_labels
 from pmgp.data.traces import is_trace
 from pmgp.gp import ConjugateGP
-from pmgp.gp.conjugate import whole_posterior
+from pmgp.gp.base import whole_posterior
 from pmgp.posterior import results
 from pmgp.posterior.fresh_noise import FreshNoise
 

@@ -22,7 +22,7 @@ from pmgp.data.times import as_coordinates
 from pmgp.data.traces import is_trace
 from pmgp.errors import warn
 from pmgp.gp import ConjugateGP
-from pmgp.gp.conjugate import whole_posterior
+from pmgp.gp.base import whole_posterior
 from pmgp.jit.threads import one_blas_thread
 from pmgp.posterior import results
 from pmgp.posterior.fresh_noise import FreshNoise

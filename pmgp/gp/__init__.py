@@ -1,7 +1,9 @@
-"""The GP that goes in a PyMC model."""
+"""The GPs that go in a PyMC model."""
 
 from pmgp.gp import batched as batched
 from pmgp.gp import jax as jax
 from pmgp.gp.conjugate import ConjugateGP
+from pmgp.gp.laplace import LaplaceGP
+from pmgp.gp.latent import LatentGP
 
-__all__ = ["ConjugateGP"]
+__all__ = ["ConjugateGP", "LaplaceGP", "LatentGP"]

@@ -16,6 +16,7 @@ from pytensor.tensor import TensorVariable
 from pmgp.algebra.form import NOISE
 from pmgp.data.tables import read_table
 from pmgp.errors import JitterWarning, warn
+from pmgp.gp.base import GP, fitted, trials_of, whole_posterior
 from pmgp.gp.checks import Trials, least_jitter, require_room_for_opaque
 from pmgp.gp.conditional import ConditionalLaw
 from pmgp.gp.marginal import MarginalLaw
@@ -35,48 +36,12 @@ from pmgp.regression.source import as_point, read_source
 from pmgp.solvers.choice import Requested, check_solver
 from pmgp.solvers.options import PlannerOptions
 
-_NO_MEAN, _NO_KERNEL = Zero(), Constant(0.0)
 _GIVEN_KEYS = ("gp", "X", "y", "sigma")
-
-
-def _options(regression: Regression) -> PlannerOptions:
-    return PlannerOptions(regression.structure.form, regression.solver, regression.random_slots)
-
-
-def _trials(regression: Regression) -> Trials:
-    return Trials(regression.graphs, _options(regression), initial_values(regression.model))
-
-
-def _model_in_context() -> Any:
-    model = pm.Model.get_context(error_if_none=False)
-    return None if model is None else model.root
-
-
-def _fitted(
-    regression: Regression, source: Any, also: tuple[Any, ...] = (), data: Any = "fitted"
-) -> Fit:
-    if opaque := len(regression.structure.opaque_slots):
-        X = regression.X
-        rows = typical(X, regression.model) if isinstance(X, Variable) else X
-        require_room_for_opaque(len(rows), opaque)
-    tensors = [each for each in also if isinstance(each, Variable)]
-    fit = Fit(regression, read_source(regression, source, tensors, data))
-    fit.check()
-    return fit
-
-
-def whole_posterior(
-    regression: Regression, source: Any, data: str = "fitted", progressbar: bool = False
-) -> Posterior:
-    with Execution(progressbar).showing() as execution:
-        fit = _fitted(regression, source, data=data)
-        execution.advance(1.0)
-    return Posterior(fit, summands.whole(regression))
 
 
 def _with_needed_jitter(regression: Regression, jitter_given: bool) -> Regression:
     """Try the regression, and return it with jitter if its noise is too small a constant."""
-    trials = _trials(regression)
+    trials = trials_of(regression)
     trials.hardest()
     if jitter_given or unknowns([regression.inputs.noise]):
         return regression
@@ -103,7 +68,7 @@ def add_likelihood(
         kwargs["observed"] = regression.y
     if regression.y.ndim == 2 and not {"shape", "size", "dims"} & set(kwargs):
         kwargs["size"] = observed.shape[:1]
-    law = MarginalLaw(_options(regression), regression.y.ndim == 2, regression.likelihood.values)
+    law = MarginalLaw(regression.options, regression.y.ndim == 2, regression.likelihood.values)
     return GaussianProcess(name, [mean, *rest], law, **kwargs), regression
 
 
@@ -124,7 +89,7 @@ def with_other_data(gp: ConjugateGP, X: Any, y: Any, sigma: Any, model: Any) -> 
     return gp._bind(Arguments(X, y, sigma, jitter, None, scale_prior), model)
 
 
-class ConjugateGP(pm.gp.Marginal):
+class ConjugateGP(GP, pm.gp.Marginal):
     """A Gaussian process with Gaussian noise, integrated out by the cheapest exact solver.
 
     It takes the place of `pm.gp.Marginal`, and adds `posterior`, `condition` and `explain`.
@@ -152,53 +117,21 @@ class ConjugateGP(pm.gp.Marginal):
     'state_space'
     """
 
-    def __init__(
-        self,
-        *,
-        mean_func: Any = _NO_MEAN,
-        cov_func: Any = _NO_KERNEL,
-        solver: Requested = "auto",
-        time_unit: Any = None,
-    ) -> None:
-        check_solver(solver)
-        if not isinstance(cov_func, BaseCovariance):
-            raise TypeError(
-                f"cov_func is {cov_func!r}. Pass a PyMC covariance function; "
-                "pmgp.cov.from_function makes one from a plain function."
-            )
-        if not callable(mean_func):
-            raise TypeError(f"mean_func is {mean_func!r}. Pass one such as pm.gp.mean.Constant(c).")
-        super().__init__(mean_func=mean_func, cov_func=cov_func)
-        self.solver, self.time_unit = solver, time_unit
-        self._model = _model_in_context()
-        self._arguments: Arguments | None = None
-        self._regression: Regression | None = None
+    _FIRST_CALL = "marginal_likelihood"
 
-    def __add__(self, other: Any) -> ConjugateGP:
-        if not isinstance(other, ConjugateGP):
-            raise TypeError(
-                f"Cannot add {type(other).__name__} to ConjugateGP. Make both ConjugateGPs."
-            )
-        options: dict[str, Any] = {}
-        for name, default in (("solver", "auto"), ("time_unit", None)):
-            values = {getattr(self, name), getattr(other, name)} - {default}
-            if len(values) > 1:
-                raise ValueError(
-                    f"The two GPs have different values of {name}. Give them the same."
-                )
-            options[name] = values.pop() if values else default
-        mean_func, cov_func = self.mean_func + other.mean_func, self.cov_func + other.cov_func
-        total = type(self)(mean_func=mean_func, cov_func=cov_func, **options)
-        total._model = self._model or other._model
-        return total
+    def prior(self, *args: Any, **kwargs: Any) -> Any:
+        """Refuse: f is integrated out here.
 
-    def _bind(self, arguments: Arguments, model: Any = None) -> Regression:
-        """Return this GP with these data, read as any that it has met were."""
-        if arguments.time_unit is None:
-            met = self._arguments is not None and self.time_unit is None
-            unit = self._arguments.time_unit if met else self.time_unit  # type: ignore[union-attr]
-            arguments = replace(arguments, time_unit=unit)
-        return bind(self, arguments, model or self._model, self._regression)
+        Examples
+        --------
+        >>> gp.prior("f", [0, 1])
+        Traceback (most recent call last):
+        NotImplementedError: ConjugateGP integrates f out, ...
+        """
+        raise NotImplementedError(
+            "ConjugateGP integrates f out, so f is no variable of the model. To feed f into "
+            "anything else, use pmgp.LatentGP.prior."
+        )
 
     def marginal_likelihood(
         self,
@@ -248,11 +181,7 @@ class ConjugateGP(pm.gp.Marginal):
         >>> model.observed_RVs
         [y]
         """
-        if self._regression is not None and self._regression.likelihood is not None:
-            raise ValueError(
-                f"This GP already has the likelihood {self._regression.likelihood.name!r}. Make "
-                "another ConjugateGP for other data, or hold X and y in pm.Data to change them."
-            )
+        self._require_unused()
         model, unit = pm.modelcontext(None), self.time_unit if time_unit is None else time_unit
         arguments = Arguments(X, y, sigma, jitter, unit, scale_prior)
         variable, regression = add_likelihood(
@@ -262,14 +191,6 @@ class ConjugateGP(pm.gp.Marginal):
         noise = sigma if isinstance(sigma, BaseCovariance) else regression.structure.noise
         self.X, self.y, self.sigma = X, y, noise
         return variable
-
-    def _own(self) -> Regression:
-        if self._regression is None:
-            raise ValueError(
-                "This GP has no data. Call marginal_likelihood first. For one summand, use the "
-                'sum: total.posterior(idata).component(gp), or given={"gp": total}.'
-            )
-        return self._regression
 
     def _given(
         self, given: Mapping[str, Any] | None, jitter: float | None
@@ -356,7 +277,7 @@ class ConjugateGP(pm.gp.Marginal):
             name, regression, quantity, Xnew, sd, 0.0 if pred_noise and jitter else jitter
         )
         if given:
-            _trials(regression).hardest()
+            trials_of(regression).hardest()
         return GaussianProcess(name, law.original, law, **kwargs)
 
     def predict(
@@ -389,7 +310,7 @@ class ConjugateGP(pm.gp.Marginal):
             point = {k: v for k, v in point.items() if k != regression.likelihood.name}
         if pred_noise:
             quantity = replace(quantity, summands=quantity.summands | {NOISE})
-        fit = _fitted(regression, point, (Xnew, sigma_new))
+        fit = fitted(regression, point, (Xnew, sigma_new))
         X = levels.encode(fit, [quantity], Xnew).values
         noise = None if sigma_new is None else NewNoise(fit.draws, sigma_new, Xnew, len(X))
         query = Query(fit, [quantity], X, noise)
@@ -399,36 +320,6 @@ class ConjugateGP(pm.gp.Marginal):
         return mean if regression.y.ndim == 2 else mean[0], spread[0] if np.all(
             spread == spread[0]
         ) else spread
-
-    def posterior(
-        self,
-        source: Any = None,
-        *,
-        data: Literal["fitted", "current"] = "fitted",
-        progressbar: bool = True,
-    ) -> Posterior:
-        """Return the closed-form posterior of f.
-
-        Parameters
-        ----------
-        source
-            The result of `pm.sample`, a point such as `pm.find_MAP` returns, or nothing if no
-            hyperparameter is random. Draws come with the data that they were fitted to, whatever
-            `pm.set_data` has done since. A point takes the data as they stand.
-        data
-            "fitted" refuses draws that belong to another model or to other data. "current" takes
-            only the hyperparameters from them, unchecked, and conditions on the data as they stand.
-        progressbar
-            Show a bar if the first solve takes over a second.
-
-        Examples
-        --------
-        >>> gp.posterior({"sigma": 0.2})
-        <Posterior: 3 rows, state_space solver, hyperparameters: fixed>
-        """
-        if data not in ("fitted", "current"):
-            raise ValueError(f'data is {data!r}. Pass "fitted" or "current".')
-        return whole_posterior(self._own(), source, data, progressbar)
 
     def condition(
         self,
@@ -466,14 +357,5 @@ class ConjugateGP(pm.gp.Marginal):
         >>> print(pmgp.ConjugateGP(cov_func=pm.gp.cov.Matern32(1, ls=1.0)).explain([0, 1, 2]))
         state_space solver (a state of size 2), n = 3: about ... and under 1 MB for each gradient.
         """
-        regression, note = self._regression, ""
-        if X is not None or regression is None:
-            if X is None:
-                X, note = (
-                    binding.made_up_inputs(self.cov_func),
-                    "\nThis is for made-up inputs: pass X for yours.",
-                )
-            now = typical(X, self._model) if isinstance(X, Variable) else X
-            arguments = Arguments(X, np.zeros(len(read_table("X", now).columns[0])), 1.0)
-            regression = bind(self, arguments, None) if note else self._bind(arguments)
-        return _trials(regression).explain() + note
+        regression, note = self._to_explain(X)
+        return trials_of(regression).explain() + note

@@ -74,7 +74,7 @@ class MarginalLaw(Law):
 
     options: PlannerOptions
     replicated: bool
-    values: ObservedValues = field(compare=False)
+    values: ObservedValues | None = field(compare=False)  # if it is of observations
 
     def shape(self, parameters: Tensors) -> tuple[Any, Any]:
         inputs: EvidenceInputs[Any] = EvidenceInputs.of([None, *parameters])
@@ -91,23 +91,26 @@ class MarginalLaw(Law):
 
     def log_density(self, parameters: Tensors, rows: TensorVariable) -> TensorVariable:
         mean, *rest = parameters
-        self._check_data(rows, EvidenceInputs.of([rows, *parameters]).X)
+        if self.values is not None:
+            check_set_data(self.values, rows, EvidenceInputs.of([rows, *parameters]).X)
         if mean.type.shape[0] != 1:
             mean = stretched(mean, (rows.shape[0], mean.shape[1]))
         return Evidence.of(self.options, [rows, mean, *rest])
 
-    def _check_data(self, y: TensorVariable, X: TensorVariable) -> None:
-        """Treat data that were set after the model was built as those that it was built with."""
-        for each in sources([y, X]):
-            if isinstance(each, SharedVariable) and np.ma.isMA(
-                value := each.get_value(borrow=True)
-            ):
-                # Compiled code would read what lies under the mask.
-                each.set_value(unmasked(value))
-        if not unknowns([X]):
-            check_inputs(Evaluator([X])()[0])
-        if not unknowns([y]):
-            self.values.meet(Evaluator([y])()[0])
+
+def check_set_data(values: ObservedValues, y: TensorVariable, X: TensorVariable) -> None:
+    """Treat data that were set after the model was built as those that it was built with."""
+    for each in sources([y, X]):
+        if isinstance(each, SharedVariable) and np.ma.isMA(
+            value := each.get_value(borrow=True)
+        ):
+            # Compiled code would read what lies under the mask.
+            each.set_value(unmasked(value))
+    if not unknowns([X]):
+        check_inputs(Evaluator([X])()[0])
+    if not unknowns([y]):
+        values.meet(Evaluator([y])()[0])
+
 
 
 def stretched(array: TensorVariable, shape: tuple[Any, ...]) -> TensorVariable:

@@ -28,6 +28,7 @@ class Law(ABC):
     """A distribution over vectors, with one or more replicates, given some tensors."""
 
     replicated: bool
+    dtype = "float64"
 
     @abstractmethod
     def shape(self, parameters: Tensors) -> tuple[Any, Any]:
@@ -41,9 +42,16 @@ class Law(ABC):
     def draws(self, parameters: Tensors, count: Any, seed: TensorVariable) -> TensorVariable:
         """Return `count` draws of every replicate: (count, replicates, length)."""
 
-    @abstractmethod
     def log_density(self, parameters: Tensors, rows: TensorVariable) -> TensorVariable:
         """Return the log density of each row. They run through the replicates, perhaps again."""
+        raise NotImplementedError
+
+    def log_density_of(self, parameters: Tensors, value: TensorVariable) -> TensorVariable:
+        """Return the log density of a value of the random variable."""
+        if value.ndim == 1:
+            return self.log_density(parameters, value[None])[0]
+        rows = value if value.ndim == 2 else value.reshape((-1, value.shape[-1]))
+        return self.log_density(parameters, rows).reshape(value.shape[:-1], ndim=value.ndim - 1)
 
 
 class GaussianProcessRV(SymbolicRandomVariable):
@@ -88,17 +96,13 @@ def _batch(law: Law, parameters: Tensors, size: Any) -> tuple[Any, ...]:
 def _draws(law: Law, parameters: Tensors, size: Any, seed: TensorVariable) -> TensorVariable:
     (replicates, length), batch = law.shape(parameters), _batch(law, parameters, size)
     count = pt.prod(batch) // replicates if batch else 1
-    return law.draws(parameters, count, seed).reshape((*batch, length))
+    return pt.cast(law.draws(parameters, count, seed).reshape((*batch, length)), law.dtype)
 
 
 def _log_density(
     op: GaussianProcessRV, values: Tensors, rng: Any, size: Any, *parameters: Any, **_: Any
 ) -> Any:
-    value = pt.cast(values[0], "float64")
-    if value.ndim == 1:
-        return op.law.log_density(parameters, value[None])[0]
-    rows = value if value.ndim == 2 else value.reshape((-1, value.shape[-1]))
-    return op.law.log_density(parameters, rows).reshape(value.shape[:-1], ndim=value.ndim - 1)
+    return op.law.log_density_of(parameters, pt.cast(values[0], "float64"))
 
 
 def _support_point(op: GaussianProcessRV, rv: Any, rng: Any, size: Any, *parameters: Any) -> Any:
@@ -106,7 +110,7 @@ def _support_point(op: GaussianProcessRV, rv: Any, rng: Any, size: Any, *paramet
         (*_batch(op.law, parameters, size), op.law.shape(parameters)[1]),
         op.law.centre(parameters),
     )
-    return pt.full(shape, centre if op.law.replicated else centre[0])
+    return pt.full(shape, centre if op.law.replicated else centre[0], op.law.dtype)
 
 
 def _resize(op: GaussianProcessRV, rv: Any, new_size: Any, expand: bool) -> Any:
@@ -128,7 +132,7 @@ def _vectorise(op: GaussianProcessRV, node: Apply, rng: Any, size: Any, *paramet
     return [next_rng, vectorize_graph(draws, replace)]
 
 
-register_distribution(GaussianProcessRV, "ConjugateGP", _log_density, _support_point, _resize)
+register_distribution(GaussianProcessRV, "GaussianProcess", _log_density, _support_point, _resize)
 register_vectorising(GaussianProcessRV, _vectorise)
 
 

@@ -12,12 +12,14 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.gradient import disconnected_grad
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import walk
 from pytensor.tensor import TensorVariable
 
 from pmgp.algebra.form import GROUPS, NOISE, Term, leaves_of
 from pmgp.algebra.points import Gradient, Points, distinct
 from pmgp.algebra.validity import check_shapes
-from pmgp.graphs.evaluator import sources, unknowns
+from pmgp.graphs.evaluator import is_random, sources, unknowns
 from pmgp.graphs.formula import Formula, Gradients, Map, Shape
 from pmgp.graphs.tensors import as_tensor, safe_sqrt
 from pmgp.graphs.typical import typical
@@ -26,16 +28,15 @@ from pmgp.jit.recording import recording_by
 from pmgp.solvers.costs import SAMPLER_CALLS
 from pmgp.solvers.options import PlannerOptions
 from pmgp.solvers.roots.choice import Part, can_pool, columns_of, has_weights, split
-from pmgp.solvers.roots.root import Root
+from pmgp.solvers.roots.root import JITTER, Root
 from pmgp.solvers.seam import PlanRequest
 from pmgp.structure.structure import Structure
 
 Array = np.ndarray
 type Tensors = Sequence[TensorVariable]
 
-# Shares of the kernel's variance. With less jitter, a factor's rounding error shows in f. Features
-# need none to be drawn, and next to none to be read back from f.
-JITTER, FEATURES_JITTER = 1e-6, 1e-12
+# Features need no jitter to be drawn, and this share of their variance to be read back from f.
+FEATURES_JITTER = 1e-12
 _FIRST_SLOT, _KEPT_ROOTS = 2, 8
 
 
@@ -139,6 +140,26 @@ def jitter_variance(structure: Structure, X: Any, jitter: float | None) -> Tenso
     return JITTER * structure.mean_variance(X, _factored(structure))[None]
 
 
+def describe_jitter(structure: Structure, jitter: float | None) -> str:
+    if jitter is not None:
+        return f"jitter of {jitter:g}"
+    if _factored(structure):
+        return f"jitter of {JITTER:g} of the kernel's variance"
+    return f"no jitter, but is read back with {FEATURES_JITTER:g} of the kernel's variance"
+
+
+def is_coloured(variable: Variable) -> bool:
+    """Whether it is a `LatentGP`'s f, under its name in the model."""
+
+    def parents(each: Variable) -> list[Variable]:
+        return each.owner.inputs if each.owner and (each is variable or not each.name) else []
+
+    if not variable.name or is_random(variable):
+        return False
+    own = (x.owner for x in walk([variable], parents) if x is variable or not x.name)
+    return any(isinstance(getattr(node and node.op, "formula", None), Colour) for node in own)
+
+
 def noise_given_f(structure: Structure, X: Any, jitter: float | None) -> TensorVariable:
     """Return the noise with which draws of f stand for observations of the GP."""
     noise, terms = jitter_variance(structure, X, jitter), _factored(structure)
@@ -164,6 +185,7 @@ class Colouring:
     parts: tuple[Part, ...]
     has_white: bool
     sizes: tuple[int, ...] | None  # unless X may be set
+    rows: int
 
     @classmethod
     def of(
@@ -183,10 +205,14 @@ class Colouring:
         alone = bool(jitter) and not factored
         sizes = tuple(Colour(options, part).root(points)[1] for part in parts)
         may_be_set = any(isinstance(x, SharedVariable) for x in sources([as_tensor("X", X)]))
-        colouring = cls(
-            options, parts, alone or _has_whites(structure), None if may_be_set else sizes
-        )
+        has_white = alone or _has_whites(structure)
+        colouring = cls(options, parts, has_white, None if may_be_set else sizes, len(points))
         return colouring, [white + jitter if alone else white, *jitters]
+
+    @property
+    def goes_by_row(self) -> bool:
+        """Whether there is one normal for each row."""
+        return not self.has_white and self.sizes == (self.rows,) and self.parts[0].kind != "weights"
 
     def _ends(self, X: TensorVariable) -> list[Any]:
         sizes: Any = self.sizes

@@ -46,7 +46,7 @@ def fitted_data(
     """Return the values of y and of the shared variables when the draws were made."""
     likelihood, y, known = regression.likelihood, regression.y, fixed | drawn
     assert likelihood is not None
-    graphs = regression.graphs
+    graphs = regression.all_graphs
     shared = [each for each in sources(graphs, known) if isinstance(each, SharedVariable)]
     # Setting a shared variable replaces its array, so an untouched one still has the first.
     touched = [x for x in shared if x.get_value(borrow=True) is not likelihood.originals.get(x)]
@@ -94,7 +94,7 @@ def fitted_data(
         )
     if verdicts == [False]:
         raise ValueError(
-            "source does not belong to this model and its data: the log density that the sampler "
+            f"source does not belong to this model and its data: {density.subject} that the sampler "
             f"recorded is {density.gap:.3g} away from this model's at the same draw. The data, "
             f"their order, the kernel or a prior differ. Sample this model. {_ON_PURPOSE}"
         )
@@ -135,7 +135,7 @@ def _check_order(
 ) -> None:
     """Refuse the model's own data in another order, unless all that goes by row has moved."""
     y, moved, stayed = regression.y, [], False
-    for each in ancestors(regression.graphs, blockers=[y, *known]):
+    for each in ancestors(regression.all_graphs, blockers=[y, *known]):
         ours = np.asarray(own.get(each, each.data if isinstance(each, Constant) else 0))
         theirs = recorded.get(each, ours)
         if recorded[y].shape[-1] not in ours.shape or theirs.shape != ours.shape:

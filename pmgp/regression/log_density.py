@@ -19,6 +19,7 @@ from pytensor.scalar import Cast
 
 from pmgp.data.traces import Trace
 from pmgp.graphs.evaluator import Evaluator, sources, unknowns
+from pmgp.latent.colour import is_coloured
 from pmgp.regression.recorded import Recorded, reads_data
 from pmgp.regression.regression import Regression
 
@@ -48,9 +49,13 @@ class RecordedDensity:
         self.regression, self.trace, self.held = regression, trace, held
         self.model, self.name = regression.model, regression.likelihood.name
         self.recorded, self.picks, self.gap = trace.log_density(), held.picks(), 0.0
+        samples_f = regression.link is not None and not regression.link.is_laplace
+        self.subject = "the f" if samples_f else "the log density"
 
     def agrees(self, data: Values) -> bool | None:
         """Return whether these data give the recorded log density, or None if nothing can tell."""
+        if (link := self.regression.link) is not None and link.f is not None:
+            return self._gives_the_same(link.f, data)
         if self.recorded is None or self.name not in self.model.named_vars:
             return None
         if self.name in self.trace.held("constant_data"):
@@ -72,6 +77,20 @@ class RecordedDensity:
         gaps = np.abs(table.sum(axis=0) + np.array([[1], [-1]]) * recorded)
         self.gap = float(gaps.min(axis=0).max())
         return False
+
+    def _gives_the_same(self, f: Variable, data: Values) -> bool | None:
+        """Return whether the recorded normals give the recorded f, if the trace holds both."""
+        if not is_coloured(f) or f.name not in self.held.draws:
+            return None
+        known = {k: v for k, v in data.items() if k is not f}
+        needed = unknowns([f], known)
+        if any(each.name not in {*self.held.draws, *self.held.constants} for each in needed):
+            return None
+        ours = Evaluator([f], known, {each: self.held.at(each, self.picks) for each in needed})
+        theirs, self.gap = self.held.at(f, self.picks), np.inf
+        with suppress(ValueError):
+            self.gap = np.abs([ours(draw)[0] for draw in range(len(theirs))] - theirs).max()
+        return bool(self.gap <= max(10 * self.held.tolerance(needed), 1e-6) * np.abs(theirs).max())
 
     @cached_property
     def _sampled(self) -> list[Variable]:
@@ -176,6 +195,8 @@ class RecordedDensity:
             law = clone_replace(variable, stand_ins)
             graph = pm.logp(law, value, warn_rvs=False).sum()
             transform = self.model.rvs_to_transforms[variable]
+            if getattr(transform, "loses_information", False):
+                raise LookupError(f"The trace does not hold what the sampler saw of {variable}.")
             if transform is not None and variable in self._sampled:
                 inputs = law.owner.inputs
                 graph += transform.log_jac_det(transform.forward(value, *inputs), *inputs).sum()

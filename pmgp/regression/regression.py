@@ -20,6 +20,11 @@ from pmgp.data.observed import ObservedValues
 from pmgp.data.tables import Table, read_table
 from pmgp.graphs.evaluator import sources, unknowns
 from pmgp.graphs.typical import typical
+from pmgp.latent.colour import noise_given_f
+from pmgp.latent.laplace import LaplaceInputs, LaplaceSites, Sites
+from pmgp.latent.link import Link, laplace_inputs
+from pmgp.latent.outcome import Outcome
+from pmgp.solvers.options import PlannerOptions
 from pmgp.regression.functions import UserFunctions, mean_at
 from pmgp.solvers.choice import Requested
 from pmgp.solvers.observations import EvidenceInputs
@@ -69,9 +74,11 @@ class Regression:
     copies: Copies = field(default_factory=Copies)  # from the user's objects to those in use
     model: Any = None
     likelihood: Likelihood | None = None
+    link: Link | None = None  # unless y is f with Gaussian noise
 
     @cached_property
-    def inputs(self) -> EvidenceInputs[TensorVariable]:
+    def prior(self) -> EvidenceInputs[TensorVariable]:
+        """What the evidence would be a function of, if y were f with Gaussian noise."""
         noise = self.structure.white_variance(self.X)
         if self.jitter:
             noise = noise + self.jitter
@@ -81,13 +88,52 @@ class Regression:
         mean, slots = mean_at(self.means, self.X), self.structure.slots(self.X)
         return EvidenceInputs(y, mean, noise, self.scale_prior, slots)
 
+    @cached_property
+    def inputs(self) -> EvidenceInputs[TensorVariable]:
+        """The Gaussian regression that gives the posterior of f."""
+        if self.link is None:
+            return self.prior
+        if (f := self.link.f) is None:
+            noise = self.prior.noise + self.sites.variances
+            return self.prior._replace(y=self.sites.values[None], noise=noise)
+        noise = noise_given_f(self.structure, self.X, self.link.jitter)
+        return self.prior._replace(y=f if f.ndim == 2 else f[None], noise=noise)
+
+    @property
+    def outcome(self) -> Outcome | None:
+        return None if self.link is None else self.link.outcome
+
+    def at_mean(self, outcome: Outcome) -> LaplaceInputs:
+        variance = self.structure.mean_variance(self.X)
+        return laplace_inputs(self.prior, variance, outcome.rows, self.y, outcome.inputs)
+
+    @cached_property
+    def sites(self) -> Sites:
+        assert self.outcome is not None
+        formula = LaplaceSites(self.options, self.outcome.rows)
+        return Sites(*formula(*self.at_mean(self.outcome).flat()))
+
     @property
     def graphs(self) -> list[TensorVariable]:
         return self.inputs.flat()
 
+    @property
+    def all_graphs(self) -> list[TensorVariable]:
+        """All that a posterior may come to evaluate at the data."""
+        return [*self.graphs, *([self.y, *self.outcome.inputs] if self.outcome else ())]
+
+    @property
+    def options(self) -> PlannerOptions:
+        return PlannerOptions(self.structure.form, self.solver, self.random_slots)
+
+    def linked(self, link: Link, **changes: Any) -> Regression:
+        linked = replace(self, link=link, **changes)
+        vars(linked)["prior"] = self.prior
+        return linked
+
     @cached_property
     def random_slots(self) -> tuple[int, ...]:
-        slots = enumerate(self.inputs.slots)
+        slots = enumerate(self.prior.slots)
         return tuple(slot for slot, graph in slots if unknowns([graph]))
 
     @cached_property
@@ -100,7 +146,7 @@ class Regression:
 
     def placed(self, name: str, observed: bool = True) -> Regression:
         """Return this regression as its model's likelihood, with the very graphs that it holds."""
-        shared = [each for each in sources(self.graphs) if isinstance(each, SharedVariable)]
+        shared = [each for each in sources(self.all_graphs) if isinstance(each, SharedVariable)]
         likelihood = Likelihood(
             name,
             observed,
@@ -109,5 +155,5 @@ class Regression:
             ObservedValues(typical(self.y, self.model)),
         )
         placed = replace(self, likelihood=likelihood)
-        vars(placed)["inputs"] = self.inputs
+        vars(placed).update(prior=self.prior, inputs=self.inputs)
         return placed

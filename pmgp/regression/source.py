@@ -16,6 +16,7 @@ from pytensor.graph.traversal import ancestors, walk
 from pmgp.data.traces import Trace, is_trace
 from pmgp.errors import failure_in_sampling
 from pmgp.graphs.evaluator import Evaluator, is_random, shared_values, unknowns
+from pmgp.latent.colour import is_coloured
 from pmgp.regression.fitted_data import fitted_data
 from pmgp.regression.recorded import Recorded, reads_data, shaped
 from pmgp.regression.regression import Regression
@@ -78,7 +79,7 @@ def read_source(
     data: Literal["fitted", "current"] = "fitted",
 ) -> Draws:
     """Return the values that the regression, and the graphs in `also`, need from `source`."""
-    graphs = [*regression.graphs, *also]
+    graphs = [*regression.all_graphs, *also]
     if is_trace(source):
         draws = _read_trace(regression, Trace.of(source), graphs, data == "fitted")
     elif isinstance(source, Mapping | pd.Series | None):
@@ -130,6 +131,8 @@ def _needed(graphs: list[Variable], held: Container[Any], set_to: Container[Any]
     def is_looked_up(variable: Variable) -> bool:
         if is_random(variable) or variable.owner is None:
             return bool(unknowns([variable]))
+        if variable.name in held and is_coloured(variable):
+            return True
         return variable.name in set_to or (
             variable.name in held and any(each.name not in held for each in unknowns([variable]))
         )

@@ -17,9 +17,11 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
-from pymc.gp import Marginal
+from pymc.gp.gp import Base
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.traversal import ancestors
+from pmgp.latent.colour import is_coloured
 from pytensor.graph.utils import Scratchpad
 from pytensor.tensor import TensorType
 
@@ -66,6 +68,9 @@ class PublicPickler(cloudpickle.Pickler):
         draws = record["draws"]
         self.fixed = dict(draws["fixed"])
         self.first = self.fixed | {variable: values[0] for variable, values in draws["drawn"]}
+        # A likelihood is kept as it is, to draw from. It holds none of the model's variables.
+        outcome = (record["data"].get("link") or {}).get("outcome")
+        self.whole = set(ancestors([outcome["distribution"]] if outcome else []))
 
     def dumps(self) -> bytes:
         self.dump(self.record)
@@ -93,7 +98,7 @@ class PublicPickler(cloudpickle.Pickler):
         if op := constructors.op_arguments(obj):
             return constructors.make_op, (op[0], *op[1])
         kind: type = type(obj)
-        if issubclass(kind, Marginal) and kind in public_paths():
+        if issubclass(kind, Base) and kind in public_paths():
             names = "mean_func", "cov_func", "solver", "time_unit"
             return partial(kind, **{name: getattr(obj, name) for name in names}), ()
         reduced = super().reducer_override(obj)
@@ -102,7 +107,8 @@ class PublicPickler(cloudpickle.Pickler):
 
     def _variable(self, variable: Variable) -> Any:
         kind, name = variable.type, variable.name
-        if is_random(variable):
+        drawn = variable in self.first and is_coloured(variable)
+        if drawn or (is_random(variable) and variable not in self.whole):
             return random_variable, (kind, name, self._value_of(variable))
         if isinstance(variable, SharedVariable):
             value = self.fixed[variable] if variable in self.fixed else variable.get_value()

@@ -39,6 +39,7 @@ def describe_model(model: Any, bound: Mapping[str, Any]) -> dict[str, Any] | Non
         variable: transform.backward(model.rvs_to_values[variable], *variable.owner.inputs)
         for variable in model.free_RVs
         if (transform := model.rvs_to_transforms.get(variable)) is not None
+        if not getattr(transform, "loses_information", False)
     }
     # A bound may be random itself.
     bounds = unknowns(transformed.values())

@@ -11,7 +11,7 @@ import pytensor.tensor as pt
 from pymc.gp.cov import Add, Linear
 from pytensor.tensor import TensorVariable
 
-from pmgp.algebra.form import NOISE, Form, Role, leaves_of
+from pmgp.algebra.form import NOISE, Form, Role, Term, leaves_of
 from pmgp.algebra.leaf import Leaf
 from pmgp.graphs.evaluator import same_graphs
 from pmgp.graphs.internals import factors_of
@@ -121,11 +121,14 @@ class Structure:
     def variance(self, X: Any, anchor: Any, summands: Collection[int] | None = None) -> Any:
         """Return the prior variance without the white terms, for each row or as one for all."""
         terms = [term for term in self.form.terms if summands is None or term.summand in summands]
+        return self._variance_of(terms, X, anchor)
+
+    def _variance_of(self, terms: Collection[Term], X: Any, anchor: Any) -> Any:
         parts = (self._diagonal(self.recipes[t.scale], t.leaves, X, anchor) for t in terms)
         return sum(parts, pt.constant(np.float64(0)))
 
-    def mean_variance(self, X: Any) -> TensorVariable:
-        return self.variance(X, X).mean()
+    def mean_variance(self, X: Any, terms: Collection[Term] | None = None) -> TensorVariable:
+        return self._variance_of(self.form.terms if terms is None else terms, X, X).mean()
 
     def goes_by_row(self, summands: Collection[int]) -> bool:
         """Whether one of these summands is white noise given for each row of the data."""

@@ -27,6 +27,9 @@ from pmgp.solvers.roots.features import Weights
 from pmgp.solvers.roots.grid import Grid
 from pmgp.solvers.roots.recursion import Recursion
 from pmgp.solvers.roots.root import Pooled, Root
+from pmgp.solvers.roots.nearest import Nearest
+from pmgp.solvers.vecchia import metric
+from pmgp.solvers.vecchia.option import Vecchia
 from pmgp.solvers.seam import PlanRequest
 from pmgp.solvers.state_space.solver import check_applies
 
@@ -61,10 +64,10 @@ def rows_alike(X: Array, leaves: Iterable[Leaf]) -> tuple[Array, Array]:
 class Part:
     """Some terms, and the kind of root that they take for any X."""
 
-    kind: Literal["weights", "recursion", "grid", "cholesky"]
+    kind: Literal["weights", "recursion", "grid", "cholesky", "nearest"]
     terms: Terms
     pooled: bool = False
-    options: Any = None  # the number of features, or a grid's axes
+    options: Any = None  # the number of features, a grid's axes, or a `Vecchia`
 
     @property
     def groups(self) -> tuple[Leaf, ...]:
@@ -88,6 +91,8 @@ class Part:
             require_memory(128.0 * self.size(X), "The grid that the rows of X span", WAY_OUT)
             axes = [rows_alike(X, axis) for axis in self.options]
             return Grid(axis_terms(self.terms[0], list(self.options)), axes)
+        if self.kind == "nearest":
+            return Nearest(self.terms, request, self.options)
         if not self.pooled or self.size(X) == len(X):
             return self._of_rows(request)
         codes, first = rows_alike(X, leaves_of(self.terms))
@@ -135,7 +140,7 @@ def _grid(term: Term, request: PlanRequest) -> Part | None:
     return None
 
 
-def _parts(terms: Terms, request: PlanRequest, dense: bool) -> Iterator[Part]:
+def _parts(terms: Terms, request: PlanRequest, solver: Any) -> Iterator[Part]:
     def part(kind: Any, some: Terms) -> Part:
         return Part(kind, some, can_pool(some, request.varying))
 
@@ -143,8 +148,13 @@ def _parts(terms: Terms, request: PlanRequest, dense: bool) -> Iterator[Part]:
     for term in filter(has_weights, terms):
         leaves = tuple(leaf for leaf in term.leaves if not leaf.splits_groups)
         yield Part("weights", (term,), options=width(leaves, points, {}))
+    if isinstance(solver, Vecchia):
+        metric.check_applies(tuple(left), request.varying)
+        scales = solver.scales or metric.pilot_scales(tuple(left), points, solver.neighbors)
+        yield Part("nearest", tuple(left), True, replace(solver, scales=scales))
+        return
     # A negative term is valid only together with others.
-    if left and (dense or any(points.scale(term) < 0 for term in left)):
+    if left and (solver == "dense" or any(points.scale(term) < 0 for term in left)):
         yield part("cholesky", tuple(left))
         return
     timed = [term for term in left if _takes_recursion(term, request)]
@@ -163,4 +173,4 @@ def split(terms: Terms, request: PlanRequest, solver: Any) -> tuple[Part, ...]:
     """Return independent parts whose covariances add up to that of the terms."""
     if any(request.points.scale(term) < 0 for term in terms if has_weights(term)):
         raise ValueError("cov_func has a term of features with a negative scale. Square it.")
-    return tuple(_parts(terms, request, solver == "dense"))
+    return tuple(_parts(terms, request, solver))

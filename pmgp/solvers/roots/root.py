@@ -11,6 +11,9 @@ from pmgp.jit.arrays import sums_by
 
 Array = np.ndarray
 
+# A share of the kernel's variance. With much less, a factor's rounding error shows in f.
+JITTER = 1e-6
+
 
 class Root(ABC):
     """L with L Lᵀ = K + jitter · I, for one data set. `jitter` holds one variance."""

@@ -1,0 +1,172 @@
+"""What the three kinds of GP share."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, Literal, Self
+
+import numpy as np
+import pymc as pm
+from pymc.gp.cov import BaseCovariance, Constant
+from pymc.gp.gp import Base
+from pymc.gp.mean import Zero
+from pytensor.graph.basic import Variable
+
+from pmgp.data.tables import read_table
+from pmgp.gp.checks import Trials, require_room_for_opaque
+from pmgp.graphs.typical import initial_values, typical
+from pmgp.posterior import Posterior, summands
+from pmgp.posterior.execution import Execution
+from pmgp.posterior.fit import Fit
+from pmgp.regression import binding
+from pmgp.regression.binding import Arguments, bind
+from pmgp.regression.regression import Regression
+from pmgp.regression.source import read_source
+from pmgp.solvers.choice import Requested, check_solver
+
+_NO_MEAN, _NO_KERNEL = Zero(), Constant(0.0)
+
+
+def trials_of(regression: Regression) -> Trials:
+    return Trials(regression.graphs, regression.options, initial_values(regression.model))
+
+
+def fitted(
+    regression: Regression, source: Any, also: tuple[Any, ...] = (), data: Any = "fitted"
+) -> Fit:
+    if opaque := len(regression.structure.opaque_slots):
+        X = regression.X
+        rows = typical(X, regression.model) if isinstance(X, Variable) else X
+        require_room_for_opaque(len(rows), opaque)
+    tensors = [each for each in also if isinstance(each, Variable)]
+    fit = Fit(regression, read_source(regression, source, tensors, data))
+    fit.check()
+    return fit
+
+
+def whole_posterior(
+    regression: Regression, source: Any, data: str = "fitted", progressbar: bool = False
+) -> Posterior:
+    with Execution(progressbar).showing() as execution:
+        fit = fitted(regression, source, data=data)
+        execution.advance(1.0)
+    return Posterior(fit, summands.whole(regression))
+
+
+class GP(Base):
+    """A mean and a kernel, with the data that they have met."""
+
+    # The call that gives it data.
+    _FIRST_CALL: str
+
+    def __init__(
+        self,
+        *,
+        mean_func: Any = _NO_MEAN,
+        cov_func: Any = _NO_KERNEL,
+        solver: Requested = "auto",
+        time_unit: Any = None,
+    ) -> None:
+        check_solver(solver)
+        if not isinstance(cov_func, BaseCovariance):
+            raise TypeError(
+                f"cov_func is {cov_func!r}. Pass a PyMC covariance function; "
+                "pmgp.cov.from_function makes one from a plain function."
+            )
+        if not callable(mean_func):
+            raise TypeError(f"mean_func is {mean_func!r}. Pass one such as pm.gp.mean.Constant(c).")
+        Base.__init__(self, mean_func=mean_func, cov_func=cov_func)
+        self.solver, self.time_unit = solver, time_unit
+        model = pm.Model.get_context(error_if_none=False)
+        self._model = None if model is None else model.root
+        self._arguments: Arguments | None = None
+        self._regression: Regression | None = None
+
+    def __add__(self, other: Any) -> Self:
+        kind = next(each for each in type(self).__mro__ if each.__module__.startswith("pmgp."))
+        if not isinstance(other, kind):
+            raise TypeError(
+                f"Cannot add {type(other).__name__} to {kind.__name__}. Make both {kind.__name__}s."
+            )
+        options: dict[str, Any] = {}
+        for name, default in (("solver", "auto"), ("time_unit", None)):
+            values = {getattr(self, name), getattr(other, name)} - {default}
+            if len(values) > 1:
+                raise ValueError(
+                    f"The two GPs have different values of {name}. Give them the same."
+                )
+            options[name] = values.pop() if values else default
+        mean_func, cov_func = self.mean_func + other.mean_func, self.cov_func + other.cov_func
+        total = type(self)(mean_func=mean_func, cov_func=cov_func, **options)
+        total._model = self._model or other._model
+        return total
+
+    def _bind(self, arguments: Arguments, model: Any = None) -> Regression:
+        """Return this GP with these data, read as any that it has met were."""
+        if arguments.time_unit is None:
+            met = self._arguments is not None and self.time_unit is None
+            unit = self._arguments.time_unit if met else self.time_unit  # type: ignore[union-attr]
+            arguments = replace(arguments, time_unit=unit)
+        return bind(self, arguments, model or self._model, self._regression)
+
+    def _require_unused(self) -> None:
+        if self._regression is not None and self._regression.likelihood is not None:
+            raise ValueError(
+                f"This GP already has the likelihood {self._regression.likelihood.name!r}. Make "
+                f"another {type(self).__name__} for other data, or hold X and y in pm.Data to "
+                "change them."
+            )
+
+    def _own(self) -> Regression:
+        if self._regression is None:
+            raise ValueError(
+                f"This GP has no data. Call {self._FIRST_CALL} first. For one summand, use the "
+                'sum: total.posterior(idata).component(gp), or given={"gp": total}.'
+            )
+        return self._regression
+
+    def _without_y(self, X: Any, time_unit: Any = None) -> Arguments:
+        now = typical(X, self._model) if isinstance(X, Variable) else X
+        return Arguments(X, np.zeros(len(read_table("X", now).columns[0])), 1.0, None, time_unit)
+
+    def _to_explain(self, X: Any) -> tuple[Regression, str]:
+        """Return the GP with its own data, or these inputs, or made-up ones and a note of that."""
+        if X is not None:
+            return self._bind(self._without_y(X)), ""
+        if self._regression is not None:
+            return self._regression, ""
+        arguments = self._without_y(binding.made_up_inputs(self.cov_func))
+        return bind(self, arguments, None), "\nThis is for made-up inputs: pass X for yours."
+
+    def posterior(
+        self,
+        source: Any = None,
+        *,
+        data: Literal["fitted", "current"] = "fitted",
+        progressbar: bool = True,
+    ) -> Posterior:
+        """Return the posterior of f.
+
+        Parameters
+        ----------
+        source
+            The result of `pm.sample`, a point such as `pm.find_MAP` returns, or nothing if no
+            hyperparameter is random. Draws come with the data that they were fitted to, whatever
+            `pm.set_data` has done since. A point takes the data as they stand.
+        data
+            "fitted" refuses draws that belong to another model or to other data. "current" takes
+            only the hyperparameters from them, unchecked, and conditions on the data as they stand.
+        progressbar
+            Show a bar if the first solve takes over a second.
+
+        Examples
+        --------
+        >>> with pm.Model():
+        ...     gp = pmgp.ConjugateGP(cov_func=rough)
+        ...     y = gp.marginal_likelihood("y", [0, 1, 2], [1, 0, 1], pm.HalfNormal("sigma"))
+        >>> gp.posterior({"sigma": 0.2})
+        <Posterior: 3 rows, state_space solver, hyperparameters: fixed>
+        """
+        if data not in ("fitted", "current"):
+            raise ValueError(f'data is {data!r}. Pass "fitted" or "current".')
+        return whole_posterior(self._own(), source, data, progressbar)

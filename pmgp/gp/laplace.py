@@ -1,0 +1,162 @@
+"""`LaplaceGP`: any log-concave likelihood, with f integrated out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import pymc as pm
+from pytensor.tensor import TensorVariable
+
+from pmgp.gp import observations
+from pmgp.gp.base import GP, trials_of, whole_posterior
+from pmgp.gp.conditional import ConditionalLaw
+from pmgp.gp.variable import GaussianProcess
+from pmgp.latent.link import LAPLACE_COST, Link
+from pmgp.posterior import Posterior, summands
+from pmgp.posterior.quantity import check_predicts
+from pmgp.regression import binding
+from pmgp.regression.binding import Arguments
+from pmgp.regression.regression import Regression
+
+
+class LaplaceGP(GP):
+    """A Gaussian process under any smooth log-concave likelihood, by Laplace's approximation.
+
+    f is integrated out, so NUTS samples only hyperparameters. The approximation is close for large
+    counts and can be poor for binary data. `LatentGP` takes the same calls and is exact, and
+    `compare_bands` tests one against the other.
+
+    The parameters are those of `ConjugateGP`.
+
+    Examples
+    --------
+    >>> with pm.Model():
+    ...     ell = pm.InverseGamma("ell", 5, 5)
+    ...     gp = pmgp.LaplaceGP(cov_func=pm.gp.cov.Matern32(1, ls=ell))
+    ...     y = gp.observe("y", [0, 1, 2.5], [3, 0, 1], lambda f: pm.Poisson.dist(pm.math.exp(f)))
+    >>> gp.posterior({"ell": 1.0})
+    <Posterior: 3 rows, state_space solver (approximate, by Laplace), hyperparameters: fixed>
+    """
+
+    _FIRST_CALL = "observe"
+
+    def _linked(self, arguments: Arguments, likelihood: Any, data: Any, model: Any) -> Regression:
+        regression = self._bind(arguments, model)
+        observations.require_exact_solver(regression, "LaplaceGP")
+        outcome = observations.read_outcome(regression, likelihood, data)
+        observations.require_suitable(regression, outcome)
+        return regression.linked(Link(outcome))
+
+    def observe(
+        self,
+        name: str,
+        X: Any,
+        y: Any,
+        likelihood: Any,
+        data: Mapping[str, Any] | None = None,
+        *,
+        time_unit: Any = None,
+        **kwargs: Any,
+    ) -> TensorVariable:
+        """Add the observations to the model, with f integrated out.
+
+        Parameters
+        ----------
+        name, X, y, time_unit, **kwargs
+            As in `ConjugateGP.marginal_likelihood`. `y` is one vector, with NaN where it is missing.
+        likelihood
+            A function from f to a PyMC distribution with independent rows, such as
+            `lambda f: pm.Poisson.dist(pm.math.exp(f))`. It may use the model's random variables.
+        data
+            Values by row, which reach `likelihood` as keywords: `{"exposure": e}`.
+
+        Examples
+        --------
+        >>> def counts(f, exposure):
+        ...     return pm.Poisson.dist(exposure * pm.math.exp(level + f))
+        >>> with pm.Model() as model:
+        ...     level = pm.Normal("level")
+        ...     gp = pmgp.LaplaceGP(cov_func=pm.gp.cov.Matern32(1, ls=1.0))
+        ...     y = gp.observe("y", [0, 1, 2], [3, 0, 1], counts, {"exposure": [2, 1, 1]})
+        >>> model.free_RVs
+        [level]
+        """
+        self._require_unused()
+        model, arguments = pm.modelcontext(None), Arguments(X, y, 0.0, None, time_unit)
+        regression = self._linked(arguments, likelihood, data, model.root)
+        regression, outcome = regression.placed(model.name_for(name)), regression.outcome
+        assert outcome is not None
+        pilot, shift = observations.pilot_of(regression, outcome, model.root)
+        variance = regression.structure.mean_variance(regression.X)
+        parameters = [pilot.mode - shift, variance, *regression.prior.flat()[1:], *outcome.inputs]
+        observed = observations.observed_as(regression, outcome)
+        law = observations.Laplace(regression, outcome, observed.dtype)
+        variable = GaussianProcess(name, parameters, law, observed=observed, **kwargs)
+        self._model, self._regression, self._arguments = model.root, regression, arguments.copied()
+        return variable
+
+    def condition(
+        self,
+        X: Any,
+        y: Any,
+        likelihood: Any,
+        data: Mapping[str, Any] | None = None,
+        *,
+        time_unit: Any = None,
+        progressbar: bool = True,
+    ) -> Posterior:
+        """Return the posterior for fixed hyperparameters, with no model and no graph compile.
+
+        The arguments are those of `observe` and `posterior`.
+
+        Examples
+        --------
+        >>> fixed = pmgp.LaplaceGP(cov_func=pm.gp.cov.Matern32(1, ls=1.0))
+        >>> binary = fixed.condition([0, 1, 2], [1, 1, 0], lambda f: pm.Bernoulli.dist(logit_p=f))
+        >>> binary.band([0.5], transform=pm.math.invlogit)["mean"].values.round(2).tolist()
+        [0.6]
+        """
+        regression = self._linked(Arguments(X, y, 0.0, None, time_unit), likelihood, data, None)
+        return whole_posterior(regression, None, progressbar=progressbar)
+
+    def conditional(
+        self, name: str, Xnew: Any, given: Mapping[str, Any] | None = None, **kwargs: Any
+    ) -> TensorVariable:
+        """Add f at new inputs to the model, for predictive sampling after `pm.sample`.
+
+        For one summand, pass `given={"gp": total}`. Other keywords go on to PyMC.
+
+        Examples
+        --------
+        >>> with model:
+        ...     f = gp.conditional("f", [0.5, 3])
+        >>> f.type.shape
+        (2,)
+        """
+        given = dict(given or {})
+        if not isinstance(total := given.pop("gp", self), LaplaceGP) or given:
+            raise ValueError('given takes only "gp": the sum of LaplaceGPs that has the data.')
+        regression = total._own()
+        quantity = summands.whole(regression)
+        if total is not self:
+            quantity = summands.component(regression, quantity, self, "This GP")
+        Xnew, now = binding.new_inputs(regression, Xnew)
+        check_predicts(regression, [quantity], now)
+        law = ConditionalLaw.of(name, regression, quantity, Xnew, None, None)
+        return GaussianProcess(name, law.original, law, **kwargs)
+
+    def explain(self, X: Any = None) -> str:
+        """Say which solver runs and its time; if that is long, each obstacle and what helps.
+
+        `X` is as in `ConjugateGP.explain`.
+
+        Examples
+        --------
+        >>> print(gp.explain())
+        Laplace's approximation: a gradient takes about 8 times as long as one of the solver's.
+        state_space solver (a state of size 2), n = 3: ...
+        """
+        regression, note = self._to_explain(X)
+        return f"{LAPLACE_COST}\n{observations.with_sites(regression).explain()}{note}"

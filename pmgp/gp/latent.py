@@ -1,0 +1,272 @@
+"""`LatentGP`, the drop-in for `pm.gp.Latent`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+from pytensor.tensor import TensorVariable
+
+from pmgp.data.tables import numbers
+from pmgp.gp import observations
+from pmgp.gp.base import GP
+from pmgp.gp.conditional import ConditionalLaw
+from pmgp.gp.marginal import MarginalLaw
+from pmgp.gp.roots import colouring_of, explain_roots
+from pmgp.gp.shaped import ShapedInputs, ShapedLaw, Sites
+from pmgp.gp.variable import GaussianProcess, length_of
+from pmgp.graphs.tensors import as_tensor
+from pmgp.graphs.typical import typical
+from pmgp.latent.colour import jitter_variance, noise_given_f
+from pmgp.latent.link import Link
+from pmgp.posterior import summands
+from pmgp.posterior.quantity import Quantity, check_predicts
+from pmgp.posterior.results import check_count
+from pmgp.regression import binding
+from pmgp.regression.binding import Arguments, bind
+from pmgp.regression.regression import Regression
+from pmgp.solvers.roots.root import JITTER
+
+_GIVEN_KEYS = ("gp", "X", "f")
+
+
+class LatentGP(GP, pm.gp.Latent):
+    """A Gaussian process whose values are sampled, so that they may feed anything in a model.
+
+    It takes the place of `pm.gp.Latent`, and adds `observe`, `posterior` and `explain`. A gradient
+    is linear in n for state-space kernels, fixed features and groups of those, and uses a grid's
+    axes. Other kernels are dense.
+
+    The parameters are those of `ConjugateGP`. For `prior`, `solver="dense"` and `pmgp.Vecchia`
+    also choose the square root of the covariance.
+
+    Examples
+    --------
+    >>> with pm.Model() as model:
+    ...     gp = pmgp.LatentGP(cov_func=pm.gp.cov.Matern32(1, ls=pm.InverseGamma("ell", 5, 5)))
+    ...     f = gp.prior("f", X=[0, 1, 2.5])
+    ...     y = pm.Poisson("y", pm.math.exp(f), observed=[3, 0, 1])
+    >>> model.free_RVs
+    [ell, f_rotated_]
+    """
+
+    _FIRST_CALL = "prior or observe"
+
+    def prior(
+        self,
+        name: str,
+        X: Any,
+        n_outputs: int = 1,
+        reparameterize: bool = True,
+        jitter: float | None = None,
+        *,
+        time_unit: Any = None,
+        **kwargs: Any,
+    ) -> TensorVariable:
+        """Add f at the inputs to the model, as a function of the standard normals `name_rotated_`.
+
+        Parameters
+        ----------
+        name, X, time_unit
+            As in `ConjugateGP.marginal_likelihood`.
+        n_outputs
+            How many independent functions to draw. With several, f has the shape (n_outputs, n).
+        reparameterize
+            If False, f itself is the random variable.
+        jitter
+            The variance of white noise in f, which lets the covariance factor. By default it is
+            1e-6 of the kernel's variance, and nothing for terms of fixed features.
+        **kwargs
+            Passed on to PyMC, such as `dims`.
+
+        Examples
+        --------
+        >>> with pm.Model():
+        ...     both = pmgp.LatentGP(cov_func=rough).prior("both", [0, 1, 2.5], n_outputs=2)
+        >>> both.type.shape
+        (2, 3)
+        """
+        self._require_unused()
+        model, jitter = pm.modelcontext(None), binding.check_jitter(jitter)
+        arguments = replace(self._without_y(X, time_unit), sigma=0.0)
+        regression, count = self._bind(arguments, model.root), check_count("n_outputs", n_outputs)
+        count = _outputs_in(model, kwargs.get("dims"), count)
+        if reparameterize:
+            f = _coloured(name, regression, count, jitter, kwargs)
+        else:
+            colouring_of(regression, jitter)
+            noise = noise_given_f(regression.structure, regression.X, jitter)
+            parameters = regression.prior._replace(noise=noise).flat()[1:]
+            sized = count is None or "dims" in kwargs
+            law = MarginalLaw(regression.options, count is not None, None)
+            f = GaussianProcess(name, parameters, law, **kwargs | ({} if sized else {"size": count}))
+        regression = regression.linked(Link(None, f, jitter), y=f)
+        self._model, self._arguments = model.root, arguments.copied()
+        self._regression = regression.placed(model.name_for(name), observed=False)
+        self.X, self.f, self.n_outputs = X, f, count or 1
+        return f
+
+    def observe(
+        self,
+        name: str,
+        X: Any,
+        y: Any,
+        likelihood: Any,
+        data: Mapping[str, Any] | None = None,
+        *,
+        jitter: float | None = None,
+        time_unit: Any = None,
+        **kwargs: Any,
+    ) -> TensorVariable:
+        """Add the observations, and f as `name + "_f"`, in coordinates that sample well.
+
+        A quick pilot fit shapes the coordinates, and the posterior does not depend on it. The
+        likelihood need not be log-concave. The arguments are those of `LaplaceGP.observe`, and
+        `jitter` is as in `prior`.
+
+        Examples
+        --------
+        >>> with pm.Model() as robust:
+        ...     outliers = pmgp.LatentGP(cov_func=rough)
+        ...     y = outliers.observe("y", [0, 1, 2], [1, 9, 0], lambda f: pm.StudentT.dist(4, f))
+        >>> robust.free_RVs, robust.observed_RVs
+        ([y_f], [y])
+        """
+        self._require_unused()
+        model, jitter = pm.modelcontext(None), binding.check_jitter(jitter)
+        arguments = Arguments(X, y, 0.0, None, time_unit)
+        regression = self._bind(arguments, model.root)
+        observations.require_exact_solver(regression, "LatentGP.observe")
+        for taken in (name, f"{name}_f"):
+            if model.name_for(taken) in model.named_vars:
+                raise ValueError(f"The model already has a variable {taken!r}. Pass another name.")
+        colouring, own = colouring_of(regression, jitter)
+        outcome = observations.read_outcome(regression, likelihood, data)
+        pilot, shift = observations.pilot_of(regression, outcome, model.root)
+        structure, prior, law = regression.structure, regression.prior, ShapedLaw(colouring)
+        inputs = ShapedInputs(
+            pilot.values - shift,
+            pilot.variances,
+            noise_given_f(structure, regression.X, jitter),
+            own,
+            prior._replace(noise=prior.noise + jitter_variance(structure, regression.X, jitter)),
+        )
+        f = GaussianProcess(
+            f"{name}_f", inputs.flat(), law, default_transform=Sites(law), dims=kwargs.get("dims")
+        )
+        regression = regression.linked(Link(outcome, f, jitter)).placed(model.name_for(name))
+        observed = observations.observed_as(regression, outcome)
+        given_f = observations.GivenF(regression, outcome, observed.dtype)
+        variable = GaussianProcess(name, [f, *outcome.inputs], given_f, observed=observed, **kwargs)
+        self._model, self._regression, self._arguments = model.root, regression, arguments.copied()
+        self.X, self.f, self.n_outputs = X, f, 1
+        return variable
+
+    def _given(self, given: Mapping[str, Any] | None) -> tuple[Regression, Quantity]:
+        """Return the regression to condition through, and this GP's part of it."""
+        given = dict(given or {})
+        if unknown := sorted(set(given) - set(_GIVEN_KEYS)):
+            raise ValueError(f"given has the key(s) {unknown}. Use only {list(_GIVEN_KEYS)}.")
+        if not isinstance(total := given.pop("gp", self), LatentGP):
+            raise TypeError(f'given["gp"] is a {type(total).__name__}. Pass the sum of LatentGPs.')
+        if len(given) == 1:
+            raise ValueError('given has only one of "X" and "f". Pass both, or neither.')
+        holder = total if total._regression is not None or self._regression is None else self
+        if not given and holder is total:
+            regression = total._own()
+        else:
+            own = holder._regression
+            X, f = (given["X"], given["f"]) if given else (holder._arguments.X, holder.f)  # type: ignore[union-attr]
+            unit = (holder._arguments or holder).time_unit
+            arguments = Arguments(X, f, 0.0, None, total.time_unit or unit)
+            regression = bind(total, arguments, holder._model, own, in_place_of_first=bool(own))
+            regression = regression.linked(Link(None, regression.y, own and own.link.jitter))  # type: ignore[arg-type,union-attr]
+        whole = summands.whole(regression)
+        return regression, whole if total is self else summands.component(
+            regression, whole, self, "This GP"
+        )
+
+    def conditional(
+        self,
+        name: str,
+        Xnew: Any,
+        given: Mapping[str, Any] | None = None,
+        jitter: float | None = None,
+        **kwargs: Any,
+    ) -> TensorVariable:
+        """Add f at new inputs, given f at the old ones, to the model. Its draws are pathwise.
+
+        Parameters
+        ----------
+        name, Xnew
+            The random variable's name, and its inputs.
+        given
+            "X" and "f" to use in place of the GP's own, and "gp": the sum that it is a part of.
+        jitter
+            A variance to add at the new inputs in the log density. By default it is 1e-6 of the
+            kernel's. Draws need none.
+        **kwargs
+            Passed on to PyMC, such as `dims`.
+
+        Examples
+        --------
+        >>> with model:
+        ...     new = gp.conditional("new", [0.5, 3])
+        >>> new.type.shape
+        (2,)
+        """
+        regression, quantity = self._given(given)
+        Xnew, now = binding.new_inputs(regression, Xnew)
+        check_predicts(regression, [quantity], now)
+        if binding.check_jitter(jitter) is None:
+            variance = regression.structure.mean_variance(regression.X)
+            jitter = JITTER * float(typical(variance, regression.model))
+        law = ConditionalLaw.of(name, regression, quantity, Xnew, None, jitter)
+        return GaussianProcess(name, law.original, law, **kwargs)
+
+    def explain(self, X: Any = None) -> str:
+        """Say how f is drawn, with what jitter, and in what time; if that is long, what helps.
+
+        `X` is as in `ConjugateGP.explain`.
+
+        Examples
+        --------
+        >>> print(gp.explain())
+        f at n = 3 rows comes from 3 standard normals: about ... for each gradient.
+        Matern32: a recursion on a state of size 2.
+        f has jitter of 1e-06 of the kernel's variance.
+        """
+        regression, note = self._to_explain(X)
+        lines = explain_roots(regression)
+        if regression.outcome is not None:
+            lines += f"\nIts sites take the {observations.with_sites(regression).explain()}"
+        return lines + note
+
+
+def _outputs_in(model: Any, dims: Any, count: int) -> int | None:
+    """Return how many functions there are, or None for one with no axis of its own."""
+    if dims is not None and not isinstance(dims, str) and len(dims) == 2 and dims[0] is not None:
+        return int(typical(model.dim_lengths[dims[0]]))
+    return count if count > 1 else None
+
+
+def _coloured(
+    name: str, regression: Regression, count: int | None, jitter: float | None, options: Any
+) -> TensorVariable:
+    (colouring, own), prior = colouring_of(regression, jitter), regression.prior
+    dims, size, parameters = options.pop("dims", None), colouring.size(prior.X), [*own, *prior.slots]
+    # As in PyMC, the normals have the dimensions of f, where there is one for each row.
+    if dims is not None and colouring.goes_by_row:
+        options["dims"] = dims
+    shape = (size,) if count is None else (count, size)
+    z = pm.Normal(f"{name}_rotated_", **options | ({} if "dims" in options else {"shape": shape}))
+    if count is None:
+        f = prior.mean[0] + colouring(z, parameters)
+    else:
+        f = prior.mean + pt.stack([colouring(z[i], parameters) for i in range(count)])
+    return pm.Deterministic(name, f, dims=dims)

@@ -1,0 +1,62 @@
+"""Chooses a `LatentGP`'s square roots, and says what they are."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pmgp.algebra.points import Points
+from pmgp.algebra.validity import check_semidefinite, check_shapes, check_values
+from pmgp.errors import Declined, InvalidKernelError
+from pmgp.gp.checks import Trials
+from pmgp.graphs.typical import initial_values
+from pmgp.latent.colour import Colour, Colouring, describe_jitter
+from pmgp.regression.regression import Regression
+from pmgp.solvers.advice import duration
+from pmgp.solvers.choice import refusal
+from pmgp.solvers.roots.choice import WAY_OUT
+
+
+def _valid_points(regression: Regression) -> Points:
+    """Return the slots at the initial point, or else at a draw from the priors that is valid."""
+    terms, errors = regression.structure.form.terms, []
+    graphs = regression.prior._replace(y=regression.prior.X[None, :, 0]).flat()
+    for observations in Trials(graphs, regression.options, initial_values(regression.model)).every():
+        try:
+            for check in (check_shapes, check_values, check_semidefinite):
+                check(terms, observations.points)
+        except InvalidKernelError as error:
+            errors.append(error)
+        else:
+            return observations.points
+    raise errors[0]
+
+
+def colouring_of(regression: Regression, jitter: float | None) -> tuple[Colouring, list[Any]]:
+    points, solver = _valid_points(regression), regression.solver
+    if jitter is not None and not isinstance(solver, str):
+        raise ValueError("jitter cannot be chosen with solver=pmgp.Vecchia. Leave it out.")
+    if solver not in ("auto", "dense") and isinstance(solver, str):
+        planner = regression.options.planner()
+        planner.choice(points, points.number([1.0]))
+    try:
+        return Colouring.of(regression.structure, regression.options, points, regression.X, jitter)
+    except Declined as reason:
+        raise refusal(solver, reason) from None
+
+
+def explain_roots(regression: Regression) -> str:
+    jitter, points = regression.link and regression.link.jitter, _valid_points(regression)
+    parts = colouring_of(regression, jitter)[0].parts
+    roots, sizes = zip(*(Colour(regression.options, x).root(points) for x in parts), strict=True)
+    seconds = sum(root.seconds for root in roots)
+    lines = [
+        f"f at n = {len(points):,} rows comes from {sum(sizes):,} standard normals: about "
+        f"{duration(seconds)} for each gradient.",
+        *(
+            f"{' + '.join(term.name for term in part.terms)}: {root.detail}."
+            for part, root in zip(parts, roots, strict=True)
+        ),
+        f"f has {describe_jitter(regression.structure, jitter)}.",
+    ]
+    is_dense = any(part.kind == "cholesky" and not part.groups for part in parts)
+    return "\n".join(lines + [WAY_OUT] * is_dense)
