@@ -124,7 +124,8 @@ def compare_bands(
         The posterior, or that of a component, a derivative or a group.
     sampled
         Draws at `Xnew` from any program: an array over `(chain, draw, point)`, or `(draw, point)`
-        for one chain; or a DataTree or Dataset, with `var_name`.
+        for one chain; or a DataTree or Dataset, with `var_name`; or another `Posterior` to draw from,
+        such as a `LatentGP`'s.
     Xnew, prob
         The inputs of the draws, and the probability inside the pointwise bands.
     noise, sigma_new
@@ -144,6 +145,9 @@ def compare_bands(
     access.check_posterior(post)
     check_prob(prob)
     curve = Mixtures(post, Xnew, replicate, noise, sigma_new, Execution(progressbar, executor))
+    options: dict[str, Any] = {"progressbar": progressbar, "executor": executor}
+    if isinstance(sampled, Posterior):
+        sampled = sampled.draw(Xnew, noise=noise, sigma_new=sigma_new, random_seed=0, **options)
     draws = read_sampled(sampled, var_name, curve)
     table = _measure(draws, curve, access.draw_shape(post)[0], prob)
     known, wrong = _settle_known_points(table, post)
@@ -213,7 +217,8 @@ def _widths(table: xr.Dataset) -> Array:
 
 def known_points(table: xr.Dataset, post: Posterior) -> tuple[Array, Array]:
     """Return where the analytic band has no width but for rounding, and the size of that."""
-    spread = 0.0 if access.is_derivative(post) else np.nanstd(post.data)
+    on_own_scale = access.is_derivative(post) or access.has_likelihood(post)
+    spread = 0.0 if on_own_scale else np.nanstd(post.data)
     size = np.abs(table["analytic_mean"].to_numpy())
     rounding = _ROUNDING * max(_widths(table).max(), spread) + 1e-14 * size
     return _widths(table) <= rounding, rounding

@@ -12,6 +12,7 @@ from scipy import special
 from pmgp.diagnostics._weights import Weights, smoothed_weights
 from pmgp.posterior import Posterior, access, mixture
 from pmgp.posterior.access import Parts
+from pmgp.posterior.summaries import generator
 
 if TYPE_CHECKING:
     import arviz_stats
@@ -20,6 +21,7 @@ Array = np.ndarray
 
 # An input with one of these names gets a prefix.
 _OWN_NAMES = ("row", "term", "residual", "pit", "pareto_k")
+_REPLICATES = 2000
 _LOO_WAY_OUT = "Take more draws, or refit without those observations."
 
 
@@ -178,14 +180,38 @@ def predictive_parts(held: xr.Dataset) -> Parts:
     return Parts(_flat(held["mean"]), _flat(held["sd"]), np.full((1, 1), np.inf))
 
 
+def _simulated(
+    post: Posterior, parts: Parts, y: Array, share: Array, rng: Any
+) -> tuple[Array, ...]:
+    """Return the mean, the sd and the PIT from replicates. Ties are broken at random."""
+    count = -(-_REPLICATES // len(share))
+    sums = np.zeros((4, len(y)))
+    for draw, values in access.replicates(post, parts, count, rng):
+        errors = values - y
+        each = errors, errors**2, errors < 0, errors == 0
+        sums += share[draw] / count * np.array([x.sum(axis=0) for x in each])
+    error, square, below, equal = sums
+    # y counts as one more replicate, so its rank is uniform and never at an end.
+    own = 1 / (count * len(share))
+    pit = (below + rng.random(len(y)) * (equal + own)) / (1 + own)
+    return y + error, np.sqrt(np.maximum(square - error**2, 0)), pit
+
+
 def loo_residuals(
-    post: Posterior, *, progressbar: bool = True, executor: Executor | None = None
+    post: Posterior,
+    *,
+    random_seed: Any = None,
+    progressbar: bool = True,
+    executor: Executor | None = None,
 ) -> xr.Dataset:
     """Return how each observation compares with its prediction from all the others.
 
     The result has `y`, the prediction's `mean` and `sd`, the standardised `residual`, and `pit`:
     the probability of a value below `y`, which is uniform for a right model. Over draws it also
     has `pareto_k`. Its points are those of `loo`, and the coordinate `row` has their places.
+
+    Under a `likelihood` these come from 2,000 replicates or more, drawn with `random_seed`. A
+    discrete `y` takes a random place among its ties, and `residual` is the normal quantile of `pit`.
 
     Examples
     --------
@@ -198,10 +224,15 @@ def loo_residuals(
     weights = smoothed_weights(post, _flat(held["log_density"]), progressbar)
     weights.warn_if_unreliable(_LOO_WAY_OUT)
     parts, y, share = predictive_parts(held), held["y"].to_numpy(), np.exp(weights.logs)
-    mean = np.sum(share * parts.means, axis=0)
-    sd = np.sqrt(np.sum(share * (parts.variances + (parts.means - mean) ** 2), axis=0))
-    pit = np.sum(share * mixture.part_cdfs(y, *parts), axis=0).clip(0, 1)
-    columns = {"y": y, "mean": mean, "sd": sd, "residual": (y - mean) / sd, "pit": pit}
+    if access.has_likelihood(post):
+        mean, sd, pit = _simulated(post, parts, y, share, generator(random_seed))
+        residual = special.ndtri(pit)
+    else:
+        mean = np.sum(share * parts.means, axis=0)
+        sd = np.sqrt(np.sum(share * (parts.variances + (parts.means - mean) ** 2), axis=0))
+        pit = np.sum(share * mixture.part_cdfs(y, *parts), axis=0).clip(0, 1)
+        residual = (y - mean) / sd
+    columns = {"y": y, "mean": mean, "sd": sd, "residual": residual, "pit": pit}
     if weights.pareto_k is not None:
         columns["pareto_k"] = weights.pareto_k
     return xr.Dataset({name: _by_term(held["log_density"], v) for name, v in columns.items()})

@@ -64,20 +64,19 @@ def to_arviz(
     rng = generator(random_seed)
     execution: dict[str, Any] = {"progressbar": progressbar, "executor": executor}
     held = observed_terms(post.leave_one_out(**execution).assign(y=y))
-    observed = _observed(idata, name, held["y"], y.shape if complete else held["y"].shape)
+    values = held["y"].astype(np.int64) if access.is_discrete(post) else held["y"]
+    observed = _observed(idata, name, values, y.shape if complete else held["y"].shape)
 
     def by_draw(values: np.ndarray) -> xr.DataArray:
         draws = {dim: held[dim].to_numpy() for dim in ("chain", "draw")}
         like = observed.expand_dims(draws)
         return like.copy(data=values.reshape(like.shape))
 
-    means, scales, df = predictive_parts(held)
-    errors = rng.standard_normal(means.shape) if np.isinf(df).all() else rng.standard_t(df)
     names = [each for each in input_names(held) if each not in ("row", "replicate")]
     inputs = {each: np.reshape(held[each].to_numpy(), observed.shape) for each in names}
     added = {
         "log_likelihood": {name: by_draw(held["log_density"].to_numpy())},
-        "posterior_predictive": {name: by_draw(means + scales * errors)},
+        "posterior_predictive": {name: by_draw(_replicates(post, predictive_parts(held), rng))},
         "observed_data": {name: observed},
         "constant_data": {
             f"{name}_{k}": observed.copy(data=v).assign_attrs(held[k].attrs)
@@ -95,6 +94,15 @@ def to_arviz(
             for each in input_names(f)
         }
     return _with(idata, added)
+
+
+def _replicates(post: Posterior, parts: access.Parts, rng: np.random.Generator) -> np.ndarray:
+    if access.has_likelihood(post):
+        values = np.concatenate([each for _, each in access.replicates(post, parts, 1, rng)])
+        return values.astype(np.int64) if access.is_discrete(post) else values
+    means, scales, df = parts
+    errors = rng.standard_normal(means.shape) if np.isinf(df).all() else rng.standard_t(df)
+    return means + scales * errors
 
 
 def _check_draws(post: Posterior, idata: Any) -> None:

@@ -4,37 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pymc as pm
-from pymc.gp.cov import BaseCovariance, Constant
-from pymc.gp.mean import Zero
-from pytensor.graph.basic import Variable
+from pymc.gp.cov import BaseCovariance
 from pytensor.tensor import TensorVariable
 
 from pmgp.algebra.form import NOISE
-from pmgp.data.tables import read_table
 from pmgp.errors import JitterWarning, warn
 from pmgp.gp.base import GP, fitted, trials_of, whole_posterior
-from pmgp.gp.checks import Trials, least_jitter, require_room_for_opaque
+from pmgp.gp.checks import least_jitter
 from pmgp.gp.conditional import ConditionalLaw
 from pmgp.gp.marginal import MarginalLaw
 from pmgp.gp.variable import GaussianProcess
 from pmgp.graphs.evaluator import unknowns
-from pmgp.graphs.typical import initial_values, typical
+from pmgp.graphs.typical import typical
 from pmgp.posterior import Posterior, levels, summands
-from pmgp.posterior.execution import Execution
-from pmgp.posterior.fit import Fit
 from pmgp.posterior.noise import NewNoise, check_length, check_request, sd_graph
 from pmgp.posterior.quantity import Quantity, check_predicts
 from pmgp.posterior.summaries import Query
 from pmgp.regression import binding
 from pmgp.regression.binding import Arguments, bind
 from pmgp.regression.regression import Regression
-from pmgp.regression.source import as_point, read_source
-from pmgp.solvers.choice import Requested, check_solver
-from pmgp.solvers.options import PlannerOptions
+from pmgp.regression.source import as_point
 
 _GIVEN_KEYS = ("gp", "X", "y", "sigma")
 

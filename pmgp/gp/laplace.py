@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import pymc as pm
 from pytensor.tensor import TensorVariable
 
 from pmgp.gp import observations
-from pmgp.gp.base import GP, trials_of, whole_posterior
+from pmgp.gp.base import GP, whole_posterior
 from pmgp.gp.conditional import ConditionalLaw
 from pmgp.gp.variable import GaussianProcess
 from pmgp.latent.link import LAPLACE_COST, Link

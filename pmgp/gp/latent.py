@@ -6,21 +6,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pytensor.graph.basic import Variable
 from pytensor.tensor import TensorVariable
 
-from pmgp.data.tables import numbers
 from pmgp.gp import observations
 from pmgp.gp.base import GP
 from pmgp.gp.conditional import ConditionalLaw
 from pmgp.gp.marginal import MarginalLaw
 from pmgp.gp.roots import colouring_of, explain_roots
 from pmgp.gp.shaped import ShapedInputs, ShapedLaw, Sites
-from pmgp.gp.variable import GaussianProcess, length_of
-from pmgp.graphs.tensors import as_tensor
+from pmgp.gp.variable import GaussianProcess
 from pmgp.graphs.typical import typical
 from pmgp.latent.colour import jitter_variance, noise_given_f
 from pmgp.latent.link import Link
@@ -104,7 +100,9 @@ class LatentGP(GP, pm.gp.Latent):
             parameters = regression.prior._replace(noise=noise).flat()[1:]
             sized = count is None or "dims" in kwargs
             law = MarginalLaw(regression.options, count is not None, None)
-            f = GaussianProcess(name, parameters, law, **kwargs | ({} if sized else {"size": count}))
+            f = GaussianProcess(
+                name, parameters, law, **kwargs | ({} if sized else {"size": count})
+            )
         regression = regression.linked(Link(None, f, jitter), y=f)
         self._model, self._arguments = model.root, arguments.copied()
         self._regression = regression.placed(model.name_for(name), observed=False)
@@ -259,7 +257,11 @@ def _coloured(
     name: str, regression: Regression, count: int | None, jitter: float | None, options: Any
 ) -> TensorVariable:
     (colouring, own), prior = colouring_of(regression, jitter), regression.prior
-    dims, size, parameters = options.pop("dims", None), colouring.size(prior.X), [*own, *prior.slots]
+    dims, size, parameters = (
+        options.pop("dims", None),
+        colouring.size(prior.X),
+        [*own, *prior.slots],
+    )
     # As in PyMC, the normals have the dimensions of f, where there is one for each row.
     if dims is not None and colouring.goes_by_row:
         options["dims"] = dims

@@ -101,16 +101,13 @@ class MarginalLaw(Law):
 def check_set_data(values: ObservedValues, y: TensorVariable, X: TensorVariable) -> None:
     """Treat data that were set after the model was built as those that it was built with."""
     for each in sources([y, X]):
-        if isinstance(each, SharedVariable) and np.ma.isMA(
-            value := each.get_value(borrow=True)
-        ):
+        if isinstance(each, SharedVariable) and np.ma.isMA(value := each.get_value(borrow=True)):
             # Compiled code would read what lies under the mask.
             each.set_value(unmasked(value))
     if not unknowns([X]):
         check_inputs(Evaluator([X])()[0])
     if not unknowns([y]):
         values.meet(Evaluator([y])()[0])
-
 
 
 def stretched(array: TensorVariable, shape: tuple[Any, ...]) -> TensorVariable:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,8 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply
 from pytensor.tensor import TensorVariable
 
-from pmgp.gp.marginal import MarginalLaw, check_set_data
 from pmgp.gp.checks import Trials
-from pmgp.latent.rows import may_be_missing
+from pmgp.gp.marginal import MarginalLaw, check_set_data
 from pmgp.gp.variable import Law, Tensors, length_of
 from pmgp.graphs.evaluator import Evaluator, unknowns
 from pmgp.graphs.host_op import HostOp
@@ -25,6 +23,7 @@ from pmgp.latent.laplace import LaplaceEvidence
 from pmgp.latent.link import laplace_inputs
 from pmgp.latent.outcome import Outcome, read_data
 from pmgp.latent.pilot import PilotSites, pilot_sites
+from pmgp.latent.rows import may_be_missing
 from pmgp.regression.regression import Regression
 from pmgp.solvers.observations import EvidenceInputs
 
@@ -143,6 +142,8 @@ class _Observations(Law):
 class GivenF(_Observations):
     """The first parameter is f. The density goes by row, as an ordinary distribution's does."""
 
+    label = "Likelihood"
+
     def shape(self, parameters: Tensors) -> tuple[Any, Any]:
         return 1, length_of(parameters[0])
 
@@ -161,6 +162,8 @@ class GivenF(_Observations):
 @dataclass(frozen=True, eq=False)
 class Laplace(_Observations):
     """The first parameters are where the search starts, the prior's variance and the prior's."""
+
+    label = "LaplaceGP"
 
     def _prior(self, parameters: Tensors) -> EvidenceInputs[Any]:
         return EvidenceInputs.of([None, *self._split(parameters)[0][2:]])

@@ -20,7 +20,9 @@ def _valid_points(regression: Regression) -> Points:
     """Return the slots at the initial point, or else at a draw from the priors that is valid."""
     terms, errors = regression.structure.form.terms, []
     graphs = regression.prior._replace(y=regression.prior.X[None, :, 0]).flat()
-    for observations in Trials(graphs, regression.options, initial_values(regression.model)).every():
+    for observations in Trials(
+        graphs, regression.options, initial_values(regression.model)
+    ).every():
         try:
             for check in (check_shapes, check_values, check_semidefinite):
                 check(terms, observations.points)

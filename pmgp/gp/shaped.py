@@ -45,7 +45,7 @@ class ShapedLaw(Law):
     """The prior of f. Its parameters are the `ShapedInputs`."""
 
     colouring: Colouring
-    replicated = False
+    replicated, label = False, "LatentGP"
 
     def inputs(self, parameters: Tensors) -> ShapedInputs:
         end = 4 + len(self.colouring.parts)

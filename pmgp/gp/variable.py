@@ -17,7 +17,7 @@ from pytensor.graph.replace import vectorize_graph
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.utils import normalize_size_param
 
-from pmgp.graphs.internals import register_distribution, register_vectorising
+from pmgp.graphs.internals import name_op, register_distribution, register_vectorising
 
 type Tensors = Sequence[TensorVariable]
 
@@ -28,7 +28,7 @@ class Law(ABC):
     """A distribution over vectors, with one or more replicates, given some tensors."""
 
     replicated: bool
-    dtype = "float64"
+    dtype, label = "float64", "ConjugateGP"
 
     @abstractmethod
     def shape(self, parameters: Tensors) -> tuple[Any, Any]:
@@ -59,6 +59,7 @@ class GaussianProcessRV(SymbolicRandomVariable):
 
     def __init__(self, *args: Any, law: Law, **kwargs: Any) -> None:
         self.law = law
+        name_op(self, law.label)
         super().__init__(*args, **kwargs)
 
     def rebuild_rv(self, *parameters: Any, **options: Any) -> TensorVariable:
@@ -132,7 +133,7 @@ def _vectorise(op: GaussianProcessRV, node: Apply, rng: Any, size: Any, *paramet
     return [next_rng, vectorize_graph(draws, replace)]
 
 
-register_distribution(GaussianProcessRV, "GaussianProcess", _log_density, _support_point, _resize)
+register_distribution(GaussianProcessRV, _log_density, _support_point, _resize)
 register_vectorising(GaussianProcessRV, _vectorise)
 
 

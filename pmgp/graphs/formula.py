@@ -17,7 +17,7 @@ from pytensor.tensor.rewriting.basic import register_specialize
 from pmgp.errors import InvalidKernelError
 from pmgp.graphs.evaluator import sources, unknowns
 from pmgp.graphs.host_op import ReplayedOp
-from pmgp.jit.arrays import contiguous
+from pmgp.jit.arrays import contiguous, is_varying
 
 Array = np.ndarray
 type Shape = tuple[Any, ...]
@@ -102,7 +102,8 @@ class Applied(ReplayedOp):
     def formulas(self, *arrays: Array) -> Sequence[Array]:
         try:
             with np.errstate(all="ignore"):
-                return [contiguous(each) for each in self._outputs(arrays)]
+                found = self._outputs(arrays)
+            return [contiguous(x) if is_varying(x) else np.array(x, order="C") for x in found]
         except FAILURES:
             if (failed := self.formula.on_failure) is None:
                 raise

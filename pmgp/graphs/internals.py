@@ -59,16 +59,19 @@ def _square_distance(ls: Any, X: Any, Xs: Any = None) -> Any:
 
 def register_distribution(
     op_type: type,
-    name: str,
     logp: Callable[..., Any],
     support_point: Callable[..., Any],
     resize: Callable[..., Any],
 ) -> None:
     """Tell PyMC how to treat a random variable's Op."""
-    op_type._print_name = (name, f"\\operatorname{{{name}}}")  # type: ignore[attr-defined]
     _logprob.register(op_type)(logp)
     _support_point.register(op_type)(support_point)
     _change_dist_size.register(op_type)(resize)
+
+
+def name_op(op: Any, name: str) -> None:
+    """Say what a model's summary and its graph call a random variable."""
+    op._print_name = (name, f"\\operatorname{{{name}}}")
 
 
 def register_vectorising(op_type: type, rule: Callable[..., Any]) -> None:

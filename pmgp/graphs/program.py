@@ -14,7 +14,7 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar import math as scalar_math
-from pytensor.tensor.basic import Alloc, MakeVector
+from pytensor.tensor.basic import Alloc, MakeVector, ScalarFromTensor, TensorFromScalar
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import All, Sum
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
@@ -100,6 +100,8 @@ def _elementwise(node: Apply) -> Callable[..., Any] | None:
     kind, dtype = type(node.op.scalar_op), node.outputs[0].dtype
     if kind is scalar.Cast and (dtype == "float64" or node.inputs[0].dtype == "bool"):
         return _FUNCTIONS[scalar.Identity]
+    if kind is scalar.Cast and dtype == "int64":
+        return np.trunc
     return _FUNCTIONS.get(kind) or (_LOGIC.get(kind) if dtype == "bool" else None)
 
 
@@ -107,9 +109,8 @@ def _as_call(node: Apply) -> Callable[..., Any]:
     op = node.op
     if function := _elementwise(node):
         return function
-    if isinstance(op, DimShuffle) and not op.drop and list(op.shuffle) == sorted(op.shuffle):
-        index = tuple(None if axis == "x" else slice(None) for axis in op.new_order)
-        return lambda x: x[(*index, ...)]
+    if isinstance(op, DimShuffle) and list(op.shuffle) == sorted(op.shuffle):
+        return lambda x: x.reshape(tuple(1 if i == "x" else x.shape[i] for i in op.new_order))
     if isinstance(op, Sum):
         return lambda x: x.sum(axis=op.axis)
     if isinstance(op, All) and node.inputs[0].dtype == "bool" and not node.outputs[0].ndim:
@@ -120,7 +121,7 @@ def _as_call(node: Apply) -> Callable[..., Any]:
         return lambda x, *shape: np.broadcast_to(x, tuple(map(int, shape)))
     if isinstance(op, Shape | Shape_i):
         return lambda x: x.shape[op.i] if isinstance(op, Shape_i) else x.shape
-    if isinstance(op, SpecifyShape | CheckAndRaise):
+    if isinstance(op, SpecifyShape | CheckAndRaise | ScalarFromTensor | TensorFromScalar):
         return lambda x, *_: x
     return _Interpreted(node)
 

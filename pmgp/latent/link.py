@@ -9,10 +9,12 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
+from pmgp.latent.colour import describe_jitter
 from pmgp.latent.laplace import LaplaceInputs
 from pmgp.latent.outcome import Outcome
 from pmgp.latent.rows import RowLikelihood
 from pmgp.solvers.observations import EvidenceInputs
+from pmgp.structure.structure import Structure
 
 LAPLACE_COST = (
     "Laplace's approximation: a gradient takes about 8 times as long as one of the solver's."
@@ -34,6 +36,11 @@ class Link:
     @property
     def name(self) -> str:
         return "LaplaceGP" if self.is_laplace else "LatentGP"
+
+    def note(self, structure: Structure) -> str:
+        if self.is_laplace:
+            return "approximate, by Laplace"
+        return f"f is sampled, and has {describe_jitter(structure, self.jitter)}"
 
 
 def laplace_inputs(

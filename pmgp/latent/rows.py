@@ -15,7 +15,7 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.graph.basic import Constant, Variable
-from pytensor.graph.replace import clone_replace
+from pytensor.graph.replace import clone_replace, graph_replace
 from pytensor.graph.traversal import toposort
 from pytensor.scalar import Cast
 from pytensor.tensor import TensorType, TensorVariable
@@ -96,7 +96,9 @@ class RowLikelihood:
             rows = pt.switch(pt.isnan(y), pt.argmin(pt.isnan(y)), pt.arange(y.shape[0]))
             y, inputs[: self.columns] = y[rows], [each[rows] for each in inputs[: self.columns]]
         given = zip([self.y, self.f, *self.inputs], [y, f, *inputs], strict=True)
-        return clone_replace(graphs, {k: _typed(v, k) for k, v in given if v is not None})
+        # Unlike clone_replace, this leaves the model's own variables as they are.
+        replacements = {k: _typed(v, k) for k, v in given if v is not None}
+        return graph_replace(graphs, replacements, strict=False)
 
     def parameters(self, y: TensorVariable, inputs: Tensors) -> list[TensorVariable]:
         return [pt.cast(each, "float64") for each in self._at(self._hoisted, y, inputs)]

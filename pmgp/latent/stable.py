@@ -77,7 +77,7 @@ def _is_impossible(variable: Variable) -> bool:
 
 def _singles_out(test: Variable, moving: set[Variable]) -> bool:
     """Whether a test holds only at single values of f."""
-    if isinstance(op := scalar_op(test), scalar.AND):
+    if isinstance(op := scalar_op(test), scalar.AND | scalar.Mul):
         return any(_singles_out(each, moving) for each in test.owner.inputs)
     return isinstance(op, scalar.EQ | scalar.IsInf) and test in moving
 
@@ -105,7 +105,7 @@ def shift_of(distribution: Variable, f: Variable) -> Variable:
     while len(users := [node for node in nodes if current in node.inputs]) == 1:
         op, inputs = scalar_op(users[0].outputs[0]), users[0].inputs
         others = [each for each in inputs if each not in moving]
-        if len(others) != len(inputs) - 1 or users[0].outputs[0].ndim != 1:
+        if op is None or len(others) != len(inputs) - 1 or users[0].outputs[0].ndim != 1:
             break
         if isinstance(op, scalar.Mul) and exponentiated:
             shift = sum((pt.log(pt.maximum(abs(each), 1e-300)) for each in others), shift)

@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from pmgp.data.times import as_coordinates
-from pmgp.posterior import Posterior, levels, mixture
+from pmgp.posterior import Posterior, cavities, levels, mixture
 from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit
 from pmgp.regression.source import Draws, read_source
@@ -44,6 +44,21 @@ def likelihood_name(post: Posterior) -> str:
     return "y" if likelihood is None else likelihood.name
 
 
+def has_likelihood(post: Posterior) -> bool:
+    """Whether the observations are anything but f with Gaussian noise."""
+    return post._fit.regression.link is not None
+
+
+def is_discrete(post: Posterior) -> bool:
+    outcome = post._fit.regression.outcome
+    return outcome is not None and outcome.rows.is_discrete
+
+
+def replicates(post: Posterior, parts: Parts, count: int, rng: Any) -> Iterator[tuple[int, Array]]:
+    """Yield draws' numbers with replicates of the observed rows, given each draw's f there."""
+    return cavities.replicates(post._fit, parts.means, parts.scales, count, rng)
+
+
 def is_derivative(post: Posterior) -> bool:
     return post._quantity.order > 0
 
@@ -56,6 +71,10 @@ def input_column(post: Posterior, dim: int | str) -> Array:
 def at_point(post: Posterior, point: Mapping[str, Any] | None) -> Posterior:
     """Return the same quantity, given the same data, at `point` or else at the draws' mean."""
     fit, quantity = post._fit, post._quantity
+    if (link := fit.regression.link) is not None and not link.is_laplace:
+        raise ValueError(
+            "A LatentGP's f was sampled with its hyperparameters. Use LaplaceGP to fix them."
+        )
     if point is not None:
         read = read_source(fit.regression, point)
         values, others = dict(read.fixed), read.others

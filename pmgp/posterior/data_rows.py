@@ -14,7 +14,8 @@ from pmgp.conditioning import held_out
 from pmgp.conditioning.conditioned import Conditioned
 from pmgp.data.labels import by_rows, label_array, label_index, places_of, seen_labels
 from pmgp.data.tables import as_array
-from pmgp.posterior import levels, results
+from pmgp.graphs.evaluator import Evaluator
+from pmgp.posterior import cavities, levels, results
 from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit
 from pmgp.solvers.memory import require_memory
@@ -31,9 +32,17 @@ def _terms(conditioned: Conditioned, draw: int) -> Array:
     return np.sum([total, fit, -0.5 * log_determinant, constant], axis=1)
 
 
+def _laplace_terms(fit: Fit) -> list[Any]:
+    if fit.regression.link is not None and not fit.regression.link.is_laplace:
+        raise ValueError("LatentGP samples f, so it has no evidence. Use pmgp.loo, or LaplaceGP.")
+    terms = Evaluator([fit.regression.sites.evidence_terms], fit.draws.fixed, fit.draws.drawn)
+    return [[each.sum(), *each, 0.0] for [each] in map(terms, range(fit.draws.count))]
+
+
 def evidence_terms(fit: Fit, execution: Execution) -> xr.Dataset:
-    draws = fit.draws
-    values = np.array(list(fit.each_draw(_terms, execution, 4))).T.reshape(4, len(draws.chains), -1)
+    draws, is_gaussian = fit.draws, fit.regression.link is None
+    found = list(fit.each_draw(_terms, execution, 4)) if is_gaussian else _laplace_terms(fit)
+    values = np.array(found).T.reshape(4, len(draws.chains), -1)
     names = "log_evidence", "fit", "complexity", "constant"
     result = xr.Dataset(
         {name: (("chain", "draw"), each) for name, each in zip(names, values, strict=True)},
@@ -86,6 +95,9 @@ def _gather(
 
 
 def leave_out(fit: Fit, groups: Any, execution: Execution) -> xr.Dataset:
+    if fit.regression.link is not None and groups is None:
+        return cavities.leave_one_out(fit, execution)
+    fit.require_gaussian("Leaving out groups", "Leave out single rows, or refit without a group.")
     if groups is None:
         return _gather(fit, held_out.leave_one_out, execution)
     order = None
@@ -107,5 +119,6 @@ def leave_out(fit: Fit, groups: Any, execution: Execution) -> xr.Dataset:
 
 
 def one_step(fit: Fit, dim: int | str, execution: Execution) -> xr.Dataset:
+    fit.require_gaussian("One-step prediction", "Use pmgp.loo, or refit on the earlier rows.")
     times = fit.first.points.values[0][:, levels.position(fit, "dim", dim)]
     return _gather(fit, partial(held_out.one_step, times=times), execution)

@@ -21,6 +21,8 @@ from pmgp.data.observed import check_inputs
 from pmgp.errors import JitterWarning, warn
 from pmgp.graphs.evaluator import Evaluator
 from pmgp.jit.threads import one_blas_thread
+from pmgp.latent.colour import describe_jitter
+from pmgp.latent.link import LAPLACE_COST
 from pmgp.posterior.execution import Execution, in_order
 from pmgp.regression.regression import Regression
 from pmgp.regression.source import Draws
@@ -60,13 +62,24 @@ class Fit:
     def observations(self, draw: int) -> Observations:
         return Observations.of(self.structure.form, self.data(draw))
 
+    @cached_property
+    def observed(self) -> Array:
+        """The first draw's y, (k, n). Under a likelihood, the solvers meet sites or f in its place."""
+        if self.regression.outcome is None:
+            return self.first.y
+        return Evaluator([self.regression.y], self.draws.fixed, self.draws.drawn)(0)[0][None]
+
+    def require_gaussian(self, job: str, way_out: str) -> None:
+        if (link := self.regression.link) is not None:
+            raise ValueError(f"{job} needs Gaussian noise, and this is a {link.name}. {way_out}")
+
     def check(self) -> None:
         """Raise now if the first draw's kernel is unusable."""
         terms, points = self.structure.form.terms, self.first.points
         if self.regression.coordinates is None:
             check_inputs(points.values[0])
         if self.regression.likelihood is not None:
-            self.regression.likelihood.values.check(self.first.y)
+            self.regression.likelihood.values.check(self.observed)
         check_shapes(terms, points)
         check_values(terms, points)
         check_semidefinite(terms, points)
@@ -80,7 +93,11 @@ class Fit:
         return self.planner.choice(*self._hardest())
 
     def explain(self) -> str:
-        return self.planner.explain(*self._hardest())
+        solver, link = self.planner.explain(*self._hardest()), self.regression.link
+        if link is None or link.is_laplace:
+            return solver if link is None else f"{LAPLACE_COST}\n{solver}"
+        jitter = describe_jitter(self.structure, link.jitter)
+        return f"Each draw of f, which has {jitter}, is conditioned on by the\n{solver}"
 
     def _hardest(self) -> tuple[Points, Array]:
         """Return the points and the noise of the draw that costs the most."""

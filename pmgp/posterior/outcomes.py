@@ -15,7 +15,7 @@ from pmgp.solvers.memory import require_memory
 
 Array = np.ndarray
 
-_HELD_ENTRIES = 2**23
+_HELD_ENTRIES, _FOR_MOMENTS = 2**23, 10_000
 
 
 def outcome_of(fit: Fit, job: str) -> Outcome:
@@ -30,7 +30,9 @@ def outcome_of(fit: Fit, job: str) -> Outcome:
 def simulates(fit: Fit, noise: bool, sigma_new: Any, data: Any) -> bool:
     """Whether new observations are asked for, and come from a likelihood."""
     if data is not None and fit.regression.link is None:
-        raise ValueError("data is for a likelihood's values by row. For Gaussian noise, pass sigma_new.")
+        raise ValueError(
+            "data is for a likelihood's values by row. For Gaussian noise, pass sigma_new."
+        )
     if data is not None and not noise:
         raise ValueError("data has no effect without noise=True. Pass both, or neither.")
     if fit.regression.link is not None and sigma_new is not None:
@@ -90,7 +92,15 @@ class NewObservations:
         flat = f.reshape(-1, f.shape[-1])
         return self._simulated(flat, self._owners(per_chain), slice(None), rng).reshape(f.shape)
 
-    def summarised(self, prob: float, count: int, seed: Any) -> Array:
+    def band(self, prob: float, count: int, seed: Any) -> dict[str, Array]:
+        mean, _, lower, upper = self._summarised(prob, count, seed)
+        return {"mean": mean, "lower": lower, "upper": upper}
+
+    def moments(self) -> dict[str, Array]:
+        mean, sd, *_ = self._summarised(0.5, _FOR_MOMENTS, 0)
+        return {"mean": mean, "sd": sd}
+
+    def _summarised(self, prob: float, count: int, seed: Any) -> Array:
         """Return the mean, the sd and the central interval of `count` draws or more: (4, 1, m)."""
         rng, m = generator(seed), len(self.query.X)
         owners = self._owners(max(-(-count // len(self.draws.chains)), len(self.draws.draws)))

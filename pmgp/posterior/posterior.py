@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -19,6 +19,7 @@ from pmgp.posterior import (
     data_rows,
     integrals,
     levels,
+    outcomes,
     record,
     results,
     simultaneous_band,
@@ -30,6 +31,7 @@ from pmgp.posterior.fit import Fit
 from pmgp.posterior.noise import NewNoise, check_request
 from pmgp.posterior.quantity import Quantity
 from pmgp.posterior.summaries import Query
+from pmgp.posterior.transform import Transform
 from pmgp.storage import envelope, files, pickling, version1
 
 _BEING_PICKLED: ContextVar[tuple[Fit, ...]] = ContextVar("being_pickled", default=())
@@ -39,7 +41,7 @@ _BEING_PICKLED: ContextVar[tuple[Fit, ...]] = ContextVar("being_pickled", defaul
 class Posterior:
     """The posterior of f: one Gaussian process, or an equal mixture of one for each draw.
 
-    Get one from `ConjugateGP.posterior` or `ConjugateGP.condition`. It is immutable and holds its
+    Get one from any GP's `posterior` or `condition`. It is immutable and holds its
     own copy of the data. Results are xarray objects along the dimension `point`, with the inputs
     as coordinates, and along `replicate` if `y` had several rows.
 
@@ -61,7 +63,9 @@ class Posterior:
     def __repr__(self) -> str:
         draws = self._fit.draws
         values = f"{len(draws.chains)} × {len(draws.draws)} draws" if draws.sampled else "fixed"
-        note = self._fit.choice.plan.approximation
+        note, link = self._fit.choice.plan.approximation, self._fit.regression.link
+        if link is not None:
+            note = ", ".join(filter(None, [note, link.note(self._fit.structure)]))
         solver = f"{self.solver} solver" + f" ({note})" * bool(note)
         return f"<Posterior: {self._fit.n:,} rows, {solver}, hyperparameters: {values}>"
 
@@ -109,10 +113,10 @@ class Posterior:
     def data(self) -> xr.DataArray:
         """A copy of the `y` that it was conditioned on, with `X` as coordinates.
 
-        If `y` is a free variable, it has each draw's values.
+        If `y` is a free variable, or the f of `LatentGP.prior`, it has each draw's values.
         """
-        fit, y = self._fit, self._fit.first.y.copy()
-        if fit.y_varies:
+        fit, y = self._fit, self._fit.observed.copy()
+        if fit.y_varies and fit.regression.outcome is None:
             y = np.array([fit.observations(draw).y for draw in range(fit.draws.count)])
         return results.label(fit, y, results.data_coordinates(fit)).rename("y")
 
@@ -135,6 +139,8 @@ class Posterior:
         quantities: Sequence[Quantity] = (),
     ) -> tuple[Query, Inputs]:
         fit, quantities = self._fit, quantities or [self._quantity]
+        if noise:
+            fit.require_gaussian("This, with noise=True,", "Use post.draw(Xnew, noise=True).")
         check_request(fit.regression, noise, sigma_new)
         if noise and self._quantity.order:
             raise ValueError("noise=True has no meaning for a derivative: noise has none.")
@@ -146,6 +152,12 @@ class Posterior:
         )
         return Query(fit, quantities, inputs.values, given, execution), inputs
 
+    def _observations(
+        self, Xnew: Any, data: Any, execution: Execution
+    ) -> tuple[outcomes.NewObservations, Inputs]:
+        query, inputs = self._query(Xnew, execution)
+        return outcomes.NewObservations(query, Xnew, data), inputs
+
     def predict(
         self,
         Xnew: Any,
@@ -153,6 +165,7 @@ class Posterior:
         per_draw: bool = False,
         *,
         sigma_new: Any = None,
+        data: Mapping[str, Any] | None = None,
         progressbar: bool = True,
         executor: Executor | None = None,
     ) -> xr.Dataset:
@@ -171,18 +184,25 @@ class Posterior:
             The sd of the white noise at the new inputs. It is needed where `sigma` goes by row.
             Numbers, a tensor of variables that the trace holds, or values over `(chain, draw,
             point)`.
+        data
+            With `noise` under a `likelihood`, its values by row at the new inputs. The result is
+            then that of 10,000 simulated observations or more, with a fixed seed.
 
         Examples
         --------
         >>> post.predict([0.5], noise=True)["sd"].values.round(3).tolist()
         [0.48]
         """
-        query, inputs = self._query(Xnew, Execution(progressbar, executor), noise, sigma_new)
+        fit, execution = self._fit, Execution(progressbar, executor)
+        if outcomes.simulates(fit, noise, sigma_new, data) and not per_draw:
+            new, inputs = self._observations(Xnew, data, execution)
+            return results.dataset(fit, inputs.coordinates, {"kind": "simulated"}, **new.moments())
+        query, inputs = self._query(Xnew, execution, noise, sigma_new)
         if per_draw:
             means, scales, df = query.per_draw()
             return results.by_draw(self._fit, inputs.coordinates, means, scales, df[..., None])
         mean, sd = query.moments()
-        return results.dataset(self._fit, inputs.coordinates, mean=mean, sd=sd)
+        return results.dataset(fit, inputs.coordinates, mean=mean, sd=sd)
 
     def covariance(
         self,
@@ -214,6 +234,8 @@ class Posterior:
         noise: bool = False,
         *,
         sigma_new: Any = None,
+        data: Mapping[str, Any] | None = None,
+        transform: Callable[[Any], Any] | None = None,
         shape: str = "pointwise",
         draws: int = 10_000,
         random_seed: Any = None,
@@ -227,7 +249,11 @@ class Posterior:
         Parameters
         ----------
         Xnew, noise, sigma_new
-            As in `predict`.
+            As in `predict`. Under a `likelihood`, a band with `noise` is of simulated observations.
+        data
+            With `noise`, the likelihood's values by row at the new inputs: `{"exposure": e}`.
+        transform
+            A monotone function, such as `np.exp`. The band and the mean are then those of its value.
         prob
             The posterior probability inside the band.
         simultaneous
@@ -237,7 +263,8 @@ class Posterior:
             For a simultaneous band: "pointwise" multiplies the pointwise half-widths by the
             critical value, and "constant" makes the critical value the half-width everywhere.
         draws, random_seed
-            For a simultaneous band: the least number of curves to draw, and their seed.
+            For a simultaneous band, or simulated observations: the least number of draws, and their
+            seed.
 
         Examples
         --------
@@ -248,30 +275,46 @@ class Posterior:
         results.check_prob(prob)
         simultaneous_band.check_shape(shape, simultaneous)
         fit, draws = self._fit, results.check_count("draws", draws)
-        query, inputs = self._query(Xnew, Execution(progressbar, executor), noise, sigma_new)
-        mean, lower, upper = query.band(prob)
+        execution = Execution(progressbar, executor)
+        function = None if transform is None else Transform(transform)
         attrs = {
             "prob": float(prob),
             "kind": "analytic" if fit.draws.count > 1 else "fixed",
             "simultaneous": int(simultaneous),
             "noise": int(noise),
         }
-        extra = {}
+        attrs |= {} if function is None else {"transformed": 1}
+        if outcomes.simulates(fit, noise, sigma_new, data):
+            if simultaneous or function:
+                raise ValueError(
+                    "A band of simulated observations is pointwise, and on their own scale. Leave "
+                    "out simultaneous and transform, or use post.draw(Xnew, noise=True)."
+                )
+            new, inputs = self._observations(Xnew, data, execution)
+            simulated = new.band(prob, draws, random_seed)
+            attrs["kind"] = "simulated"
+            return results.dataset(fit, inputs.coordinates, attrs, **simulated)
+        query, inputs = self._query(Xnew, execution, noise, sigma_new)
+        band = _, lower, upper = query.band(prob)
+        mean, extra = band[0] if function is None else query.mean_of(function.mean), {}
         if simultaneous:
-            band = mean, lower, upper
             lower, upper, *found = simultaneous_band.widen(
                 query, band, prob, shape, draws, random_seed
             )
             labelled = (results.label(fit, each, dims=()) for each in found)
             extra = dict(zip(("critical_value", "critical_value_mcse"), labelled, strict=True))
+        lower, upper = (lower, upper) if function is None else function.edges(lower, upper)
         return results.dataset(
             fit, inputs.coordinates, attrs, mean=mean, lower=lower, upper=upper
         ).assign(extra)
 
+    def _per_chain(self, draws: int | None) -> int:
+        return len(self._fit.draws.draws) if draws is None else results.check_count("draws", draws)
+
     def _draw(
         self, query: Query, inputs: Inputs, draws: int | None, seed: Any
     ) -> list[xr.DataArray]:
-        count = len(self._fit.draws.draws) if draws is None else results.check_count("draws", draws)
+        count = self._per_chain(draws)
         return [
             results.label(self._fit, each, inputs.coordinates)
             for each in query.all_draws(count, seed)
@@ -284,6 +327,7 @@ class Posterior:
         *,
         noise: bool = False,
         sigma_new: Any = None,
+        data: Mapping[str, Any] | None = None,
         random_seed: Any = None,
         progressbar: bool = True,
         executor: Executor | None = None,
@@ -291,14 +335,20 @@ class Posterior:
         """Return joint draws over `(chain, draw, point)`.
 
         There is one for each hyperparameter draw, unless `draws` gives the number in each chain.
-        They are then spread evenly over that chain's hyperparameter draws.
+        They are then spread evenly over that chain's hyperparameter draws. With `noise` they are
+        new observations, and `sigma_new` and `data` are as in `band`.
 
         Examples
         --------
         >>> post.draw([0.5, 1.5, 3], draws=100, random_seed=1).shape
         (1, 100, 3)
         """
-        query, inputs = self._query(Xnew, Execution(progressbar, executor), noise, sigma_new)
+        fit, execution = self._fit, Execution(progressbar, executor)
+        if outcomes.simulates(fit, noise, sigma_new, data):
+            new, inputs = self._observations(Xnew, data, execution)
+            values = new.joint(self._per_chain(draws), random_seed)
+            return results.label(fit, values, inputs.coordinates).rename("y")
+        query, inputs = self._query(Xnew, execution, noise, sigma_new)
         return self._draw(query, inputs, draws, random_seed)[0].rename("f")
 
     def draw_components(
@@ -343,7 +393,8 @@ class Posterior:
         """Split the log evidence into `fit + complexity + constant`, summed over any replicates.
 
         `complexity` is −(log det K)/2, and `fit` is −(rᵀK⁻¹r)/2 for the residuals r, or its
-        Student-t counterpart with `scale_prior`.
+        Student-t counterpart with `scale_prior`. For `LaplaceGP` they are the height of the mode and
+        −(log det (I + K W))/2.
 
         Examples
         --------
@@ -361,7 +412,8 @@ class Posterior:
         The result has `mean`, `sd` and `log_density` over `(chain, draw, point)`, and NaN at rows
         that are not observed. `groups` is a column's name or place, or a label for each row. It
         leaves whole groups out, and `log_density` is then each group's, along `group`.
-        `pmgp.loo` weighs the draws and sums these up.
+        `pmgp.loo` weighs the draws and sums these up. Under a `likelihood`, `mean` and `sd` are
+        those of f, and there are no `groups`.
 
         Examples
         --------
@@ -609,7 +661,7 @@ class Posterior:
         (1, 100, 1)
         """
         results.check_named("parts", parts)
-        count = len(self._fit.draws.draws) if draws is None else results.check_count("draws", draws)
+        count = self._per_chain(draws)
         return weights.draws(
             self._fit, self._quantity, parts, count, random_seed, Execution(progressbar)
         )

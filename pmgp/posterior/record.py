@@ -14,6 +14,8 @@ from pmgp.data.columns import Column, Encoding
 from pmgp.data.observed import ObservedValues
 from pmgp.graphs.evaluator import Evaluator
 from pmgp.graphs.typical import TrialValues
+from pmgp.latent.link import Link
+from pmgp.latent.outcome import Outcome
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.quantity import Quantity
 from pmgp.regression.functions import UserFunctions
@@ -28,6 +30,7 @@ type Record = Mapping[str, Any]
 
 # Two threads that each set the warning filters aside could leave them so.
 _QUIET = threading.RLock()
+_OUTCOME_KEYS = "distribution", "f", "stand_ins", "names", "inputs"
 
 
 def describe(fit: Fit, quantity: Quantity) -> Record:
@@ -63,6 +66,7 @@ def describe(fit: Fit, quantity: Quantity) -> Record:
             "reported_jitter": fit.reported_jitter,
             "scale_prior": regression.scale_prior,
             "solver": regression.solver,
+            "link": _describe_link(regression.link),
         },
         "draws": {
             "fixed": list(draws.fixed.items()),
@@ -81,6 +85,19 @@ def describe(fit: Fit, quantity: Quantity) -> Record:
             "new_group": None if new_groups is None else list(new_groups.items()),
         },
     }
+
+
+def _describe_link(link: Link | None) -> Record | None:
+    if link is None:
+        return None
+    outcome = link.outcome and {name: getattr(link.outcome, name) for name in _OUTCOME_KEYS}
+    return {"outcome": outcome, "f": link.f, "jitter": link.jitter}
+
+
+def _link(held: Record | None) -> Link | None:
+    if held is None:
+        return None
+    return Link(held["outcome"] and Outcome(**held["outcome"]), held["f"], held["jitter"])
 
 
 def rebuild(payload: bytes) -> tuple[Fit, Quantity]:
@@ -142,6 +159,7 @@ def _regression(record: Record, draws: Draws) -> Regression:
         copies=copies,
         model=model,
         likelihood=likelihood,
+        link=_link(data.get("link")),
     )
 
 

@@ -61,7 +61,9 @@ def dataset(
     **arrays: Array,
 ) -> xr.Dataset:
     variables = {name: label(fit, values, coordinates) for name, values in arrays.items()}
-    return xr.Dataset(variables, attrs=attrs)
+    link = fit.regression.link
+    note = {"approximation": "Laplace"} if link is not None and link.is_laplace else {}
+    return xr.Dataset(variables, attrs={**(attrs or {}), **note})
 
 
 def by_draw(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -124,6 +124,10 @@ class Query:
                 upper[r, rows] = mixture.quantile((1 + prob) / 2, *parts)
             del means, scales, parts
         return mean, lower, upper
+
+    def mean_of(self, mean: Callable[[Array, Array, Array], Array]) -> Array:
+        """Return some mean over the mixture, (k, m), given a function of its `parts`."""
+        return np.concatenate([mean(*each) for _, *each in self.parts()], axis=1)
 
     def draws(self, per_chain: int, seed: Any) -> Iterator[Array]:
         """Yield joint draws in order, chain by chain, some at a time: (quantities, some, k, m).

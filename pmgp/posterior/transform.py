@@ -50,7 +50,9 @@ class Transform:
                 "With scale_prior the posterior is Student-t, and a transform of it may have no "
                 "mean. Apply the function to the band's lower and upper yourself."
             )
-        parts = (w * self(means + x * scales).mean(axis=0) for x, w in zip(_NODES, _WEIGHTS, strict=True))
+        parts = (
+            w * self(means + x * scales).mean(axis=0) for x, w in zip(_NODES, _WEIGHTS, strict=True)
+        )
         return np.sum(list(parts), axis=0)
 
     def edges(self, lower: Array, upper: Array) -> tuple[Array, Array]:

@@ -24,10 +24,10 @@ from pmgp.latent.colour import noise_given_f
 from pmgp.latent.laplace import LaplaceInputs, LaplaceSites, Sites
 from pmgp.latent.link import Link, laplace_inputs
 from pmgp.latent.outcome import Outcome
-from pmgp.solvers.options import PlannerOptions
 from pmgp.regression.functions import UserFunctions, mean_at
 from pmgp.solvers.choice import Requested
 from pmgp.solvers.observations import EvidenceInputs
+from pmgp.solvers.options import PlannerOptions
 from pmgp.structure.reader import read
 from pmgp.structure.structure import Structure
 

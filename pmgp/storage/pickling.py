@@ -21,13 +21,13 @@ from pymc.gp.gp import Base
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors
-from pmgp.latent.colour import is_coloured
 from pytensor.graph.utils import Scratchpad
 from pytensor.tensor import TensorType
 
 from pmgp.cov import constructors
 from pmgp.graphs.evaluator import is_random, unmasked
 from pmgp.graphs.interpreter import known_shape
+from pmgp.latent.colour import is_coloured
 from pmgp.storage.variables import data_variable, random_variable
 
 Array = np.ndarray

@@ -19,6 +19,8 @@ from pmgp.gp.conditional import ConditionalDraws, ConditionalInputs
 from pmgp.gp.evidence import Curvature, Evidence
 from pmgp.gp.jax import device
 from pmgp.gp.marginal import DrawOp, PriorDraws
+from pmgp.gp.observations import OutcomeDraws
+from pmgp.graphs.formula import Applied, Density, Map
 from pmgp.graphs.host_op import HostOp
 from pmgp.solvers.observations import Observations
 
@@ -148,3 +150,46 @@ def _jax_draws(op: DrawOp, node: Apply, **_: Any) -> Callable[..., Any]:
         return _call_back(op, [shape], count, seed, *arrays)[0]
 
     return draws
+
+
+def _by_callback(op: Any, *arrays: Any) -> list[jax.Array]:
+    _require_doubles()
+    return _call_back(op, op.infer_shape(None, [jnp.shape(each) for each in arrays]), *arrays)
+
+
+@jax_funcify.register(OutcomeDraws)
+def _jax_outcomes(op: OutcomeDraws, node: Apply, **_: Any) -> Callable[..., Any]:
+    return lambda *arrays: _by_callback(op, *arrays)[0]
+
+
+@jax_funcify.register(Applied)
+def _jax_applied(op: Applied, node: Apply, **_: Any) -> Callable[..., Any]:
+    def plain(*arrays: Any) -> Any:
+        # What has no gradient of its own is left out of JAX's.
+        found = _by_callback(op, *map(jax.lax.stop_gradient, arrays))
+        return found if len(found) > 1 else found[0]
+
+    if op.wanted or not isinstance(op.formula, Map | Density):
+        return plain
+    with_gradient = cache(partial(Applied, op.formula, op.data))
+
+    def forward(*primals: Any) -> Any:
+        arrays = [each.value for each in primals]
+        wanted = tuple(place for place, each in enumerate(primals) if each.perturbed)
+        if isinstance(op.formula, Map):
+            return (value := plain(*arrays)), ([*arrays, value], OrderedDict.fromkeys(wanted))
+        value, *gradients = _by_callback(with_gradient(wanted), *arrays)
+        return value, (None, OrderedDict(zip(wanted, gradients, strict=True)))
+
+    def backward(kept: Any, adjoint: Any) -> tuple[Any, ...]:
+        arrays, found = kept
+        if arrays is None:
+            found = {place: adjoint[0] * gradient for place, gradient in found.items()}
+        else:
+            gradients = _by_callback(with_gradient(tuple(found)), *arrays, adjoint)
+            found = dict(zip(found, gradients, strict=True))
+        return tuple(found.get(place) for place in range(len(node.inputs)))
+
+    differentiable = jax.custom_vjp(plain)
+    differentiable.defvjp(forward, backward, symbolic_zeros=True)
+    return lambda *arrays: differentiable(*map(jnp.asarray, arrays))

@@ -25,13 +25,13 @@ from pmgp.solvers.memory import require_memory
 from pmgp.solvers.roots.cholesky import Cholesky
 from pmgp.solvers.roots.features import Weights
 from pmgp.solvers.roots.grid import Grid
+from pmgp.solvers.roots.nearest import Nearest
 from pmgp.solvers.roots.recursion import Recursion
 from pmgp.solvers.roots.root import Pooled, Root
-from pmgp.solvers.roots.nearest import Nearest
-from pmgp.solvers.vecchia import metric
-from pmgp.solvers.vecchia.option import Vecchia
 from pmgp.solvers.seam import PlanRequest
 from pmgp.solvers.state_space.solver import check_applies
+from pmgp.solvers.vecchia import metric
+from pmgp.solvers.vecchia.option import Vecchia
 
 Array = np.ndarray
 type Terms = tuple[Term, ...]

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
+from pmgp.algebra.form import Term, leaves_of
 from pmgp.algebra.points import Gradient, Points
 from pmgp.solvers import costs
 from pmgp.solvers.roots.root import JITTER, Root
 from pmgp.solvers.seam import PlanRequest
 from pmgp.solvers.vecchia.option import Vecchia
 from pmgp.solvers.vecchia.root import VecchiaRoot
-from pmgp.algebra.form import Term, leaves_of
 
 Array = np.ndarray
 
