@@ -85,7 +85,8 @@ class ShapedLaw(Law):
         gap, S = f - self.centre(parameters)[0], inputs.variances
         solved = Solve(self.colouring.options)(gap, inputs.readable, *inputs.prior.slots)
         first = pt.zeros((self.colouring.size(inputs.prior.X),))
-        return pt.concatenate([first, -(gap + S * solved) / pt.sqrt(S)])
+        second = pt.specify_shape(-(gap + S * solved) / pt.sqrt(S), inputs.prior.X.type.shape[:1])
+        return pt.concatenate([first, second])
 
     def log_density(self, parameters: Tensors, rows: TensorVariable) -> TensorVariable:
         inputs = self.inputs(parameters)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,12 @@ type Tensors = Sequence[TensorVariable]
 
 # Chains on threads may all want a program at once, and PyTensor's rewrites share state.
 _BUILDING = threading.RLock()
+_ADJOINTS = [pt.dvector() for _ in range(3)]
+
+
+@lru_cache(maxsize=32)
+def _programs(key: str) -> dict[Any, Program]:
+    return {}
 
 
 def _simplified(graphs: Any) -> Any:
@@ -73,7 +79,6 @@ class RowLikelihood:
             forms, dict(zip(self._hoisted, map(_as, self._hoisted, self.stand_ins), strict=True))
         )
         self.key = digest([self._checked, self._inside], [f, *self.stand_ins])
-        self._programs: dict[Any, Program] = {}
 
     def __repr__(self) -> str:
         return self.key
@@ -131,9 +136,9 @@ class RowLikelihood:
 
     def _program(self, key: Any, build: Callable[[], Any], extra: Tensors = ()) -> Program:
         with _BUILDING:
-            if key not in self._programs:
-                self._programs[key] = Program([self.f, *extra, *self.stand_ins], build())
-            return self._programs[key]
+            if key not in (kept := _programs(self.key)):
+                kept[key] = Program([self.f, *extra, *self.stand_ins], build())
+            return kept[key]
 
     @property
     def inside(self) -> Program:
@@ -156,14 +161,13 @@ class RowLikelihood:
 
     def pullback(self, wanted: tuple[int, ...]) -> Program:
         """Return the gradient in some parameters. It takes the adjoints of `expansion` after f."""
-        adjoints = [pt.dvector() for _ in range(3)]
 
         def build() -> Any:
-            total = sum((a * x).sum() for a, x in zip(adjoints, self._derivatives, strict=True))
+            total = sum((a * x).sum() for a, x in zip(_ADJOINTS, self._derivatives, strict=True))
             wrt = [self.stand_ins[place] for place in wanted]
             return _simplified(pt.grad(total, wrt, disconnected_inputs="ignore"))
 
-        return self._program(wanted, build, adjoints)
+        return self._program(wanted, build, _ADJOINTS)
 
 
 def may_be_missing(y: TensorVariable) -> bool:

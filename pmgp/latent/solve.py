@@ -17,6 +17,8 @@ from pmgp.solvers.seam import Score, Solver
 Array = np.ndarray
 
 _FIRST_SLOT = 2
+# Nested solvers scale some columns by the root of `replicates`, and later divide by it.
+_NEXT_TO_NONE = 1e-100
 
 
 def score_difference(
@@ -27,7 +29,10 @@ def score_difference(
     That gives the gradient of a product of two different columns. Only the first has `replicates`.
     """
     first, second = Gradient(points, slots), Gradient(points, slots)
-    scores = solver.score(p[:, None], replicates, first), solver.score(q[:, None], 0.0, second)
+    scores = (
+        solver.score(p[:, None], replicates + _NEXT_TO_NONE, first),
+        solver.score(q[:, None], _NEXT_TO_NONE, second),
+    )
     return *scores, {slot: first.slots[slot] - second.slots[slot] for slot in slots}
 
 
