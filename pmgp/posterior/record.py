@@ -5,11 +5,13 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from pytensor.graph.basic import Variable
 
+from pmgp.cov.columns import count_dates, locate
 from pmgp.data.columns import Column, Encoding
 from pmgp.data.observed import ObservedValues
 from pmgp.graphs.evaluator import Evaluator
@@ -17,10 +19,11 @@ from pmgp.graphs.typical import TrialValues
 from pmgp.latent.link import Link
 from pmgp.latent.outcome import Outcome
 from pmgp.posterior.fit import Fit
+from pmgp.posterior.prior import PriorFit
 from pmgp.posterior.quantity import Quantity
 from pmgp.regression.functions import UserFunctions
 from pmgp.regression.regression import Likelihood, Regression
-from pmgp.regression.source import Draws
+from pmgp.regression.source import Draws, Origin
 from pmgp.storage import pickling
 from pmgp.storage.matching import LoadedCopies
 from pmgp.storage.variables import build_model, describe_model
@@ -67,6 +70,7 @@ def describe(fit: Fit, quantity: Quantity) -> Record:
             "scale_prior": regression.scale_prior,
             "solver": regression.solver,
             "link": _describe_link(regression.link),
+            "is_prior": not fit.has_data,
         },
         "draws": {
             "fixed": list(draws.fixed.items()),
@@ -75,6 +79,7 @@ def describe(fit: Fit, quantity: Quantity) -> Record:
             "draw": draws.draws,
             "sampled": draws.sampled,
             "others": dict(draws.others),
+            "before_update": _describe_origin(draws.origin),
             "model": describe_model(regression.model, likelihood.coords if likelihood else {}),
         },
         "view": {
@@ -83,6 +88,7 @@ def describe(fit: Fit, quantity: Quantity) -> Record:
             "derivative": (quantity.column, quantity.order),
             "groups": [(weight, dict(codes)) for weight, codes in quantity.settings],
             "new_group": None if new_groups is None else list(new_groups.items()),
+            "centred": quantity.centred,
         },
     }
 
@@ -100,6 +106,22 @@ def _link(held: Record | None) -> Link | None:
     return Link(held["outcome"] and Outcome(**held["outcome"]), held["f"], held["jitter"])
 
 
+def _describe_origin(origin: Origin | None) -> Record | None:
+    return origin and {
+        "drawn": list(origin.draws.drawn.items()),
+        "others": dict(origin.draws.others),
+        "log_evidence": origin.log_evidence,
+        "effective": origin.effective,
+    }
+
+
+def _with_origin(draws: Draws, held: Record | None) -> Draws:
+    if held is None:
+        return draws
+    sampled = replace(draws, drawn=dict(held["drawn"]), others=held["others"])
+    return replace(draws, origin=Origin(sampled, held["log_evidence"], held["effective"]))
+
+
 def rebuild(payload: bytes) -> tuple[Fit, Quantity]:
     """Build from a pickled record. What binding the data settled is read, not settled again."""
     # The user saw any warning when the posterior was made.
@@ -114,7 +136,9 @@ def rebuild(payload: bytes) -> tuple[Fit, Quantity]:
             sampled=held["sampled"],
             others=held["others"],
         )
-        fit = Fit(_regression(record, draws), draws)
+        draws = _with_origin(draws, held.get("before_update"))
+        kind = PriorFit if record["data"].get("is_prior") else Fit
+        fit = kind(_regression(record, draws), draws)
     fit.reported_jitter = record["data"]["reported_jitter"]
     view = record["view"]
     return fit, Quantity(
@@ -124,6 +148,7 @@ def rebuild(payload: bytes) -> tuple[Fit, Quantity]:
         order=view["derivative"][1],
         settings=tuple(view["groups"]),
         new_groups=None if view["new_group"] is None else dict(view["new_group"]),
+        centred=view.get("centred", False),
     )
 
 
@@ -134,7 +159,10 @@ def _regression(record: Record, draws: Draws) -> Regression:
 
     data, means = record["data"], tuple(record["means"])
     encoding = Encoding(tuple(map(_column, data["columns"])), data["named"])
-    structure = read(record["kernel"], data["noise"], len(encoding.columns), encoding)
+    kernels = record["kernel"], data["noise"]
+    locate(kernels, means, [each.key for each in encoding.columns])
+    count_dates(kernels, encoding)
+    structure = read(*kernels, len(encoding.columns), encoding, means=means)
     model, likelihood = build_model(record["draws"]["model"]), None
     if data["name"] is not None:
         coords, values = dict(model.coords) if model else {}, ObservedValues(first(data["y"]))
