@@ -22,6 +22,7 @@ ONE_THREAD = {
     "sampling": ["million_points", "importing"],
     "exact_coverage": ["exact_coverage"],
     "after_fit": ["update", "backtest", "centring"],
+    "latent": ["latent_gradient", "laplace_gradient"],
     "scaling": ["scaling"],
     "maps": ["against_gpboost", "vecchia_million", "vecchia_error", "satellite_fixed"],
 }
@@ -29,6 +30,7 @@ TWO_THREADS = {
     "sampling": ["band", "first_draw", "against_hsgp", "million_sampled"],
     "structured": ["seasons_sampled", "groups_sampled"],
     "small": ["two_chains"],
+    "latent": ["latent_sampled", "laplace_sampled"],
     "maps": ["satellite_map", "satellite_sampled"],
 }
 BENCHMARKS = {
@@ -38,6 +40,8 @@ BENCHMARKS = {
     for name in names
 }
 LIMIT_SECONDS = {
+    "latent_sampled": 2400,
+    "laplace_sampled": 1200,
     "million_sampled": 1200,
     "groups_sampled": 1800,
     "choice": 1200,

@@ -80,7 +80,7 @@ def gradient_call(model: pm.Model) -> Callable[..., Any]:
     function.set_extra_values({})
     start = model.initial_point()
     point = np.concatenate([start[each.name] for each in model.value_vars], axis=None)
-    return lambda shift=0: function(point + shift if shift else point)
+    return lambda shift=None: function(point if shift is None else point + shift)
 
 
 def compare(*models: pm.Model, tolerance: float = 1e-6, rounds: int = 5) -> list[float]:

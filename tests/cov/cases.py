@@ -62,7 +62,7 @@ def matern(nu, r):
 def oscillator(X, Xs, period, damping):
     omega = 2 * np.pi / period
     drift = np.array([[0, 1], [-(omega**2), -2 * damping * omega]])
-    # exp(lag · drift) by its series and squaring. SciPy 1.18.0's expm is wrong for some of these.
+    # exp(lag · drift) by its series and squaring.
     step = np.abs(lag(X, Xs))[..., None, None] * drift / 1024
     excess = sum(np.linalg.matrix_power(step, j) / special.factorial(j) for j in range(1, 16))
     for _ in range(10):

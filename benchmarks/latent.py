@@ -1,0 +1,124 @@
+"""Poisson counts near 20, 40 uneven rows to a lengthscale, and an intercept in the likelihood."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import arviz as az
+import numpy as np
+import pymc as pm
+
+import pmgp
+from benchmarks.harness import (
+    Row,
+    agree,
+    best_times,
+    cost,
+    gradient_call,
+    matern32,
+    once,
+    regression,
+    series,
+    speed_up,
+)
+from benchmarks.sampling import effective_rate, peak_memory, sample
+
+NAMES, SEEDS, LEVEL = ["eta", "ell", "level"], (1, 2, 3), np.log(20)
+
+
+def counts(n: int) -> tuple[np.ndarray, np.ndarray]:
+    t, rng = series(n)[0], np.random.default_rng(1)
+    prior = pmgp.ConjugateGP(cov_func=0.25 * pm.gp.cov.Matern32(1, ls=1.0)).prior_process(X=t)
+    f = prior.draw(t, 1, random_seed=rng, progressbar=False).values.ravel()
+    return t, rng.poisson(np.exp(LEVEL + f))
+
+
+def _level() -> Any:
+    return pm.Normal("level", 2.0, 2.0)
+
+
+def observed(kind: type, t: np.ndarray, y: np.ndarray) -> pm.Model:
+    with pm.Model() as model:
+        model.gp, level = kind(cov_func=matern32()), _level()
+        model.gp.observe("y", t, y, lambda f: pm.Poisson.dist(pm.math.exp(level + f)))
+    return model
+
+
+def fed(make: Any, t: np.ndarray, y: np.ndarray, **options: Any) -> pm.Model:
+    with pm.Model() as model:
+        model.gp, level = make(cov_func=matern32()), _level()
+        f = model.gp.prior("f", t[:, None], **options)
+        pm.Poisson("y", pm.math.exp(level + f), observed=y)
+    return model
+
+
+def latent_gradient() -> Iterator[Row]:
+    t, y = counts(1000)
+    calls = [gradient_call(fed(kind, t, y, jitter=1e-6)) for kind in (pmgp.LatentGP, pm.gp.Latent)]
+    shift = np.r_[np.zeros(3), np.random.default_rng(0).normal(size=1000)]
+    agree(*(call(shift) for call in calls), 1e-4)
+    ours, theirs = best_times(*(lambda call=call: call(shift) for call in calls))
+    yield speed_up("Gradient, `LatentGP.prior`, n = 1,000", ours, "`pm.gp.Latent`", theirs, 500)
+
+
+def laplace_gradient() -> Iterator[Row]:
+    n, rng = 100_000, np.random.default_rng(0)
+    laplace = gradient_call(observed(pmgp.LaplaceGP, *counts(n)))
+    conjugate = gradient_call(regression(pmgp.ConjugateGP, matern32, *series(n)))
+    # Around the true values, by about twice the posterior's sd.
+    shifts = [np.log(0.5), 0, LEVEL - 2] + 0.03 * rng.normal(size=(10, 3))
+    ours, base = best_times(*(lambda c=c: [c(x) for x in shifts] for c in (laplace, conjugate)))
+    yield cost("Gradient, `LaplaceGP`, n = 100,000", ours / 10, "`ConjugateGP`", base / 10, 15)
+
+
+def _hilbert(size: int, t: np.ndarray, y: np.ndarray) -> pm.Model:
+    # The boundary lies five lengthscales outside the data.
+    options = {"m": [size], "c": 1 + 10 / np.ptp(t), "parametrization": "centered"}
+    return fed(lambda cov_func: pm.gp.HSGP(**options, cov_func=cov_func), t, y)
+
+
+def _median_rate(model: pm.Model, draws: int = 500) -> float:
+    fits = (sample(model, draws, seed, var_names=NAMES) for seed in SEEDS)
+    return float(np.median([effective_rate(each, NAMES) for each in fits]))
+
+
+def _rows(n: int, theirs: float, peer: str, targets: tuple[float, float]) -> Iterator[Row]:
+    calls = "LatentGP.observe", "LaplaceGP"
+    for kind, call, target in zip((pmgp.LatentGP, pmgp.LaplaceGP), calls, targets, strict=True):
+        ours = _median_rate(observed(kind, *counts(n)))
+        work = f"Least bulk ESS a second, `{call}`, n = {n:,}"
+        yield Row(work, f"{ours:.3g}", f"{peer}: {theirs:.3g}", ours / theirs, target)
+
+
+def latent_sampled() -> Iterator[Row]:
+    t, y = counts(1000)
+    exact, new = observed(pmgp.LatentGP, t, y), np.linspace(t[0], t[-1], 100)
+    post = exact.gp.posterior(sample(exact, 1000))
+    for size in (100, 150, 200, 300, 450):
+        with _hilbert(size, t, y) as peer:
+            peer.gp.conditional("new", new[:, None])
+        draws = sample(peer, 1000, var_names=["new"]).posterior["new"]
+        if (verdict := pmgp.compare_bands(post, draws, new).verdict) != "differ":
+            break
+    fits = [sample(_hilbert(size, t, y), 500, seed, var_names=NAMES) for seed in SEEDS]
+    theirs = float(np.median([effective_rate(each, NAMES) for each in fits]))
+    yield from _rows(1000, theirs, f"`HSGP`, m = {size}, bands {verdict}", (1.5, 5))
+
+    # At 10,000 rows one HSGP run takes hours. So it is granted as many effective draws for each
+    # gradient as it had at 1,000, at the measured time of a gradient with the same frequencies.
+    large = round(size * (250 + 10) / (25 + 10))
+    small_call, large_call = (
+        gradient_call(_hilbert(m, *counts(n))) for m, n in ((size, 1000), (large, 10_000))
+    )
+    quick, slow = best_times(small_call, large_call)
+    peer_text = f"`HSGP`, m = {large:,}, scaled by its gradient's time"
+    yield from _rows(10_000, theirs * quick / slow, peer_text, (10, 50))
+
+
+def laplace_sampled() -> Iterator[Row]:
+    seconds, idata = once(lambda: sample(observed(pmgp.LaplaceGP, *counts(100_000)), 500))
+    np.testing.assert_allclose(idata.posterior["eta"].mean(), 0.5, rtol=0.1)
+    assert az.rhat(idata.posterior.to_dataset()).to_array().max() < 1.05
+    yield cost("NUTS, `LaplaceGP`, 2 × (500 + 500), n = 100,000", seconds, "the limit", 600, 1)
+    yield peak_memory("The same, peak memory", 1)
