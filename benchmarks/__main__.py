@@ -22,12 +22,16 @@ ONE_THREAD = {
     "sampling": ["million_points", "importing"],
     "exact_coverage": ["exact_coverage"],
     "after_fit": ["update", "backtest", "centring"],
+    "latent": ["latent_gradient", "laplace_gradient"],
     "scaling": ["scaling"],
+    "maps": ["against_gpboost", "vecchia_million", "vecchia_error", "satellite_fixed"],
 }
 TWO_THREADS = {
     "sampling": ["band", "first_draw", "against_hsgp", "million_sampled"],
     "structured": ["seasons_sampled", "groups_sampled"],
     "small": ["two_chains"],
+    "latent": ["latent_sampled", "laplace_sampled"],
+    "maps": ["satellite_map", "satellite_sampled"],
 }
 BENCHMARKS = {
     name: (module, threads)
@@ -35,7 +39,14 @@ BENCHMARKS = {
     for module, names in modules.items()
     for name in names
 }
-LIMIT_SECONDS = {"million_sampled": 1200, "groups_sampled": 1800, "choice": 1200}
+LIMIT_SECONDS = {
+    "latent_sampled": 2400,
+    "laplace_sampled": 1200,
+    "million_sampled": 1200,
+    "groups_sampled": 1800,
+    "choice": 1200,
+    "satellite_sampled": 1200,
+}
 
 
 def run_here(name: str) -> None:

@@ -9,7 +9,9 @@ from pmgp.diagnostics import (
     Backtest,
     BandComparison,
     FixedComparison,
+    NeighborCheck,
     backtest,
+    check_neighbors,
     compare_bands,
     compare_fixed,
     loo,
@@ -18,7 +20,7 @@ from pmgp.diagnostics import (
     to_arviz,
 )
 from pmgp.errors import JitterWarning, MissingDataWarning, RefitNeededError
-from pmgp.gp import ConjugateGP
+from pmgp.gp import ConjugateGP, LaplaceGP, LatentGP
 from pmgp.plots import (
     plot_backtest,
     plot_band,
@@ -34,6 +36,7 @@ from pmgp.posterior import Posterior
 from pmgp.posterior.posterior import load
 from pmgp.posterior.posterior import unpickle as unpickle  # Saved posteriors name it here.
 from pmgp.search import KernelSearch, lengthscale_prior, search_kernel
+from pmgp.solvers.vecchia.option import Vecchia
 
 __version__ = version("pmgp")
 __all__ = [
@@ -44,12 +47,17 @@ __all__ = [
     "GroupMeans",
     "JitterWarning",
     "KernelSearch",
+    "LaplaceGP",
+    "LatentGP",
     "MissingDataWarning",
+    "NeighborCheck",
     "Posterior",
     "RefitNeededError",
+    "Vecchia",
     "backtest",
     "band_coverage",
     "bias_aware_band",
+    "check_neighbors",
     "compare_bands",
     "compare_fixed",
     "cov",

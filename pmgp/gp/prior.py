@@ -33,7 +33,8 @@ def prior_process(
     if X is not None or own is not None:
         regression = own if X is None else on(X)
         assert regression is not None
-        fit = prior_fit(regression, source, noise_is_known=X is None)
+        has_noise = X is None and regression.link is None
+        fit = prior_fit(replace(regression, link=None), source, noise_is_known=has_noise)
     elif gp.time_unit is not None:
         raise ValueError(f"The GP has a time_unit, but has met no dates. {_PASS_X}")
     else:

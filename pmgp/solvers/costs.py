@@ -123,6 +123,18 @@ def toeplitz_probes(n: int, holes: int) -> float:
     return 1.5 * IN_NUMPY + (45 + 5 * holes) * transform + own
 
 
+def vecchia(n: int, neighbors: int, leaves: Iterable[Leaf]) -> Cost:
+    size, leaves = neighbors + 1, list(leaves)
+    # A series takes the sine and cosine of every lag here, and elsewhere of every input.
+    pair = on_pairs(leaves, 1) / 3 + 6 * _PAIR * sum(leaf.has_series for leaf in leaves)
+    row = PRODUCT * size**3 / 6 + pair * size * (size + 1) / 2
+    return 4 * REPLAYED + n * row, n * 4 * PASS * size
+
+
+def neighbour_search(n: int, neighbors: int) -> float:
+    return 1.5e-7 * n * neighbors
+
+
 @cache
 def slowness() -> float:
     """Return this machine's time for a matrix product, over the one that the constants have."""
