@@ -58,11 +58,11 @@ def times(planner: Planner, term: Term, at: Points, data: Points, weights: Array
             "structure that would make that quick. Subtract the mean of each of post.draw's curves "
             "instead."
         )
-    blocks = _blocks(at, max(BLOCK_ENTRIES // len(data), 1))
-    return np.concatenate([matrix((term,), block, data) @ weights for block in blocks])
+    each = blocks(at, max(BLOCK_ENTRIES // len(data), 1))
+    return np.concatenate([matrix((term,), block, data) @ weights for block in each])
 
 
-def _blocks(points: Points, size: int) -> list[Points]:
+def blocks(points: Points, size: int) -> list[Points]:
     if len(points) <= size:
         return [points]
     return [
@@ -81,6 +81,6 @@ def _by_solver(
     if solving.plan.name == "dense":
         return None
     targets = (
-        Target(x, frozenset([term.index])) for x in _blocks(at, solving.plan.block_size(len(data)))
+        Target(x, frozenset([term.index])) for x in blocks(at, solving.plan.block_size(len(data)))
     )
     return np.concatenate([solving.predict(target, "none")[0][:, 0] for target in targets])

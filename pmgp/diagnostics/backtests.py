@@ -177,7 +177,7 @@ def _warn(cutoffs: pd.DataFrame, at_a_point: bool) -> None:
 
 
 def _forecasts(found: Forecasts, cutoffs: pd.DataFrame, prob: float) -> pd.DataFrame:
-    pieces = [
+    pieces: list[dict[str, Any]] = [
         _scored(each, found.y, replicate, prob) | {"number": number}
         for number, each in enumerate(found.cutoffs)
         for replicate in range(len(found.y))

@@ -56,7 +56,7 @@ def plot_effects(
         The probability inside each pointwise band.
     residuals
         Show partial residuals, for up to 2,000 rows: each observation less the other terms. They
-        scatter evenly about a term that has the right shape.
+        scatter evenly about a term that has the right shape. They need Gaussian noise.
     replicate
         Which one, if `y` has several.
 
@@ -154,7 +154,7 @@ def _intervals(panel: Axes, effect: Effect) -> None:
     if effect.along:
         _axes.label_axis(panel.xaxis, band, effect.along[0])
         return
-    crowded = {"rotation": 90, "size": "x-small"} if sum(groups.str.len() + 1) > 30 else {}
+    crowded: Any = {"rotation": 90, "size": "x-small"} if sum(groups.str.len() + 1) > 30 else {}
     panel.set_xticks(range(len(groups)), groups, **crowded)
     panel.set(xlim=(-0.6, len(groups) - 0.4), xlabel=_axes.plain(", ".join(effect.groups)))
 
@@ -173,16 +173,9 @@ def _surface(panel: Axes, effect: Effect, label: str) -> None:
     unsure = f"{percent(band.attrs['prob'])} interval includes 0"
     panel.plot(across[column], up[row], "x", ms=2, mew=0.4, color="0.4", label=unsure)
     if effect.residuals is not None:
-        places = (_axes.positions(effect.residuals, name) for name in (x, y))
-        panel.scatter(
-            *places,
-            12,
-            effect.residuals,
-            edgecolors="0.2",
-            linewidths=0.3,
-            label=_RESIDUALS,
-            **colours,
-        )
+        dots, colours = effect.residuals, colours | {"edgecolors": "0.2", "linewidths": 0.3}
+        left, right = _axes.positions(dots, x), _axes.positions(dots, y)
+        panel.scatter(left, right, 12, dots.to_numpy(), label=_RESIDUALS, **colours)
     _axes.label_axis(panel.xaxis, band, x)
     _axes.label_axis(panel.yaxis, band, y)
 

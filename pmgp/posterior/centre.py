@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from pmgp.conditioning.conditioned import Conditioned
-from pmgp.conditioning.level import Level, row_weights
+from pmgp.conditioning.level import Level, level_of, row_weights
 from pmgp.graphs.evaluator import Evaluator
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.quantity import Quantity
@@ -30,5 +30,5 @@ class Centre:
 
     def at(self, conditioned: Conditioned, draw: int) -> tuple[Array, Level]:
         """Return its posterior mean (k, 1), and the posterior of the terms' share."""
-        level = Level(conditioned, self.selection)
+        level = level_of(conditioned, self.selection)
         return level.mean[:, None] + self.of_means(conditioned, draw), level

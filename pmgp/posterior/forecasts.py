@@ -82,7 +82,7 @@ def _cutoffs(column: Column, cutoffs: Any) -> tuple[Array, Any]:
 def _length(column: Column, horizon: Any) -> float:
     if column.kind != "numbers" and isinstance(horizon, str | datetime.timedelta | np.timedelta64):
         try:
-            return parse_time_unit(horizon) / column.unit
+            return pd.Timedelta(parse_time_unit(horizon)) / column.unit
         except ValueError as error:
             raise ValueError(str(error).replace("time_unit", "horizon")) from None
     length = numbers("horizon", horizon)
@@ -103,6 +103,7 @@ def from_cutoffs(
 ) -> Forecasts:
     fit, view, origin = post._fit, post._quantity, post._fit.draws.origin
     fit.require_data("A backtest")
+    fit.require_gaussian("A backtest", "Refit on the rows up to each cut-off.")
     whole = summands.whole(fit.regression)
     if view.summands != whole.summands or view.order or view.centred or view.settings[0][1]:
         raise ValueError("post is a part, a derivative or a group. Pass the whole posterior.")
@@ -138,16 +139,14 @@ def from_cutoffs(
     targets = [np.sort(order[start:stop]) for start, stop in ends]
     held, evidence = np.empty((4, count, fit.k, total)), np.empty((len(windows) + 1, count))
     job, tasks = partial(_job, times, windows, targets), [(draw,) for draw in range(count)]
-    for draw, found in enumerate(fit.map(job, tasks, execution, 4 * fit.k * total + fit.n)):
-        held[:, draw], evidence[:, draw] = found
+    for draw, own in enumerate(fit.map(job, tasks, execution, 4 * fit.k * total + fit.n)):
+        held[:, draw], evidence[:, draw] = own
     ratios = evidence[:-1] - (origin.log_evidence if origin else evidence[-1])
     r_eff = relative_efficiency(fit.draws) if count > 1 else 1.0
     pieces = np.split(held, np.cumsum([len(rows) for rows in targets])[:-1], axis=-1)
-    found = [
-        FromCutoff(
-            shown[i], int(ends[i, 0]), rows, y[:, rows] - error, *rest, reweighted(ratios[i], r_eff)
-        )
-        for i, (rows, (error, *rest)) in enumerate(zip(targets, pieces, strict=True))
-    ]
+    found = []
+    for i, (rows, (errors, scales, df, densities)) in enumerate(zip(targets, pieces, strict=True)):
+        means, weights = y[:, rows] - errors, reweighted(ratios[i], r_eff)
+        found.append(FromCutoff(shown[i], ends[i, 0], rows, means, scales, df, densities, weights))
     at_a_point = count == 1 and bool(unknowns(fit.regression.graphs))
     return Forecasts(column.coordinate, results.data_coordinates(fit), y, found, at_a_point)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from pymc.gp import cov as stock
@@ -30,22 +30,24 @@ def _given_name(kernel: Any) -> str:
     return _joined("+", inner) or _joined("", keys_of(kernel))
 
 
+def _terms_of(structure: Structure, summands: Container[int]) -> tuple[Any, ...]:
+    """Return the summands' terms, the white ones too."""
+    every: tuple[Any, ...] = (*structure.form.terms, *structure.whites)
+    return tuple(each for each in every if each.summand in summands)
+
+
 def _description(regression: Regression, summand: int) -> str:
     structure, columns = regression.structure, regression.encoding.columns
-    terms: list[Any] = [
-        x for x in (*structure.form.terms, *structure.whites) if x.summand == summand
-    ]
-    kinds = [leaf.name for leaf in leaves_of(tuple(terms)) if "'" not in leaf.name]
+    # A group's amplitude is a leaf of its own, but no kernel that the user wrote.
+    kinds = [x.name for x in leaves_of(_terms_of(structure, [summand])) if "'s " not in x.name]
     kinds += ["WhiteNoise"] * any(white.summand == summand for white in structure.whites)
     read = _joined(",", (columns[place].name for place in kernel_columns(structure, [summand])))
     return (_joined("×", kinds) or "Constant") + (f"({read})" if read and len(columns) > 1 else "")
 
 
-def kernel_columns(structure: Structure, summands: Iterable[int]) -> list[int]:
+def kernel_columns(structure: Structure, summands: Container[int]) -> list[int]:
     """Return the columns that these summands read."""
-    chosen, terms = set(summands), (*structure.form.terms, *structure.whites)
-    own: Any = tuple(each for each in terms if each.summand in chosen)  # type: ignore[attr-defined]
-    return sorted({column for leaf in leaves_of(own) for column in leaf.columns})
+    return sorted({x for leaf in leaves_of(_terms_of(structure, summands)) for x in leaf.columns})
 
 
 def columns_of(regression: Regression, quantity: Quantity) -> list[int]:
@@ -61,11 +63,11 @@ def named_parts(regression: Regression) -> dict[str, Quantity]:
 
     Summands that were given one name are one part. Others are called after their kernels.
     """
-    structure, summands = regression.structure, {}
+    structure = regression.structure
+    summands: dict[str, set[int]] = {}
     given = [_given_name(each) for each in structure.summands]
-    used = {each.summand for each in (*structure.form.terms, *structure.whites)}  # type: ignore[attr-defined]
     for place, name in enumerate(given):
-        if not name and place not in used:
+        if not name and not _terms_of(structure, [place]):
             continue
         if not name:
             name = stem = _description(regression, place)

@@ -125,8 +125,7 @@ class Posterior:
         """
         fit, y = self._fit, self._fit.observed.copy()
         if not fit.has_data:
-            y = results.label(fit, y, results.data_coordinates(fit)).rename("y")
-            return y.isel(point=slice(0))
+            return results.label(fit, y, results.data_coordinates(fit)).rename("y")[:0]
         if fit.y_varies and fit.regression.outcome is None:
             y = np.array([fit.observations(draw).y for draw in range(fit.draws.count)])
         return results.label(fit, y, results.data_coordinates(fit)).rename("y")
@@ -382,6 +381,7 @@ class Posterior:
         """Return joint draws of each named part, which add up to draws of their sum.
 
         `parts` is a dict of what `component` takes, or a list of names. `center` is as there.
+        An input with the name of a part becomes the coordinate `x_<name>`.
 
         Examples
         --------
@@ -395,6 +395,9 @@ class Posterior:
         assert isinstance(parts, Mapping)
         quantities = [self.component(part, center)._quantity for part in parts.values()]
         query, inputs = self._query(Xnew, Execution(progressbar, executor), quantities=quantities)
+        # A term is often called after its column.
+        shown = {f"x_{k}" if k in parts else k: v for k, v in inputs.coordinates.items()}
+        inputs = Inputs(inputs.values, shown)
         return xr.Dataset(
             dict(zip(parts, self._draw(query, inputs, draws, random_seed), strict=True))
         )
@@ -502,6 +505,8 @@ class Posterior:
         - `edf`: its effective degrees of freedom. The noise has those that are left.
         - `share`: its variance over the observed rows, as a share of the sum for all the terms and
           the noise.
+
+        Under a `likelihood` there is no row for noise, and a `LatentGP` has no `edf`.
 
         Parameters
         ----------

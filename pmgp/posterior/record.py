@@ -107,7 +107,9 @@ def _link(held: Record | None) -> Link | None:
 
 
 def _describe_origin(origin: Origin | None) -> Record | None:
-    return origin and {
+    if origin is None:
+        return None
+    return {
         "drawn": list(origin.draws.drawn.items()),
         "others": dict(origin.draws.others),
         "log_evidence": origin.log_evidence,
