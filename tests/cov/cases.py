@@ -70,6 +70,12 @@ def oscillator(X, Xs, period, damping):
     return 1 + excess[..., 0, 0]
 
 
+def change_point(X, Xs, offset, width, ls):
+    s, t = (special.expit((each[:, 0] - 1.5 - offset) / width) for each in (X, Xs))
+    before, after = matern(1.5, lag(X, Xs) / ls), matern(0.5, lag(X, Xs) / 2)
+    return np.outer(1 - s, 1 - t) * before + np.outer(s, t) * after
+
+
 def integrated_brownian(X, Xs, start):
     s, t = X[:, :1] + start, Xs[:, 0] + start
     low = np.minimum(s, t)
@@ -146,6 +152,19 @@ CASES = [
             has_density=True,
         )
         for nu in (0.5, 1.5, 2.5, 3.5, 4.5)
+    ),
+    Case(
+        "ChangePoint",
+        "state_space",
+        {"offset": 0.25, "width": 0.5, "ls": 1.3},
+        lambda shift, offset, width, ls: cov.ChangePoint(
+            cov.Matern(2, 1.5, ls, **FIRST),
+            cov.Matern(2, 0.5, 2.0, **FIRST),
+            1.5 + shift,
+            width,
+            shift=offset,
+        ),
+        change_point,
     ),
     Case(
         "Matern-two-columns",
