@@ -37,8 +37,7 @@ def read_outcome(regression: Regression, likelihood: Any, data: Any) -> Outcome:
             "y or mean_func has several replicates. Stack them into one column, with a label for "
             "each in X, and use pmgp.cov.ByGroup."
         )
-    if regression.solver in ("auto", "dense"):
-        with_sites(regression).hardest()
+    with_sites(regression).hardest()
     n = len(_at_centre(regression, [regression.y])[0])
     outcome = Outcome.of(likelihood, read_data(data, n, regression.rows, "X"), n)
     check_data(regression, outcome, regression.y)
@@ -49,6 +48,11 @@ def require_exact_solver(regression: Regression, caller: str) -> None:
     if not isinstance(regression.solver, str):
         raise ValueError(
             f"{caller} takes only exact solvers. With solver=pmgp.Vecchia, use LatentGP.prior."
+        )
+    if regression.solver in ("toeplitz", "kronecker"):
+        raise ValueError(
+            f'solver="{regression.solver}" needs the same noise along its rows, and {caller} gives '
+            'each row its own. Pass solver="auto". LatentGP.prior can use the axes of a grid.'
         )
 
 
@@ -84,8 +88,8 @@ def require_suitable(regression: Regression, outcome: Outcome) -> None:
         found = outcome.rows.expansion(everywhere, *parameters)
         return [np.broadcast_to(each, y.shape)[rows] for each in found]
 
-    for centre in (np.broadcast_to(mean[0], y.shape), y):
-        suitability.require_suitable(expansion, centre[rows], np.sqrt(variance.item()), rows)
+    centres = np.broadcast_to(mean[0], y.shape)[rows], y[rows]
+    suitability.require_suitable(expansion, centres, np.sqrt(variance.item()), rows)
 
 
 def pilot_of(regression: Regression, outcome: Outcome, model: Any) -> tuple[PilotSites, Any]:

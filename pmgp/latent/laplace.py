@@ -120,6 +120,8 @@ class _AtMode:
         start = np.broadcast_to(self.seen(start), (len(self.points),))
         tolerance = _ROUGH_TOLERANCE if self.rough else _TOLERANCE
         mode, found = find_mode(expansion, self._solver, self.mean, start, self.sd, tolerance)
+        if not all_finite(mode.slope + mode.weight):
+            raise InvalidKernelError(NOT_FOUND)
         if self.rough:
             return mode
         if not (mode.weight + 1e-8 * (abs(mode.slope) + 1 / self.sd) / self.sd).min() >= 0:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pmgp.jit.arrays import DOUBLE
+from pmgp.jit.arrays import DOUBLE, all_finite
 from pmgp.jit.compiled import Compiled, compiled_sums
 from pmgp.jit.until import while_true
 
@@ -111,6 +111,8 @@ def find_mode(
 
     expand()
     _sites(f, a, trial, scalars, S, R)
+    if not all_finite(R):
+        return Mode(f, a, trial.slope, trial.weight), False
     solve = solver(S)
 
     def turn() -> Any:

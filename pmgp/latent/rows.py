@@ -16,7 +16,7 @@ import pytensor.tensor as pt
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.replace import clone_replace, graph_replace
-from pytensor.graph.traversal import toposort
+from pytensor.graph.traversal import walk
 from pytensor.scalar import Cast
 from pytensor.tensor import TensorType, TensorVariable
 
@@ -187,10 +187,12 @@ def _as(like: TensorVariable, doubles: TensorVariable) -> TensorVariable:
 def _independent_of(f: Variable, graphs: Sequence[Variable]) -> list[TensorVariable]:
     """Return the largest parts of the graphs that do not depend on f, but for single constants."""
     moving = stable.following(graphs, f)
-    met = (x for node in toposort(graphs) if node.outputs[0] in moving for x in node.inputs)
-    return [
-        each
-        for each in dict.fromkeys(met)
-        if each not in moving and isinstance(each.type, TensorType)
-        if not (isinstance(each, Constant) and each.data.size <= 1)
-    ]
+
+    def is_part(each: Variable) -> bool:
+        return each not in moving and isinstance(each.type, TensorType)
+
+    def parents(each: Variable) -> list[Variable]:
+        return each.owner.inputs if each.owner and not is_part(each) else []
+
+    parts = filter(is_part, walk(graphs, parents))
+    return [each for each in parts if not (isinstance(each, Constant) and each.data.size <= 1)]

@@ -11,9 +11,11 @@ from pytensor import scalar
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.raise_op import CheckAndRaise
-from pytensor.scalar.math import Erf, Erfc
+from pytensor.scalar.math import Erf, Erfc, Log1mexp
 
 type Change = Callable[[Apply, list[Variable], set[Variable]], Variable | None]
+
+_FAR = -40.0
 
 
 def scalar_op(variable: Variable) -> Any:
@@ -88,6 +90,10 @@ def without_edges(logp: Variable, f: Variable) -> Variable:
     def change(node: Apply, inputs: list[Variable], moving: set[Variable]) -> Variable | None:
         if isinstance(node.op, CheckAndRaise):
             return inputs[0]
+        if isinstance(scalar_op(node.outputs[0]), Log1mexp):
+            # Its own derivatives divide powers of exp(−x), which overflow.
+            far = inputs[0] < _FAR
+            return pt.switch(far, -pt.exp(inputs[0]), pt.log1mexp(pt.switch(far, _FAR, inputs[0])))
         if not isinstance(scalar_op(node.outputs[0]), scalar.Switch):
             return None
         test, first, second = node.inputs

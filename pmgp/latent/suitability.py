@@ -85,9 +85,9 @@ def require_concave(expansion: Expansion, f: Array, sd: Array, rows: Array | Non
         )
 
 
-def require_suitable(expansion: Expansion, centre: Array, sd: Array, rows: Array | None) -> None:
-    """Raise unless the likelihood curves downwards, and never upwards, around the centre."""
-    tried = [centre + size * step for size in {1.0, float(sd)} for step in (0.0, *_STEPS)]
+def require_suitable(expansion: Expansion, centres: Sequence[Array], sd: Array, rows: Array | None) -> None:
+    """Raise unless the likelihood curves downwards, and never upwards, around the centres."""
+    tried = [x + size * step for x in centres for size in {1, float(sd)} for step in (0, *_STEPS)]
     for f in tried:
         require_concave(expansion, f, sd, rows)
     if not any(np.any(expansion(f)[2] > 0) for f in tried):

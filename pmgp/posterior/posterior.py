@@ -503,6 +503,8 @@ class Posterior:
         - `share`: its variance over the observed rows, as a share of the sum for all the terms and
           the noise.
 
+        Under a `likelihood` there is no row for noise, and a `LatentGP` has no `edf`.
+
         Parameters
         ----------
         prob

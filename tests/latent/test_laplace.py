@@ -58,7 +58,7 @@ def test_it_is_scikit_learns_classifier(nu):
         assert_allclose(np.hstack(function(logs)), np.hstack(theirs), rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("solver", ["auto", "dense", "toeplitz"])
+@pytest.mark.parametrize("solver", ["auto", "dense"])
 def test_a_normal_likelihood_gives_the_conjugate_gp(solver):
     t, y, found = np.arange(50) / 5, np.log1p(COUNTS), []
     for kind in (pmgp.ConjugateGP, pmgp.LaplaceGP):
@@ -74,7 +74,7 @@ def test_a_normal_likelihood_gives_the_conjugate_gp(solver):
         post = gp.posterior({"x": at})
         results = post.band([0.3, 11]), post.derivative().predict([3]), post.integral(0, 4)
         held = post.leave_one_out()["log_density"]
-        values = [each.to_array() for each in results] + [held, *logp_and_gradient(model)(at)]
+        values = [each.to_dataarray() for each in results] + [held, *logp_and_gradient(model)(at)]
         found.append(np.concatenate(values, axis=None))
     assert_allclose(*found, rtol=1e-9, atol=1e-9)
 
@@ -271,9 +271,9 @@ REFUSED = {
     "99 in row 8": (_with(8, 99), lambda f, n: pm.Binomial.dist(n, logit_p=f), {"n": 50}),
     "not log-concave.*LatentGP": (COUNTS, lambda f: pm.StudentT.dist(4, f), None),
     "not log-concave": (1e4 * COUNTS, lambda f: pm.StudentT.dist(4, 1e4 * f, sigma=3e3), None),
-    "is not log-concave": (COUNTS, lambda f: pm.ZeroInflatedPoisson.dist(0.7, exp(f)), None),
+    "is not log-concave": (COUNTS // 3, lambda f: pm.ZeroInflatedPoisson.dist(0.7, exp(f)), None),
     "not smooth.*LatentGP": (COUNTS, lambda f: pm.Laplace.dist(f, 1), None),
-    "mode of f was not found": (COUNTS, lambda f: pm.Poisson.dist(f), None),
+    "not finite where f equals its mean": (COUNTS, lambda f: pm.Poisson.dist(f), None),
     "mixes the values of f": (COUNTS, lambda f: pm.Poisson.dist(exp(f - f.mean())), None),
     "one number for each row": (COUNTS, lambda f: pm.MvNormal.dist(f, np.eye(50)), None),
     "does not use f": (COUNTS, lambda f: pm.Poisson.dist(1), None),
@@ -283,7 +283,7 @@ REFUSED = {
     r"likelihood\(f, e=...\) failed": (COUNTS, poisson, {"e": np.ones(50)}),
     r"data\['e'\] has shape \(3,\)": (COUNTS, lambda f, e: poisson(e * f), {"e": [1, 2, 3]}),
     r"NaN or infinity in row 2": (COUNTS, lambda f, e: poisson(e * f), {"e": _with(2, np.nan)}),
-    "cannot be evaluated on 50 rows": (COUNTS, lambda f: poisson(f + np.ones(7)), None),
+    "cannot be evaluated on 50 rows": (COUNTS, lambda f: poisson(f + np.arange(7.0)), None),
     "several replicates": (np.stack([COUNTS] * 2), poisson, None),
     "Pass a dict": (COUNTS, poisson, [1, 2]),
 }
@@ -321,3 +321,5 @@ def test_it_says_that_it_is_approximate():
     assert post.band([1.0]).attrs["approximation"] == "Laplace"
     with pytest.raises(ValueError, match=r"LatentGP\.prior"):
         fixed(solver=pmgp.Vecchia())
+    with pytest.raises(ValueError, match="each row its own"):
+        fixed(solver="toeplitz")

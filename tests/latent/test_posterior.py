@@ -49,9 +49,9 @@ KINDS = pytest.mark.parametrize("kind", [pmgp.LaplaceGP, pmgp.LatentGP])
 @pytest.mark.parametrize("function", [np.exp, pm.math.exp, lambda f: np.exp(-f)])
 def test_a_transformed_band_is_the_lognormals(function):
     moments, band = fixed().predict(NEW), fixed().band(NEW, 0.9, transform=function)
-    sign = -1 if function.__name__ == "<lambda>" else 1
+    sign = -1 if getattr(function, "__name__", "") == "<lambda>" else 1
     law = stats.lognorm(moments["sd"], scale=np.exp(sign * moments["mean"]))
-    assert_allclose(band[["mean", "lower", "upper"]].to_array(), [law.mean(), *law.interval(0.9)])
+    assert_allclose(band[["mean", "lower", "upper"]].to_dataarray(), [law.mean(), *law.interval(0.9)])
 
 
 def test_a_transform_must_be_monotone_and_serves_any_gp():
@@ -74,7 +74,7 @@ def test_new_observations_are_the_poisson_lognormals():
     simulated = RNG.poisson(rate.rvs((100_000, 3), random_state=RNG))
     band = post.band(NEW, 0.8, noise=True, data=data, random_seed=1)
     assert_allclose(
-        band[["lower", "upper"]].to_array(), np.quantile(simulated, [0.1, 0.9], 0), atol=1
+        band[["lower", "upper"]].to_dataarray(), np.quantile(simulated, [0.1, 0.9], 0), atol=1
     )
     draws = post.draw(NEW, 4000, noise=True, data=data, random_seed=1)
     assert_allclose(draws.mean("draw")[0], rate.mean(), rtol=0.07)
@@ -108,7 +108,7 @@ def test_leave_one_out_is_the_cavitys_integral_and_near_a_refit():
             return stats.poisson.pmf(COUNTS[row], EXPOSURE[row] * np.exp(f)) * law.pdf(f)
 
         expected = law.mean(), law.std(), np.log(integrate.quad(density, -6, 6, points=[0])[0])
-        assert_allclose(held[["mean", "sd", "log_density"]].to_array()[:, row], expected, 1e-7)
+        assert_allclose(held[["mean", "sd", "log_density"]].to_dataarray()[:, row], expected, 1e-7)
         rows = partial(FAMILIES["poisson"].numpy, u=[np.log(EXPOSURE[rest])])
         refit = DenseLaplace(K[np.ix_(rest, rest)], COUNTS[rest], rows)
         assert K[row, rest] @ refit.a == pytest.approx(law.mean(), abs=0.1 * law.std())
