@@ -126,8 +126,12 @@ class Evidence(ReplayedOp):
         if not all(isinstance(each.type, DisconnectedType) for each in others):
             return self._second_order(inputs, outputs, cotangents)
         keyed = self.keyed(inputs)
-        wanted = tuple(key for key, each in keyed.items() if sources([each]))
+        fixed, places = self.options.fixed_slots, list(keyed)
+        wanted = tuple(key for key, each in keyed.items() if key not in fixed and sources([each]))
         gradients = {key: each.zeros_like() for key, each in keyed.items()}
+        for slot in fixed:
+            reason = "With solver=pmgp.Vecchia the inputs must stay fixed."
+            gradients[slot] = grad_not_implemented(self, places.index(slot), keyed[slot], reason)
         # With constant weights this node can also give the value, so that nothing runs twice.
         single = weights.type.shape == (1,) or keyed["y"].type.shape[0] == 1
         if wanted:

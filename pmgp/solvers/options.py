@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import lru_cache
 
-from pmgp.algebra.form import Form
+from pmgp.algebra.form import Form, leaves_of
 from pmgp.solvers.choice import Requested
 from pmgp.solvers.costs import SAMPLER_CALLS
 from pmgp.solvers.planner import Planner
+from pmgp.solvers.vecchia.nested import approximated
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,12 @@ class PlannerOptions:
     random_slots: tuple[int, ...]
     merge_repeats: bool = True
     steady: tuple[str, ...] = ()  # the other inputs that depend on no random variable
+
+    @property
+    def fixed_slots(self) -> frozenset[int]:
+        """The inputs that neighbours are found by, in which there is no gradient."""
+        local = () if isinstance(self.solver, str) else approximated(self.form.terms)
+        return frozenset(slot for leaf in leaves_of(local) for slot in (0, leaf.slot))
 
     def planner(
         self, also_varying: frozenset[int] = frozenset(), evaluations: int = SAMPLER_CALLS

@@ -12,6 +12,7 @@ import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from pytensor.gradient import NullTypeGradError
 from scipy import stats
 from scipy.spatial.distance import cdist
 
@@ -164,7 +165,7 @@ def test_effects_for_groups_stay_exact():
     assert_allclose(*results, **TIGHT)
 
 
-def test_new_data_get_new_neighbours():
+def test_new_data_get_new_neighbours_and_no_gradient():
     with pm.Model() as model:
         gp = pmgp.ConjugateGP(cov_func=space(pm.LogNormal("ls")).pymc, solver=pmgp.Vecchia(4))
         gp.marginal_likelihood("y", pm.Data("X", X), pm.Data("values", Y), SIGMA)
@@ -173,6 +174,11 @@ def test_new_data_get_new_neighbours():
             pm.set_data({"X": inputs, "values": Y[: len(inputs)]})
             fresh = condition(space(1.0), inputs, Y[: len(inputs)], solver=pmgp.Vecchia(4))
             assert function(0.0)[0] == pytest.approx(fresh.log_evidence(), rel=1e-12)
+    [ls] = model.value_vars
+    curvature = pt.grad(pt.grad(model.observedlogp, ls), ls).eval({ls: 0.0}, mode=QUICK)
+    assert curvature == pytest.approx(slopes(lambda x: function(x)[1], 0.0), rel=1e-6)
+    with pytest.raises(NullTypeGradError, match="must stay fixed"):
+        pt.grad(model.observedlogp, model["X"])
 
 
 def maximin_by_definition(X):
