@@ -15,7 +15,7 @@ import pymc as pm
 import pmgp
 
 QUICK = bool(os.environ.get("PMGP_QUICK"))
-ROWS, DRAWS, TUNE, CELLS = (1000, 40, 60, 40) if QUICK else (20_000, 300, 200, 250)
+ROWS, DRAWS, TUNE, CELLS = (1000, 40, 60, 40) if QUICK else (20_000, 200, 150, 250)
 rng = np.random.default_rng(1)
 
 
