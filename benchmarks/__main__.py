@@ -30,7 +30,7 @@ TWO_THREADS = {
     "sampling": ["band", "first_draw", "against_hsgp", "million_sampled"],
     "structured": ["seasons_sampled", "groups_sampled"],
     "small": ["two_chains"],
-    "latent": ["latent_sampled", "laplace_sampled"],
+    "latent": ["latent_sampled", "laplace_sampled", "laplace_error"],
     "maps": ["satellite_map", "satellite_sampled"],
 }
 BENCHMARKS = {

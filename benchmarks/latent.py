@@ -8,6 +8,7 @@ from typing import Any
 import arviz as az
 import numpy as np
 import pymc as pm
+from scipy.special import expit
 
 import pmgp
 from benchmarks.harness import (
@@ -122,3 +123,45 @@ def laplace_sampled() -> Iterator[Row]:
     assert az.rhat(idata.posterior.to_dataset()).to_array().max() < 1.05
     yield cost("NUTS, `LaplaceGP`, 2 × (500 + 500), n = 100,000", seconds, "the limit", 600, 1)
     yield peak_memory("The same, peak memory", 1)
+
+
+def _poisson(rate: float) -> tuple[Any, Any]:
+    return (
+        lambda f: pm.Poisson.dist(rate * pm.math.exp(f)),
+        lambda f, rng: rng.poisson(rate * np.exp(f)),
+    )
+
+
+_BINARY = lambda f: pm.Bernoulli.dist(logit_p=f), lambda f, rng: rng.binomial(1, expit(f))
+# The likelihood, its simulator and the prior's sd.
+ERROR_CASES = {
+    "counts near 20": (*_poisson(20), 1.0),
+    "counts near 0.4": (*_poisson(0.4), 1.0),
+    "binary, f with an sd of 1": (*_BINARY, 1.0),
+    "binary, f with an sd of 4": (*_BINARY, 4.0),
+}
+
+
+def laplace_error() -> Iterator[Row]:
+    """Hold Laplace's 95% bands against 16,000 exact draws, at the true hyperparameters."""
+    t, new = series(200, per_lengthscale=10)[0], np.linspace(0, 20, 100)
+    for name, (likelihood, simulate, sd) in ERROR_CASES.items():
+        kernel, rng = sd**2 * pm.gp.cov.Matern32(1, 1.0), np.random.default_rng(1)
+        f = pmgp.LatentGP(cov_func=kernel).prior_process(X=t).draw(t, 1, random_seed=rng)
+        y = simulate(f.values.ravel(), rng)
+        with pm.Model() as model:
+            gp = pmgp.LatentGP(cov_func=kernel)
+            gp.observe("y", t, y, likelihood)
+        idata = pm.sample(8000, chains=2, random_seed=1, progressbar=False, model=model)
+        exact = gp.posterior(idata).draw(new, random_seed=1, progressbar=False)
+        quick = pmgp.LaplaceGP(cov_func=kernel).condition(t, y, likelihood, progressbar=False)
+        table = pmgp.compare_bands(quick, exact, new).table
+        shift = abs(table["sampled_mean"] - table["analytic_mean"]) / exact.std(("chain", "draw"))
+        widths, held = 1 / table["width_ratio"], table["inside"]
+        yield Row(
+            f"Laplace's error, {name}",
+            f"mean off by {shift.mean():.2f} sds, at most {shift.max():.2f}; "
+            f"{widths.min():.2f} to {widths.max():.2f} as wide; "
+            f"holds {held.mean():.1%}, at least {held.min():.1%}",
+            "`LatentGP`",
+        )

@@ -32,8 +32,8 @@ def stored_figures(path):
     return sum("image/png" in output.get("data", {}) for output in outputs(path))
 
 
-def test_the_course_has_eight_notebooks():
-    assert [path.name[0] for path in NOTEBOOKS] == list("12345678")
+def test_the_course_has_nine_notebooks():
+    assert [path.name[0] for path in NOTEBOOKS] == list("123456789")
 
 
 @each_notebook

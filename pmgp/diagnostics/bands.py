@@ -124,8 +124,8 @@ def compare_bands(
         The posterior, or that of a component, a derivative or a group.
     sampled
         Draws at `Xnew` from any program: an array over `(chain, draw, point)`, or `(draw, point)`
-        for one chain; or a DataTree or Dataset, with `var_name`; or another `Posterior` to draw from,
-        such as a `LatentGP`'s.
+        for one chain; or a DataTree or Dataset, with `var_name`; or another `Posterior` to draw
+        from, such as a `LatentGP`'s.
     Xnew, prob
         The inputs of the draws, and the probability inside the pointwise bands.
     noise, sigma_new

@@ -211,7 +211,8 @@ def loo_residuals(
     has `pareto_k`. Its points are those of `loo`, and the coordinate `row` has their places.
 
     Under a `likelihood` these come from 2,000 replicates or more, drawn with `random_seed`. A
-    discrete `y` takes a random place among its ties, and `residual` is the normal quantile of `pit`.
+    discrete `y` takes a random place among its ties, and `residual` is the normal quantile of
+    `pit`.
 
     Examples
     --------

@@ -64,7 +64,7 @@ class LaplaceGP(GP):
         Parameters
         ----------
         name, X, y, time_unit, **kwargs
-            As in `ConjugateGP.marginal_likelihood`. `y` is one vector, with NaN where it is missing.
+            As in `ConjugateGP.marginal_likelihood`. `y` is one vector, with NaN for a gap.
         likelihood
             A function from f to a PyMC distribution with independent rows, such as
             `lambda f: pm.Poisson.dist(pm.math.exp(f))`. It may use the model's random variables.

@@ -105,6 +105,22 @@ class ShapedLaw(Law):
         given_f = -0.5 * pt.sum((inputs.values - value) ** 2 / S + pt.log(2 * np.pi * S))
         return -0.5 * (pt.sum(z**2) + z.size * np.log(2 * np.pi)) + evidence - given_f
 
+    def log_density_range(self, parameters: Tensors, f: TensorVariable) -> tuple[Any, Any]:
+        """Return the middle and the half-width of what the sampler can have recorded at this f.
+
+        The part of z that leaves f alone is standard normal, so its squared length is χ².
+        """
+        inputs, options = self.inputs(parameters), self.colouring.options
+        prior, S, own = inputs.prior, inputs.variances, self.colouring.size(inputs.prior.X)
+        residuals, n = f - prior.mean[0], S.shape[0]
+        quadratic = residuals @ Solve(options)(residuals, inputs.readable, *prior.slots)
+        at_mean = prior._replace(y=prior.mean + pt.zeros((1, n)), noise=S + prior.noise)
+        width = Evidence.of(options, at_mean.flat())[0] + 0.5 * pt.log(2 * np.pi * S).sum()
+        fewest, most = pt.maximum(own, n), n if self.colouring.goes_by_row else own + n
+        fewest, most = fewest - 10 * pt.sqrt(fewest), most + 10 * pt.sqrt(most) + 40
+        middle = width - 0.5 * (quadratic + (fewest + most) / 2 + (own + n) * np.log(2 * np.pi))
+        return middle, (most - fewest) / 4 + 0.01 * quadratic
+
 
 class Sites(Transform):
     """From z to f. There are more of z, so `ShapedLaw` gives their density, with no Jacobian."""

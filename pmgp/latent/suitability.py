@@ -85,7 +85,9 @@ def require_concave(expansion: Expansion, f: Array, sd: Array, rows: Array | Non
         )
 
 
-def require_suitable(expansion: Expansion, centres: Sequence[Array], sd: Array, rows: Array | None) -> None:
+def require_suitable(
+    expansion: Expansion, centres: Sequence[Array], sd: Array, rows: Array | None
+) -> None:
     """Raise unless the likelihood curves downwards, and never upwards, around the centres."""
     tried = [x + size * step for x in centres for size in {1, float(sd)} for step in (0, *_STEPS)]
     for f in tried:

@@ -66,7 +66,7 @@ class Fit:
 
     @cached_property
     def observed(self) -> Array:
-        """The first draw's y, (k, n). Under a likelihood, the solvers meet sites or f in its place."""
+        """The first draw's y, (k, n). Under a likelihood, `first` has sites or f in its place."""
         if self.regression.outcome is None:
             return self.first.y
         return Evaluator([self.regression.y], self.draws.fixed, self.draws.drawn)(0)[0][None]

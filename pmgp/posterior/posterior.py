@@ -268,7 +268,7 @@ class Posterior:
         data
             With `noise`, the likelihood's values by row at the new inputs: `{"exposure": e}`.
         transform
-            A monotone function, such as `np.exp`. The band and the mean are then those of its value.
+            A monotone function, such as `np.exp`. The band and the mean are then its own.
         prob
             The posterior probability inside the band.
         simultaneous
@@ -419,8 +419,8 @@ class Posterior:
         """Split the log evidence into `fit + complexity + constant`, summed over any replicates.
 
         `complexity` is −(log det K)/2, and `fit` is −(rᵀK⁻¹r)/2 for the residuals r, or its
-        Student-t counterpart with `scale_prior`. For `LaplaceGP` they are the height of the mode and
-        −(log det (I + K W))/2.
+        Student-t counterpart with `scale_prior`. For `LaplaceGP` they are the height of the mode
+        and −(log det (I + K W))/2.
 
         Examples
         --------

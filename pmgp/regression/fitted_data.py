@@ -94,9 +94,9 @@ def fitted_data(
         )
     if verdicts == [False]:
         raise ValueError(
-            f"source does not belong to this model and its data: {density.subject} that the sampler "
-            f"recorded is {density.gap:.3g} away from this model's at the same draw. The data, "
-            f"their order, the kernel or a prior differ. Sample this model. {_ON_PURPOSE}"
+            f"source does not belong to this model and its data: {density.subject} that the "
+            f"sampler recorded is {density.gap:.3g} away from this model's at the same draw. The "
+            f"data, their order, the kernel or a prior differ. Sample this model. {_ON_PURPOSE}"
         )
     if y in recorded:
         _check_order(regression, likelihood, recorded, at_build, known)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
@@ -49,12 +50,13 @@ class RecordedDensity:
         self.regression, self.trace, self.held = regression, trace, held
         self.model, self.name = regression.model, regression.likelihood.name
         self.recorded, self.picks, self.gap = trace.log_density(), held.picks(), 0.0
-        samples_f = regression.link is not None and not regression.link.is_laplace
-        self.subject = "the f" if samples_f else "the log density"
+        is_prior = regression.link is not None and regression.outcome is None
+        self.subject = "the f" if is_prior else "the log density"
+        self.slack = 0.0  # for terms that are known only within a range
 
     def agrees(self, data: Values) -> bool | None:
         """Return whether these data give the recorded log density, or None if nothing can tell."""
-        if (link := self.regression.link) is not None and link.f is not None:
+        if (link := self.regression.link) is not None and link.f is not None and not link.outcome:
             return self._gives_the_same(link.f, data)
         if self.recorded is None or self.name not in self.model.named_vars:
             return None
@@ -70,7 +72,7 @@ class RecordedDensity:
             table, complete = terms
             recorded = self.recorded[self.picks].astype(float)
             if self._meets(table, recorded):
-                return True
+                return None if self.slack else True
             sure = complete and np.isfinite(recorded).all() and not self._has_strangers()
             if not sure or self._relabelled(table) or self._stale(data):
                 return None
@@ -100,7 +102,7 @@ class RecordedDensity:
         share = max(self.held.tolerance(self._sampled), 1e-4 * (self.recorded.itemsize < 8), 1e-8)  # type: ignore[union-attr]
         for left_out in _subsets(range(1, len(table)), _MOST_SUBSETS):
             kept = np.delete(table, left_out, axis=0)
-            allowed = share * np.abs(kept).sum(axis=0) + max(_NEGLIGIBLE, 200 * share)
+            allowed = share * np.abs(kept).sum(axis=0) + max(_NEGLIGIBLE, 200 * share) + self.slack
             # NumPyro records the potential energy, which has the opposite sign.
             for sign in (1, -1):
                 if np.all(np.abs(kept.sum(axis=0) - sign * recorded) < allowed):
@@ -146,14 +148,15 @@ class RecordedDensity:
         values |= {variable: np.stack([value] * len(picks)) for variable, value in data.items()}
         if self.regression.y in data:
             values[own] = values[self.regression.y]
-        rows, complete = [], True
+        rows, complete, self.slack = [], True, 0.0
         for variable in dict.fromkeys([own, *model.basic_RVs, *model.potentials]):
             if variable.name in self.trace.held("constant_data") or self._added_since(variable):
                 continue
             try:
-                graph, given = self._term(variable, values)
-                evaluate = Evaluator([graph], drawn=given)
-                rows.append([float(evaluate(draw)[0].sum()) for draw in range(len(picks))])
+                graph, slack, given = self._term(variable, values)
+                found = list(map(Evaluator([graph, slack], drawn=given), range(len(picks))))
+                rows.append([float(term.sum()) for term, _ in found])
+                self.slack += max(float(each) for _, each in found)
                 complete &= variable is own or self._has_its_data(graph, given)
             except Exception:  # Any Op may be in the model. One that cannot run proves nothing.
                 if variable is own:
@@ -176,8 +179,9 @@ class RecordedDensity:
         known = () if self.trace.may_be_rewritten else values
         return not any(isinstance(each, SharedVariable) for each in sources([graph], known))
 
-    def _term(self, variable: Variable, values: Values) -> tuple[Variable, Values]:
+    def _term(self, variable: Variable, values: Values) -> tuple[Variable, Variable, Values]:
         graph: Any = variable
+        slack = pt.constant(0.0)
         if variable not in self.model.potentials:
             value, values = variable.type(), dict(values)
             if variable in values:
@@ -196,13 +200,13 @@ class RecordedDensity:
             graph = pm.logp(law, value, warn_rvs=False).sum()
             transform = self.model.rvs_to_transforms[variable]
             if getattr(transform, "loses_information", False):
-                raise LookupError(f"The trace does not hold what the sampler saw of {variable}.")
-            if transform is not None and variable in self._sampled:
+                graph, slack = law.owner.op.law.log_density_range(law.owner.inputs[2:], value)
+            elif transform is not None and variable in self._sampled:
                 inputs = law.owner.inputs
                 graph += transform.log_jac_det(transform.forward(value, *inputs), *inputs).sum()
         if missing := unknowns([graph], values):
             raise LookupError(missing)
-        return graph, values
+        return graph, slack, values
 
 
 def _uncast(variable: Variable) -> Variable:

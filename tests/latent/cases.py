@@ -12,7 +12,7 @@ exp = pm.math.exp
 
 @dataclass(frozen=True)
 class Family:
-    """`u` holds an intercept and a shape. `numpy` gives the log likelihood, its slope and weight."""
+    """`u` holds an intercept and a shape. `numpy` gives the value, its slope and weight."""
 
     pymc: Callable
     numpy: Callable

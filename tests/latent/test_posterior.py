@@ -51,7 +51,9 @@ def test_a_transformed_band_is_the_lognormals(function):
     moments, band = fixed().predict(NEW), fixed().band(NEW, 0.9, transform=function)
     sign = -1 if getattr(function, "__name__", "") == "<lambda>" else 1
     law = stats.lognorm(moments["sd"], scale=np.exp(sign * moments["mean"]))
-    assert_allclose(band[["mean", "lower", "upper"]].to_dataarray(), [law.mean(), *law.interval(0.9)])
+    assert_allclose(
+        band[["mean", "lower", "upper"]].to_dataarray(), [law.mean(), *law.interval(0.9)]
+    )
 
 
 def test_a_transform_must_be_monotone_and_serves_any_gp():
@@ -172,6 +174,17 @@ def test_it_is_saved_whole(kind, tmp_path):
     ):
         xr.testing.assert_allclose(call(loaded), call(post))
     assert b"pmgp.latent" not in (tmp_path / "post.pkl").read_bytes()
+
+
+@KINDS
+@pytest.mark.parametrize(("inputs", "shape"), [(X[::-1], C.Matern52), (X, C.ExpQuad)])
+def test_the_trace_of_other_inputs_or_another_kernel_is_refused(kind, inputs, shape):
+    with pm.Model():
+        gp = kind(cov_func=shape(1, pm.LogNormal("ell", 0.4, 0.2)))
+        level = pm.Normal("level", 0, 0.2)
+        gp.observe("y", inputs, COUNTS, lambda f, e: counts(level + f, e), {"e": EXPOSURE})
+    with pytest.raises(ValueError, match="does not belong"):
+        gp.posterior(sampled(kind)[1])
 
 
 @KINDS
