@@ -84,7 +84,7 @@ class GP(Base):
         self._regression: Regression | None = None
 
     def __add__(self, other: Any) -> Self:
-        kind = next(each for each in type(self).__mro__ if each.__module__.startswith("pmgp."))
+        kind: Any = next(each for each in type(self).__mro__ if each.__module__.startswith("pmgp."))
         if not isinstance(other, kind):
             raise TypeError(
                 f"Cannot add {type(other).__name__} to {kind.__name__}. Make both {kind.__name__}s."

@@ -90,8 +90,8 @@ class LatentGP(GP, pm.gp.Latent):
         self._require_unused()
         model, jitter = pm.modelcontext(None), binding.check_jitter(jitter)
         arguments = replace(self._without_y(X, time_unit), sigma=0.0)
-        regression, count = self._bind(arguments, model.root), check_count("n_outputs", n_outputs)
-        count = _outputs_in(model, kwargs.get("dims"), count)
+        regression = self._bind(arguments, model.root)
+        count = _outputs_in(model, kwargs.get("dims"), check_count("n_outputs", n_outputs))
         if reparameterize:
             f = _coloured(name, regression, count, jitter, kwargs)
         else:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+import pytensor.tensor as pt
+
 from pmgp.algebra.points import Points
 from pmgp.algebra.validity import check_semidefinite, check_shapes, check_values
 from pmgp.errors import Declined, InvalidKernelError
 from pmgp.gp.checks import Trials
-from pmgp.graphs.typical import initial_values
+from pmgp.graphs.typical import initial_values, typical
 from pmgp.latent.colour import Colour, Colouring, describe_jitter
 from pmgp.regression.regression import Regression
 from pmgp.solvers.advice import duration
@@ -47,12 +49,16 @@ def colouring_of(regression: Regression, jitter: float | None) -> tuple[Colourin
 
 
 def explain_roots(regression: Regression) -> str:
-    jitter, points = regression.link and regression.link.jitter, _valid_points(regression)
-    parts = colouring_of(regression, jitter)[0].parts
-    roots, sizes = zip(*(Colour(regression.options, x).root(points) for x in parts), strict=True)
-    seconds = sum(root.seconds for root in roots)
+    jitter, points = regression.link.jitter if regression.link else None, _valid_points(regression)
+    colouring = colouring_of(regression, jitter)[0]
+    parts = colouring.parts
+    roots = [Colour(regression.options, part).root(points)[0] for part in parts]
+    seconds, size = (
+        sum(root.seconds for root in roots),
+        colouring.size(pt.constant(points.values[0])),
+    )
     lines = [
-        f"f at n = {len(points):,} rows comes from {sum(sizes):,} standard normals: about "
+        f"f at n = {len(points):,} rows comes from {int(typical(pt.as_tensor(size))):,} standard normals: about "
         f"{duration(seconds)} for each gradient.",
         *(
             f"{' + '.join(term.name for term in part.terms)}: {root.detail}."

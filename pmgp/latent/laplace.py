@@ -66,7 +66,7 @@ class _AtMode:
     def __init__(self, of: Approximation, arrays: Sequence[Array], wanted: frozenset[int]) -> None:
         count = len(of.options.form.roles)
         own, rest = arrays[:_FIRST_SLOT], arrays[_FIRST_SLOT:]
-        self.inputs = inputs = LaplaceInputs(*own, rest[:count], rest[count:])  # type: ignore[call-arg]
+        self.inputs = inputs = LaplaceInputs(*own, rest[:count], rest[count:])  # type: ignore[call-arg,arg-type]
         self.likelihood, self.rough, self.n = of.likelihood, of.rough, len(inputs.y)
         if len(rest[0]) != self.n or inputs.mean.size not in (1, self.n):
             raise ValueError(

@@ -98,7 +98,8 @@ def _climbed(objective: TensorVariable, variables: list[Any], initial: list[Arra
     moving = [i for i, each in enumerate(variables) if each.dtype.startswith("float")]
     if not moving:
         return initial
-    wrt, best = [variables[i] for i in moving], [-np.inf, initial]
+    wrt = [variables[i] for i in moving]
+    best: list[Any] = [-np.inf, initial]
     gradients = pt.grad(objective, wrt, disconnected_inputs="ignore", null_gradients="return")
     if not all(isinstance(each, TensorVariable) for each in gradients):
         return initial

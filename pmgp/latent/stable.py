@@ -33,7 +33,8 @@ def following(outputs: Sequence[Variable], f: Variable) -> set[Variable]:
 
 def _rebuilt(graph: Variable, f: Variable, change: Change) -> Variable:
     """Copy what depends on f, letting `change` give any node's output in terms of new inputs."""
-    moving, made = following([graph], f), {}
+    moving = following([graph], f)
+    made: dict[Variable, Variable] = {}
     for node in (each for each in toposort([graph]) if each.outputs[0] in moving):
         inputs = [made.get(each, each) for each in node.inputs]
         if (changed := change(node, inputs, moving)) is not None:

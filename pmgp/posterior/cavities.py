@@ -83,7 +83,7 @@ def leave_one_out(fit: Fit, execution: Execution) -> xr.Dataset:
     for draw, each in enumerate(fit.each_draw(_LeftOut(fit), execution, 20 * fit.n)):
         found[:, draw, 0] = each
     named = dict(zip(("mean", "sd", "log_density"), found, strict=True))
-    return results.dataset(fit, results.data_coordinates(fit), **named)
+    return results.dataset(fit, results.data_coordinates(fit), None, **named)
 
 
 def replicates(

@@ -64,8 +64,8 @@ class NewObservations:
                 "value of each for every row of Xnew."
             )
         self.given = [fit.draws.evaluator(f"data[{k!r}]", given[k]) for k in names if given]
-        for name, values, like in zip(names, self.given, self.outcome.stand_ins, strict=False):
-            [values] = values(0)
+        for name, column, like in zip(names, self.given, self.outcome.stand_ins, strict=False):
+            [values] = column(0)
             if not np.isfinite(values).all() or np.any(values.astype(like.dtype) != values):
                 kind = "finite" if like.dtype.startswith("float") else "whole, as they were for X"
                 raise ValueError(f"The values of data[{name!r}] must be {kind}.")
@@ -74,7 +74,7 @@ class NewObservations:
         """Overwrite each curve with observations. `owners` has its hyperparameter draw."""
         count = len(self.outcome.names)
         varies = any(each.varying for each in (self.own, *self.given))
-        starts = np.flatnonzero(np.diff(owners, prepend=-1)) if varies else [0]
+        starts = np.flatnonzero(np.diff(owners, prepend=-1)) if varies else np.zeros(1, int)
         for start, some in zip(starts, np.split(f, starts[1:]), strict=True):
             inputs = self.own(owners[start])
             columns = [each(owners[start])[0] for each in self.given] or inputs[:count]

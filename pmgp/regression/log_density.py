@@ -52,7 +52,7 @@ class RecordedDensity:
         self.recorded, self.picks, self.gap = trace.log_density(), held.picks(), 0.0
         is_prior = regression.link is not None and regression.outcome is None
         self.subject = "the f" if is_prior else "the log density"
-        self.slack = 0.0  # for terms that are known only within a range
+        self.slack = np.zeros(0)  # by term, for any that is known only within a range
 
     def agrees(self, data: Values) -> bool | None:
         """Return whether these data give the recorded log density, or None if nothing can tell."""
@@ -72,7 +72,7 @@ class RecordedDensity:
             table, complete = terms
             recorded = self.recorded[self.picks].astype(float)
             if self._meets(table, recorded):
-                return None if self.slack else True
+                return None if self.slack.any() else True
             sure = complete and np.isfinite(recorded).all() and not self._has_strangers()
             if not sure or self._relabelled(table) or self._stale(data):
                 return None
@@ -102,7 +102,8 @@ class RecordedDensity:
         share = max(self.held.tolerance(self._sampled), 1e-4 * (self.recorded.itemsize < 8), 1e-8)  # type: ignore[union-attr]
         for left_out in _subsets(range(1, len(table)), _MOST_SUBSETS):
             kept = np.delete(table, left_out, axis=0)
-            allowed = share * np.abs(kept).sum(axis=0) + max(_NEGLIGIBLE, 200 * share) + self.slack
+            allowed = share * np.abs(kept).sum(axis=0) + max(_NEGLIGIBLE, 200 * share)
+            allowed = allowed + np.delete(self.slack, left_out).sum()
             # NumPyro records the potential energy, which has the opposite sign.
             for sign in (1, -1):
                 if np.all(np.abs(kept.sum(axis=0) - sign * recorded) < allowed):
@@ -148,7 +149,7 @@ class RecordedDensity:
         values |= {variable: np.stack([value] * len(picks)) for variable, value in data.items()}
         if self.regression.y in data:
             values[own] = values[self.regression.y]
-        rows, complete, self.slack = [], True, 0.0
+        rows, slacks, complete = [], [], True
         for variable in dict.fromkeys([own, *model.basic_RVs, *model.potentials]):
             if variable.name in self.trace.held("constant_data") or self._added_since(variable):
                 continue
@@ -156,7 +157,7 @@ class RecordedDensity:
                 graph, slack, given = self._term(variable, values)
                 found = list(map(Evaluator([graph, slack], drawn=given), range(len(picks))))
                 rows.append([float(term.sum()) for term, _ in found])
-                self.slack += max(float(each) for _, each in found)
+                slacks.append(max(float(each) for _, each in found))
                 complete &= variable is own or self._has_its_data(graph, given)
             except Exception:  # Any Op may be in the model. One that cannot run proves nothing.
                 if variable is own:
@@ -167,6 +168,7 @@ class RecordedDensity:
             return None
         # A value on the edge of its support may have been rounded there.
         finite = np.isfinite(table).all(axis=1) | (np.arange(len(table)) == 0)
+        self.slack = np.nan_to_num(slacks)[finite]
         return table[finite], complete and bool(finite.all())
 
     def _added_since(self, variable: Variable) -> bool:

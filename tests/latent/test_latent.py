@@ -75,6 +75,7 @@ def test_sums_and_given_follow_pymc():
 def test_explain_names_each_root_its_jitter_and_the_way_out():
     grid = np.stack(np.meshgrid(np.arange(9.0), np.arange(7.0)), axis=-1).reshape(-1, 2)
     cases = {
+        "63 standard normals": C.WhiteNoise(1.0),
         "recursion": C.Matern32(2, 1.0, active_dims=[0]),
         "grid of 9 × 7": C.ExpQuad(2, 1.0),
         "1 weight for each of 7 groups.\nf has no jitter": pmgp.cov.ByGroup(C.Constant(1.0), 1),
