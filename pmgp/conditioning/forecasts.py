@@ -14,7 +14,7 @@ from pmgp.conditioning.held_out import Held, _given_others
 from pmgp.conditioning.products import sibling, with_the_data
 from pmgp.errors import Declined
 from pmgp.solvers.observations import Batch
-from pmgp.solvers.state_space.forecasts import Forecast, in_one_pass
+from pmgp.solvers.state_space.forecasts import Forecast, evidence_and_tail, in_one_pass
 from pmgp.solvers.state_space.solver import StateSpacePlan
 
 Array = np.ndarray
@@ -49,6 +49,24 @@ def forecast(
             for field, values in zip(held, fields, strict=True):
                 field[places] = values.T
     return Held(*held), evidence
+
+
+def evidence_before_and_after(fit: Conditioned, old: int) -> tuple[float, float]:
+    """Return the log evidence of the first `old` rows, or NaN unless that is free; and of all."""
+    density, before, after = fit.observations.log_evidence, 0.0, 0.0
+    if not all(isinstance(each.plan, StateSpacePlan) for each in fit.batch_solvers):
+        return np.nan, fit.log_evidence().sum()
+    for solving in fit.batch_solvers:
+        R, rows = solving.batch.residuals, solving.batch.rows
+        first = old if rows is None else int(np.searchsorted(rows, old))
+        work: Any = partial(evidence_and_tail, R=R, first=first)
+        (quadratic, log_determinant), tail = solving.run(work)
+        after += density(quadratic, log_determinant, len(R)).sum()
+        if tail is None or solving.jitter:
+            before = np.nan
+        else:
+            before += density(quadratic - tail[0], log_determinant - tail[1], first).sum()
+    return before, after
 
 
 def _forecasts(solving: BatchSolver, times: Array, windows: Array) -> list[Forecast]:

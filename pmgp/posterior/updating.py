@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ import pytensor.tensor as pt
 from pmgp.algebra.form import NOISE
 from pmgp.algebra.validity import check_semidefinite, check_shapes, check_values
 from pmgp.conditioning.conditioned import Conditioned
+from pmgp.conditioning.forecasts import evidence_before_and_after
+from pmgp.conditioning.products import sibling
 from pmgp.data.columns import Inputs
 from pmgp.errors import InvalidKernelError, RefitNeededError, TooLargeError
 from pmgp.posterior import results
@@ -22,8 +25,11 @@ from pmgp.posterior.reweighting import relative_efficiency, resampled, reweighte
 from pmgp.regression import new_rows
 from pmgp.regression.regression import Regression
 from pmgp.regression.source import Draws, Origin
+from pmgp.solvers.state_space.solver import StateSpacePlan
 
 Array = np.ndarray
+
+_MANY_ROWS = 10_000
 
 
 def updated(
@@ -48,12 +54,18 @@ def updated(
     regression, draws = _extended(
         fit, origin.draws if origin else fit.draws, X, y, sigma_new, new_groups
     )
-    whole = _fit_by_any_solver(regression, draws)
+    whole = _fit_by_any_solver(regression, draws, _stays_state_space(fit))
     if not whole.data.varying or draws.count == 1:
         return whole
     with execution.showing() as shown:
-        before = origin.log_evidence if origin else _log_evidence(fit, shown.part(0.5))
-        after = _log_evidence(whole, shown.part(1.0 if origin else 0.5))
+        job = partial(_before_and_after, fit.n * fit.has_data)
+        before, after = np.transpose(list(whole.each_draw(job, shown.part(0.5), 2)))
+        if origin:
+            before = origin.log_evidence
+        elif np.isnan(before).any():
+            before = np.fromiter(fit.each_draw(_total, shown.part(0.5), 1), float)
+    if not np.isfinite(after - before).all():
+        raise InvalidKernelError("The log evidence is not finite. Check the new rows.")
     found = reweighted(after - before, relative_efficiency(draws))
     if not found.reliable:
         raise RefitNeededError(
@@ -72,16 +84,21 @@ def _total(conditioned: Conditioned, draw: int) -> float:
     return conditioned.log_evidence().sum()
 
 
-def _log_evidence(fit: Fit, execution: Execution) -> Array:
-    values = np.fromiter(fit.each_draw(_total, execution, 1), float)
-    if not np.isfinite(values).all():
-        raise InvalidKernelError("The log evidence is not finite. Check the new rows.")
-    return values
+def _before_and_after(old: int, conditioned: Conditioned, draw: int) -> tuple[float, float]:
+    return evidence_before_and_after(conditioned, old)
 
 
-def _fit_by_any_solver(regression: Regression, draws: Draws) -> Fit:
+def _stays_state_space(fit: Fit) -> bool:
+    """Whether no other solver could win with more rows. Choosing again costs a fifth of a solve."""
+    plan = fit.choice.plan
+    return isinstance(plan, StateSpacePlan) and plan.name == "state_space" and not plan.harmonics
+
+
+def _fit_by_any_solver(regression: Regression, draws: Draws, state_space: bool = False) -> Fit:
     """A solver that was asked for by name may need a grid that the new rows spoil."""
     fit = Fit(regression, draws)
+    if state_space and fit.n > _MANY_ROWS:
+        fit.planner = sibling(fit.planner, "state_space")
     try:
         _check(fit)
     except (InvalidKernelError, TooLargeError):

@@ -65,7 +65,7 @@ def read_rows(
 
 def _with_new_groups(regression: Regression, X: Any, allowed: bool) -> Encoding:
     encoding = regression.encoding
-    given = encoding.match("new X", X)
+    given = encoding.match("new X", X) if regression.structure.groupings else {}
     for place, column in enumerate(encoding.columns):
         if column.labels is None:
             continue

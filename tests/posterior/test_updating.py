@@ -3,6 +3,7 @@ import pandas as pd
 import pymc as pm
 import pytest
 import xarray as xr
+from arviz_stats.base import array_stats
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special
@@ -159,6 +160,37 @@ def test_updates_in_turn_and_through_a_file_equal_one_update(sampled, tmp_path):
     xr.testing.assert_allclose(twice.log_evidence(), once.log_evidence())
     with pytest.raises(ValueError, match="update has resampled the draws"):
         once.predict([1.0], noise=True, sigma_new=np.ones((2, 200, 1)))
+
+
+@pytest.mark.filterwarnings("ignore::pmgp.MissingDataWarning")
+@pytest.mark.parametrize("times", [[12.0, 11.0], [12.0, 3.3]], ids=["after", "among"])
+def test_draws_are_repeated_by_the_new_rows_evidence_wherever_they_lie(times):
+    X, sds = np.r_[Gridded.X[::-2, 0], times][:, None], np.linspace(0.25, 0.5, 200)
+    Y = np.array([np.sin(X[:, 0]), np.cos(X[:, 0])])
+    Y[0, 3] = np.nan
+    with pm.Model():
+        gp = pmgp.ConjugateGP(cov_func=M32(1, 2.0))
+        gp.marginal_likelihood("y", X[:-2], Y[:, :-2], pm.HalfNormal("sigma"), scale_prior=(3, 2))
+    post = gp.posterior(xr.Dataset({"sigma": ("draw", sds)})).update(times, Y[:, -2:])
+
+    def evidence(sd, rows):
+        seen = [np.flatnonzero(~np.isnan(y[rows])) for y in Y]
+        kernel = Kernels().radial("Matern32", 2.0)
+        oracles = (Oracle(kernel, X[own], y[own], sd) for own, y in zip(seen, Y, strict=True))
+        return sum(each.student_evidence(3, 2) for each in oracles)
+
+    before, after = (np.array([evidence(sd, slice(end)) for sd in sds]) for end in (-2, None))
+    picked = np.abs(post.log_evidence().values.reshape(-1, 1) - after).argmin(axis=1)
+    expected = 200 * special.softmax(array_stats.psislw(before - after)[0])
+    assert np.abs(np.cumsum(np.bincount(picked, minlength=200) - expected)).max() <= 0.5
+    assert np.abs(np.cumsum(1 - expected)).max() > 2
+
+
+def test_a_long_series_is_updated_as_if_it_were_fitted_whole():
+    t, gp = np.arange(10_100) / 10, pmgp.ConjugateGP(cov_func=M32(1, 2.0))
+    post = gp.condition(t[:-50], np.sin(t[:-50]), SIGMA).update(t[-50:], np.sin(t[-50:]))
+    xr.testing.assert_allclose(post.band([1012]), gp.condition(t, np.sin(t), SIGMA).band([1012]))
+    assert post.explain().startswith("state_space")
 
 
 def test_rows_that_contradict_the_fit_ask_for_a_refit(sampled):

@@ -75,3 +75,15 @@ def in_one_pass(solver: StateSpace, R: Array, times: Array, windows: Array) -> l
         variances = variances + noise[rows[span]]
         forecasts.append(Forecast(rows[span], own, variances, done, quadratic, log_determinant))
     return forecasts
+
+
+def evidence_and_tail(
+    solver: StateSpace, R: Array, first: int
+) -> tuple[tuple[Array, float], tuple[Array, float] | None]:
+    """Return the evidence's terms, and the share of the rows from `first` on, if they come last."""
+    sweep = solver._filter(R)
+    order, (_, _, precisions, errors) = sweep.timeline.order, sweep.filtered
+    if order is not None and np.any(order[first:] < first):
+        return solver._evidence(sweep), None
+    errors, precisions = as_doubles(errors[first:]), as_doubles(precisions[first:])
+    return solver._evidence(sweep), (precisions @ errors**2, -np.log(precisions).sum())
