@@ -53,12 +53,10 @@ def explain_roots(regression: Regression) -> str:
     colouring = colouring_of(regression, jitter)[0]
     parts = colouring.parts
     roots = [Colour(regression.options, part).root(points)[0] for part in parts]
-    seconds, size = (
-        sum(root.seconds for root in roots),
-        colouring.size(pt.constant(points.values[0])),
-    )
+    size = int(typical(pt.as_tensor(colouring.size(pt.constant(points.values[0])))))
+    seconds = sum(root.seconds for root in roots)
     lines = [
-        f"f at n = {len(points):,} rows comes from {int(typical(pt.as_tensor(size))):,} standard normals: about "
+        f"f at n = {len(points):,} rows comes from {size:,} standard normals: about "
         f"{duration(seconds)} for each gradient.",
         *(
             f"{' + '.join(term.name for term in part.terms)}: {root.detail}."
