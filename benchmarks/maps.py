@@ -4,6 +4,7 @@ The satellite benchmarks read the file that PMGP_SATELLITE names. docs/maps.md g
 """
 
 import os
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -204,10 +205,12 @@ def satellite_sampled() -> Iterator[Row]:
 
     def sample() -> Any:
         with temperature(parts, Cells(train.X.iloc[rows], train.y[rows])):
-            return pm.sample(300, tune=200, chains=2, cores=2, random_seed=1, progressbar=False)
+            options = {"nuts": {"adaptation": "low_rank"}, "random_seed": 1, "progressbar": False}
+            return pm.sample(300, tune=200, chains=2, cores=2, **options)
 
     seconds, idata = once(sample)
     worst = max(float(each.max()) for each in az.rhat(idata).data_vars.values())
     work = "Satellite, 20,000 cells, NUTS, 2 × (200 + 300) draws"
+    work += f", {time.process_time():.0f} s of CPU"
     yield Row(work, duration(seconds), "the limit: 600 s", seconds / 600, at_most=1)
     yield _limited("The same: largest R-hat", worst, 1.05)

@@ -49,7 +49,8 @@ with pm.Model():
     )
     gp.marginal_likelihood("y", X, y, sigma=pm.HalfNormal("sigma", 1))
     print(gp.explain())
-    idata = pm.sample(DRAWS, tune=TUNE, chains=2, random_seed=1)
+    # So many rows tie eta to ell, and this mass matrix follows that ridge in fewer steps.
+    idata = pm.sample(DRAWS, tune=TUNE, chains=2, nuts={"adaptation": "low_rank"}, random_seed=1)
 
 print(az.summary(idata))
 post = gp.posterior(idata.isel(draw=slice(None, None, 10)))
