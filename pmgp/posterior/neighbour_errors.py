@@ -91,7 +91,7 @@ class NeighbourErrors:
         patch = replace(
             data,
             y=y[kept],
-            mean=np.broadcast_to(data.mean, data.y.shape)[np.ix_(kept, rows)],
+            mean=np.broadcast_to(data.mean, data.y.shape)[:, rows][kept],
             noise=data.noise[rows] if len(data.noise) > 1 else data.noise,
             points=data.points.take(rows),
         )

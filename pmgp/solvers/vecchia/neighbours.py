@@ -70,7 +70,8 @@ _LOCK = threading.Lock()
 def neighbours_of(coordinates: Array, count: int, in_turn: bool = False) -> Neighbours:
     key = hashlib.sha256(coordinates).digest(), coordinates.shape, count, in_turn
     with _LOCK, recording_by(None):
-        found = _FOUND[key] = _FOUND.pop(key, None) or Neighbours(coordinates, count, in_turn)
+        found = _FOUND.pop(key) if key in _FOUND else Neighbours(coordinates, count, in_turn)
+        _FOUND[key] = found
         while len(_FOUND) > _KEPT_SEARCHES or (
             len(_FOUND) > 1 and sum(x.members.nbytes for x in _FOUND.values()) > _KEPT_BYTES
         ):

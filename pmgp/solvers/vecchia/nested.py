@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from pmgp.algebra.form import Term, leaves_of
 from pmgp.algebra.points import Points
@@ -19,6 +20,7 @@ from pmgp.solvers.vecchia.solver import VecchiaPlan
 
 type Terms = tuple[Term, ...]
 
+# A term by group may have this many distinct inputs, or one for every two rows.
 _FEW_EFFECTS = 500
 
 
@@ -34,41 +36,39 @@ def with_scales(option: Vecchia, terms: Terms, points: Points) -> Vecchia:
 
 
 def vecchia_plan(terms: Terms, request: PlanRequest, option: Vecchia) -> Plan:
-    local, finite = approximated(terms), tuple(term for term in terms if term.is_finite)
-    check_applies(local, request.varying)
-    option = with_scales(option, terms, request.points)
-
-    def nearest(own: PlanRequest) -> Plan:
-        return VecchiaPlan(local, own, option)
-
-    plan = None
-    # Unless they are pooled, the rows at one input could be all of a point's neighbours.
-    repeats = Repeats(leaves_of(local), replace(request, varying=_parameters(local)))
-    if len(repeats.first) < len(request.points) and not request.in_turn:
-        with suppress(Declined):
-            plan = TiedPlan(local, request, nearest, repeats)
-    plan = plan or nearest(request)
-    if local == terms:
+    check_applies(local := approximated(terms), request.varying)
+    plan = inner = _pooled(local, request, with_scales(option, terms, request.points))
+    if not (exact := tuple(term for term in terms if term not in local)):
         return plan
-    if any(request.points.scale(term) < 0 for term in terms if term not in local):
+    if any(request.points.scale(term) < 0 for term in exact):
         raise InvalidKernelError("A term has a negative scale, so Vecchia cannot keep it exact.")
-    name, detail, count = plan.name, plan.detail, 0
-    for term in (each for each in terms if each not in (*local, *finite)):
-        groups = Repeats(term.leaves, replace(request, varying=_parameters(terms)))
+    count = 0
+    for term in (each for each in exact if not each.is_finite):
+        groups = _repeats((term,), request)
         if len(groups.first) > max(len(request.points) / 2, _FEW_EFFECTS):
             raise Declined(
                 f"The term {term.name} has {len(groups.first):,} distinct inputs. Only effects for "
                 "a few groups can stay exact."
             )
         plan, count = SharedPlan((term,), groups, plan), count + len(groups.first)
-    if finite:
+    if finite := tuple(term for term in exact if term.is_finite):
         check_series(finite, request)
-        plan = LowRankPlan(finite, plan, request)
-        count += plan.count
-    plan.name, plan.detail = name, f"{detail}, {count:,} exact feature(s)"
+        plan = featured = LowRankPlan(finite, plan, request)
+        count += featured.count
+    plan.name, plan.detail = inner.name, f"{inner.detail}, {count:,} exact feature(s)"
     return plan
 
 
-def _parameters(terms: Terms) -> frozenset[int]:
-    """Return the parameters, so that no rows are tied by a value of one, such as a period."""
-    return frozenset(slot for leaf in leaves_of(terms) for slot in leaf.parameters)
+def _pooled(terms: Terms, request: PlanRequest, option: Vecchia) -> Plan:
+    """Pool any tied rows, or those at one input could be all of a point's neighbours."""
+    nearest, repeats = partial(VecchiaPlan, terms, option=option), _repeats(terms, request)
+    if len(repeats.first) < len(request.points) and not request.in_turn:
+        with suppress(Declined):
+            return TiedPlan(terms, request, nearest, repeats)
+    return nearest(request)
+
+
+def _repeats(terms: Terms, request: PlanRequest) -> Repeats:
+    """Return the rows that are equal at any parameters, and not just at some period."""
+    parameters = frozenset(slot for leaf in leaves_of(terms) for slot in leaf.parameters)
+    return Repeats(leaves_of(terms), replace(request, varying=parameters))
