@@ -38,7 +38,7 @@ towns = rng.uniform([-90, -70], [45, 70], (40, 2))
 places = towns[rng.integers(40, size=3 * ROWS)] + 8 * rng.standard_normal((3 * ROWS, 2))
 X = pd.DataFrame(places, columns=["east", "north"])
 X = X[on_land(X)][:ROWS]
-y = truth(X) + 0.3 * rng.standard_normal(ROWS)
+y = truth(X) + 0.1 * rng.standard_normal(ROWS)
 
 with pm.Model():
     eta, ell = pm.LogNormal("eta", 0, 1), pm.LogNormal("ell", np.log(10), 1)
