@@ -3,11 +3,14 @@
 from importlib.metadata import version
 
 from pmgp import cov, theory
+from pmgp.cov.group_means import GroupMeans
 from pmgp.coverage import band_coverage, bias_aware_band, coverage_study
 from pmgp.diagnostics import (
+    Backtest,
     BandComparison,
     FixedComparison,
     NeighborCheck,
+    backtest,
     check_neighbors,
     compare_bands,
     compare_fixed,
@@ -16,13 +19,15 @@ from pmgp.diagnostics import (
     one_step_scores,
     to_arviz,
 )
-from pmgp.errors import JitterWarning, MissingDataWarning
+from pmgp.errors import JitterWarning, MissingDataWarning, RefitNeededError
 from pmgp.gp import ConjugateGP, LaplaceGP, LatentGP
 from pmgp.plots import (
+    plot_backtest,
     plot_band,
     plot_comparison,
     plot_components,
     plot_coverage,
+    plot_effects,
     plot_groups,
     plot_loo,
     plot_map,
@@ -35,9 +40,11 @@ from pmgp.solvers.vecchia.option import Vecchia
 
 __version__ = version("pmgp")
 __all__ = [
+    "Backtest",
     "BandComparison",
     "ConjugateGP",
     "FixedComparison",
+    "GroupMeans",
     "JitterWarning",
     "KernelSearch",
     "LaplaceGP",
@@ -45,7 +52,9 @@ __all__ = [
     "MissingDataWarning",
     "NeighborCheck",
     "Posterior",
+    "RefitNeededError",
     "Vecchia",
+    "backtest",
     "band_coverage",
     "bias_aware_band",
     "check_neighbors",
@@ -58,10 +67,12 @@ __all__ = [
     "loo",
     "loo_residuals",
     "one_step_scores",
+    "plot_backtest",
     "plot_band",
     "plot_comparison",
     "plot_components",
     "plot_coverage",
+    "plot_effects",
     "plot_groups",
     "plot_loo",
     "plot_map",

@@ -14,6 +14,7 @@ from pytensor.graph.basic import Variable
 
 from pmgp.data.tables import read_table
 from pmgp.gp.checks import Trials, require_room_for_opaque
+from pmgp.gp.prior import prior_process
 from pmgp.graphs.typical import initial_values, typical
 from pmgp.posterior import Posterior, summands
 from pmgp.posterior.execution import Execution
@@ -83,7 +84,7 @@ class GP(Base):
         self._regression: Regression | None = None
 
     def __add__(self, other: Any) -> Self:
-        kind = next(each for each in type(self).__mro__ if each.__module__.startswith("pmgp."))
+        kind: Any = next(each for each in type(self).__mro__ if each.__module__.startswith("pmgp."))
         if not isinstance(other, kind):
             raise TypeError(
                 f"Cannot add {type(other).__name__} to {kind.__name__}. Make both {kind.__name__}s."
@@ -135,7 +136,7 @@ class GP(Base):
             return self._bind(self._without_y(X)), ""
         if self._regression is not None:
             return self._regression, ""
-        arguments = self._without_y(binding.made_up_inputs(self.cov_func))
+        arguments = self._without_y(binding.made_up_inputs(self.cov_func, means=[self.mean_func]))
         return bind(self, arguments, None), "\nThis is for made-up inputs: pass X for yours."
 
     def posterior(
@@ -170,3 +171,23 @@ class GP(Base):
         if data not in ("fitted", "current"):
             raise ValueError(f'data is {data!r}. Pass "fitted" or "current".')
         return whole_posterior(self._own(), source, data, progressbar)
+
+    def prior_process(self, source: Any = None, *, X: Any = None) -> Posterior:
+        """Return the prior of f as a `Posterior` that has seen no data, with the same methods.
+
+        Parameters
+        ----------
+        source
+            The result of `pm.sample_prior_predictive`, a dict of values, or nothing if no
+            hyperparameter is random.
+        X
+            Inputs that say what the columns hold, and that centring averages over. By default they
+            are the likelihood's. A GP with none needs them only for dates, labels and centring.
+
+        Examples
+        --------
+        >>> prior = pmgp.ConjugateGP(cov_func=4 * pm.gp.cov.Matern32(1, ls=1.0)).prior_process()
+        >>> prior.band([0, 10])["upper"].values.round(2).tolist()
+        [3.92, 3.92]
+        """
+        return prior_process(self, self._regression, self._bind, source, X)

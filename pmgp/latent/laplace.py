@@ -66,7 +66,7 @@ class _AtMode:
     def __init__(self, of: Approximation, arrays: Sequence[Array], wanted: frozenset[int]) -> None:
         count = len(of.options.form.roles)
         own, rest = arrays[:_FIRST_SLOT], arrays[_FIRST_SLOT:]
-        self.inputs = inputs = LaplaceInputs(*own, rest[:count], rest[count:])  # type: ignore[call-arg]
+        self.inputs = inputs = LaplaceInputs(*own, rest[:count], rest[count:])  # type: ignore[call-arg,arg-type]
         self.likelihood, self.rough, self.n = of.likelihood, of.rough, len(inputs.y)
         if len(rest[0]) != self.n or inputs.mean.size not in (1, self.n):
             raise ValueError(
@@ -120,6 +120,8 @@ class _AtMode:
         start = np.broadcast_to(self.seen(start), (len(self.points),))
         tolerance = _ROUGH_TOLERANCE if self.rough else _TOLERANCE
         mode, found = find_mode(expansion, self._solver, self.mean, start, self.sd, tolerance)
+        if not all_finite(mode.slope + mode.weight):
+            raise InvalidKernelError(NOT_FOUND)
         if self.rough:
             return mode
         if not (mode.weight + 1e-8 * (abs(mode.slope) + 1 / self.sd) / self.sd).min() >= 0:

@@ -63,6 +63,7 @@ def _gather(
     execution: Execution,
     labels: Any = None,
 ) -> xr.Dataset:
+    fit.require_data("Holding out rows")
     if fit.y_varies:
         raise ValueError("y is a free variable, so there are no observations to hold out.")
     shape, student = (fit.draws.count, fit.k, fit.n), fit.first.scale_prior.size > 0
@@ -98,7 +99,7 @@ def leave_out(fit: Fit, groups: Any, execution: Execution) -> xr.Dataset:
     if fit.regression.link is not None and groups is None:
         return cavities.leave_one_out(fit, execution)
     fit.require_gaussian("Leaving out groups", "Leave out single rows, or refit without a group.")
-    if groups is None:
+    if groups is None or not fit.has_data:
         return _gather(fit, held_out.leave_one_out, execution)
     order = None
     if np.ndim(groups) == 0:
