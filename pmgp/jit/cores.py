@@ -24,10 +24,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_CALLERS.clear)
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def _cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limit = os.environ.get("OMP_NUM_THREADS", "")
-    return min(cores or 1, int(limit)) if limit.isdecimal() else cores or 1
+    return min(usable_cores(), int(limit)) if limit.isdecimal() else usable_cores()
 
 
 @lru_cache(maxsize=1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +19,7 @@ from pmgp.conditioning.conditioned import Conditioned
 from pmgp.data.observed import check_inputs
 from pmgp.errors import JitterWarning, warn
 from pmgp.graphs.evaluator import Evaluator
+from pmgp.jit.cores import usable_cores
 from pmgp.jit.threads import one_blas_thread
 from pmgp.latent.colour import describe_jitter
 from pmgp.latent.link import LAPLACE_COST
@@ -173,7 +173,7 @@ class Fit:
             + 64 * entries
             + 48 * BLOCK_ENTRIES * min(entries / plan.block_size(self.n), 1)
         )
-        workers = min(_cores(), int(_THREADS_MEMORY // held), len(tasks))
+        workers = min(usable_cores(), int(_THREADS_MEMORY // held), len(tasks))
         size = max(1, min(int(0.1 / (seconds + _SECONDS_A_DRAW)), BLOCK_ENTRIES // (4 * entries)))
         executor, work = execution.executor, partial(self.run, job)
         with ExitStack() as stack:
@@ -197,10 +197,6 @@ class Fit:
                 self._report(jitter)
                 execution.advance(len(results) / len(tasks))
                 yield from results
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _run_pickled(work: bytes, tasks: Sequence[Task]) -> Any:
