@@ -129,7 +129,9 @@ class LaplaceGP(GP):
 
         Examples
         --------
-        >>> with model:
+        >>> with pm.Model():
+        ...     gp = pmgp.LaplaceGP(cov_func=rough)
+        ...     y = gp.observe("y", [0, 1, 2], [1, 1, 0], lambda f: pm.Bernoulli.dist(logit_p=f))
         ...     f = gp.conditional("f", [0.5, 3])
         >>> f.type.shape
         (2,)
@@ -153,7 +155,7 @@ class LaplaceGP(GP):
 
         Examples
         --------
-        >>> print(gp.explain())
+        >>> print(pmgp.LaplaceGP(cov_func=rough).explain([0, 1, 2]))
         Laplace's approximation: a gradient takes about 8 times as long as one of the solver's.
         state_space solver (a state of size 2), n = 3: ...
         """

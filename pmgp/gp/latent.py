@@ -213,8 +213,9 @@ class LatentGP(GP, pm.gp.Latent):
 
         Examples
         --------
-        >>> with model:
-        ...     new = gp.conditional("new", [0.5, 3])
+        >>> with pm.Model():
+        ...     gp = pmgp.LatentGP(cov_func=rough)
+        ...     f, new = gp.prior("f", [0, 1, 2]), gp.conditional("new", [0.5, 3])
         >>> new.type.shape
         (2,)
         """
@@ -234,7 +235,7 @@ class LatentGP(GP, pm.gp.Latent):
 
         Examples
         --------
-        >>> print(gp.explain())
+        >>> print(pmgp.LatentGP(cov_func=rough).explain([0, 1, 2]))
         f at n = 3 rows comes from 3 standard normals: about ... for each gradient.
         Matern32: a recursion on a state of size 2.
         f has jitter of 1e-06 of the kernel's variance.

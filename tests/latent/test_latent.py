@@ -201,7 +201,7 @@ def test_f_has_its_own_density_and_may_be_given_a_start():
 def test_after_sampling_f_stays_and_new_data_get_new_sites(monkeypatch):
     calls, formulas = [], Applied.formulas
     monkeypatch.setattr(Applied, "formulas", lambda *args: calls.append(1) or formulas(*args))
-    with _observed(pm.floatX(np.where(np.arange(25) == 3, np.nan, COUNTS))) as model:
+    with _observed(np.where(np.arange(25) == 3, np.nan, COUNTS)) as model:
         idata = sample()
         assert len(calls) < 500
         pointwise = pm.compute_log_likelihood(idata, extend_inferencedata=False, progressbar=False)
