@@ -61,7 +61,9 @@ def with_sites(regression: Regression) -> Trials:
     rows = pt.arange(regression.prior.X.shape[0], dtype="float64")
     y = pt.switch(pt.isnan(regression.prior.y), np.nan, 0.0)
     graphs = regression.prior._replace(y=y, noise=1 + rows / rows.size).flat()
-    return Trials(graphs, regression.options, initial_values(regression.model))
+    trials = Trials(graphs, regression.options, initial_values(regression.model))
+    trials.planner.of_sites = True
+    return trials
 
 
 def _at_centre(regression: Regression, graphs: Sequence[Any]) -> list[Array]:

@@ -52,6 +52,7 @@ class Fit:
         self.planner = Planner(
             self.structure.form, regression.solver, self.varying, draws.count, data_may_change=False
         )
+        self.planner.of_sites = regression.link is not None
         self.first = self.observations(0)
         self.k, self.n = self.first.y.shape
         self.y_varies, self.reported_jitter = moves.y, 0.0

@@ -131,7 +131,7 @@ def _changes(terms: Terms, request: PlanRequest) -> Iterator[_Change]:
     yield _Change('pass solver="auto"', terms, request)
     if not request.noise.min() > 0:
         yield _Change("pass a sigma above 0", terms, replace(request, noise=np.ones(1)))
-    if len(request.noise) > 1:
+    if len(request.noise) > 1 and not request.of_sites:
         yield _Change("pass one sigma for all rows", terms, replace(request, noise=np.ones(1)))
     leaves = leaves_of(terms)
     periods = {leaf.slot_of("period") for leaf in leaves if leaf.has_series}
@@ -154,7 +154,8 @@ def _nearest(terms: Terms, request: PlanRequest) -> Iterator[tuple[str, float]]:
     with suppress(Declined, ValueError):
         check_applies(local, request.varying)
         if len({column for leaf in leaves_of(local) for column in leaf.columns}) > 1:
-            yield "pass solver=pmgp.Vecchia()", choose(terms, request, Vecchia()).plan.seconds
+            words = "use LatentGP.prior with" if request.of_sites else "pass"
+            yield f"{words} solver=pmgp.Vecchia()", choose(terms, request, Vecchia()).plan.seconds
 
 
 def _approximations(terms: Terms, request: PlanRequest) -> Iterator[tuple[str, float]]:

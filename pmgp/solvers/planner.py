@@ -72,6 +72,7 @@ class Planner:
         )
         self._groups = [leaf.columns[0] for leaf in leaves_of(form.terms, GROUPS)]
         self._plans: dict[Hashable, tuple[Array, Choice]] = {}
+        self.of_sites = False
         self.plans_for_draws: dict[Hashable, Any] = {}
 
     def harmonics(
@@ -133,9 +134,8 @@ class Planner:
     def _request(
         self, points: Points, noise: Array, cuts: Cuts, vague: bool = False
     ) -> PlanRequest:
-        return PlanRequest(
-            points, noise, self.varying, self.evaluations, cuts, vague, self.data_may_change
-        )
+        known = self.varying, self.evaluations, cuts, vague, self.data_may_change
+        return PlanRequest(points, noise, *known, of_sites=self.of_sites)
 
     def in_turn(self, points: Points, noise: Array) -> Plan:
         """Return the cheapest plan that neither pools tied rows nor sorts them onto a lattice."""

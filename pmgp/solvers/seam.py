@@ -47,6 +47,7 @@ class PlanRequest:
     vague: bool = False  # whether the terms of finite rank would drown the noise in a dense matrix
     data_may_change: bool = True  # whether slots that are not `varying` may, as by pm.set_data
     in_turn: bool = False  # whether rows must go in their order, so neither pooled nor on a lattice
+    of_sites: bool = False  # whether the noise stands for a likelihood, so a user cannot change it
 
 
 class Score(NamedTuple):

@@ -314,6 +314,14 @@ def test_a_mode_that_is_not_found_has_no_density():
         gp.posterior({"level": -1e6})
 
 
+def test_its_advice_is_only_what_it_can_take():
+    grid = np.stack(np.meshgrid(np.arange(60.0), np.arange(50.0)), axis=-1).reshape(-1, 2)
+    axes = [C.Matern12(2, 5.0, active_dims=[column]) for column in (0, 1)]
+    text = pmgp.LaplaceGP(cov_func=axes[0] * axes[1]).explain(grid)
+    assert "use LatentGP.prior with solver=pmgp.Vecchia()" in text
+    assert "one sigma for all rows. The" not in text
+
+
 def test_it_says_that_it_is_approximate():
     post = fixed()
     assert "approximate" in repr(post)

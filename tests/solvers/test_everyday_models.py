@@ -301,7 +301,7 @@ GRID = pm.math.cartesian(np.arange(50.0), np.arange(40.0))
         ),
         (C.RatQuad(1, 2.0, 1.0) + Cauchy(1, 2.0), LINE, "auto", "of RatQuad and Cauchy"),
         (C.Matern32(2, 1.0), GRID, "auto", "one Matern52 for each column.* The kronecker"),
-        (C.Matern32(2, 1.0), CLOUD, "auto", "approximately, put Matern32 in pmgp.cov.HilbertSpace"),
+        (C.Matern32(2, 1.0), CLOUD, "auto", "approximately, pass solver=pmgp.Vecchia"),
         (Cauchy(2, 1.0), CLOUD[:2500], "auto", "approximately, .*InducingPoints"),
     ],
 )

@@ -256,6 +256,18 @@ def missing_replicates():
         return Case(fixed(rough(), y=[Y, np.where(T == 2, np.nan, -Y)], scale_prior=(3.0, 2.0)))
 
 
+def terms():
+    change = cov.ChangePoint(rough(), C.Matern12(1, 2.0), 2.0, 0.3)
+    named = cov.Term(C.Matern52(1, 1.0), "t", "smooth")
+    parts = named, cov.Term(change, "t", "regimes")
+    return Case(fixed(parts[0] + parts[1], FRAME), NEW_FRAME, parts=parts)
+
+
+def change_point():
+    change = cov.ChangePoint(rough(), C.Matern12(1, 2.0), 2.0, 0.3)
+    return Case(fixed(change + rough()), parts=(change,))
+
+
 OLD = {
     "fixed": lambda: Case(fixed(rough(), mean=pm.gp.mean.Linear([0.3], 0.1), jitter=0.01)),
     "sampled": sampled,
@@ -286,6 +298,8 @@ OLD = {
     "in_a_class": in_a_class,
 }
 CASES = OLD | {
+    "terms": terms,
+    "change_point": change_point,
     "free_y": free_y,
     "noise_matrix": lambda: Case(fixed(rough(), sigma=0.04 * (np.eye(9) + 0.5)), options={}),
 }

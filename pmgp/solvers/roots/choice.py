@@ -38,7 +38,7 @@ type Terms = tuple[Term, ...]
 
 WAY_OUT = (
     "For large data, integrate f out with pmgp.LaplaceGP, approximate the kernel with "
-    "pmgp.cov.HilbertSpace, or use a Matérn kernel on one input."
+    "pmgp.cov.HilbertSpace or solver=pmgp.Vecchia(), or use a Matérn kernel on one input."
 )
 
 
