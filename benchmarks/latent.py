@@ -73,13 +73,13 @@ def laplace_gradient() -> Iterator[Row]:
     yield cost("Gradient, `LaplaceGP`, n = 100,000", ours / 10, "`ConjugateGP`", base / 10, 15)
 
 
-def _hilbert(size: int, t: np.ndarray, y: np.ndarray) -> pm.Model:
+def _hilbert(size: int, t: np.ndarray, y: np.ndarray, form: str = "centered") -> pm.Model:
     # The boundary lies five lengthscales outside the data.
-    options = {"m": [size], "c": 1 + 10 / np.ptp(t), "parametrization": "centered"}
+    options = {"m": [size], "c": 1 + 10 / np.ptp(t), "parametrization": form}
     return fed(lambda cov_func: pm.gp.HSGP(**options, cov_func=cov_func), t, y)
 
 
-def _median_rate(model: pm.Model, draws: int = 500) -> float:
+def _median_rate(model: pm.Model, draws: int = 1000) -> float:
     fits = (sample(model, draws, seed, var_names=NAMES) for seed in SEEDS)
     return float(np.median([effective_rate(each, NAMES) for each in fits]))
 
@@ -94,17 +94,22 @@ def _rows(n: int, theirs: float, peer: str, targets: tuple[float, float]) -> Ite
 
 def latent_sampled() -> Iterator[Row]:
     t, y = counts(1000)
-    exact, new = observed(pmgp.LatentGP, t, y), np.linspace(t[0], t[-1], 100)
-    post = exact.gp.posterior(sample(exact, 1000))
+    new = np.linspace(t[0], t[-1], 100)
+    # The bands are of the log rate. Those of f are mostly the intercept's doubt, and test little.
+    with pm.Model() as exact:
+        gp = pmgp.LatentGP(cov_func=matern32(), mean_func=pm.gp.mean.Constant(_level()))
+        gp.observe("y", t, y, lambda f: pm.Poisson.dist(pm.math.exp(f)))
+    post = gp.posterior(sample(exact, 2000), progressbar=False)
     for size in (100, 150, 200, 300, 450):
         with _hilbert(size, t, y) as peer:
             peer.gp.conditional("new", new[:, None])
-        draws = sample(peer, 1000, var_names=["new"]).posterior["new"]
-        if (verdict := pmgp.compare_bands(post, draws, new).verdict) != "differ":
+        fit = sample(peer, 2000, var_names=["level", "new"]).posterior
+        report = pmgp.compare_bands(post, fit["level"] + fit["new"], new, progressbar=False)
+        if (verdict := report.verdict) == "agree":
             break
-    fits = [sample(_hilbert(size, t, y), 500, seed, var_names=NAMES) for seed in SEEDS]
-    theirs = float(np.median([effective_rate(each, NAMES) for each in fits]))
-    yield from _rows(1000, theirs, f"`HSGP`, m = {size}, bands {verdict}", (1.5, 5))
+    rates = {form: _median_rate(_hilbert(size, t, y, form)) for form in ("centered", "noncentered")}
+    form, theirs = max(rates.items(), key=lambda pair: pair[1])
+    yield from _rows(1000, theirs, f"`HSGP`, {form}, m = {size}, bands {verdict}", (1.5, 5))
 
     # At 10,000 rows one HSGP run takes hours. So it is granted as many effective draws for each
     # gradient as it had at 1,000, at the measured time of a gradient with the same frequencies.
