@@ -15,7 +15,9 @@ from pytensor.graph.basic import Variable
 from pmgp.data.tables import read_table
 from pmgp.gp.checks import Trials, require_room_for_opaque
 from pmgp.gp.prior import prior_process
+from pmgp.graphs.evaluator import Evaluator
 from pmgp.graphs.typical import initial_values, typical
+from pmgp.latent.suitability import check_rows
 from pmgp.posterior import Posterior, summands
 from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit
@@ -40,7 +42,13 @@ def fitted(
         rows = typical(X, regression.model) if isinstance(X, Variable) else X
         require_room_for_opaque(len(rows), opaque)
     tensors = [each for each in also if isinstance(each, Variable)]
-    fit = Fit(regression, read_source(regression, source, tensors, data))
+    draws = read_source(regression, source, tensors, data)
+    if (outcome := regression.outcome) is not None:
+        # They may have been set since the model was built.
+        graphs = [regression.y, regression.prior.mean, *outcome.inputs]
+        y, mean, *inputs = Evaluator(graphs, draws.fixed, draws.drawn)(0)
+        check_rows(outcome.rows, y, inputs, outcome.names, mean[0])
+    fit = Fit(regression, draws)
     fit.check()
     return fit
 

@@ -112,7 +112,8 @@ def plot_band(
         options = {"color": _axes.ink(), "alpha": 0.6, "linewidths": 0, "label": "data"}
         axes.scatter(_axes.positions(data, x), data, size, zorder=2, **options)
     _axes.label_axis(axes.xaxis, bands[0], x)
-    axes.set_ylabel("y" if data is not None or bands[0].attrs.get("noise") else "f")
+    curve = "transformed f" if bands[0].attrs.get("transformed") else "f"
+    axes.set_ylabel("y" if data is not None or bands[0].attrs.get("noise") else curve)
     if legend:
         _axes.legend(axes)
     return axes

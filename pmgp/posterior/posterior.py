@@ -125,7 +125,11 @@ class Posterior:
         """
         fit, y = self._fit, self._fit.observed.copy()
         if not fit.has_data:
-            return results.label(fit, y, results.data_coordinates(fit)).rename("y")[:0]
+            return (
+                results.label(fit, y, results.data_coordinates(fit))
+                .rename("y")
+                .drop_attrs(deep=False)[:0]
+            )
         if fit.y_varies and fit.regression.outcome is None:
             y = np.array([fit.observations(draw).y for draw in range(fit.draws.count)])
         return results.label(fit, y, results.data_coordinates(fit)).rename("y")

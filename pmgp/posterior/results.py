@@ -43,6 +43,11 @@ def check_replicate(fit: Fit, replicate: Any) -> int:
     return int(replicate or 0)
 
 
+def _provenance(fit: Fit) -> dict[str, str]:
+    link = fit.regression.link
+    return {"approximation": "Laplace"} if link is not None and link.is_laplace else {}
+
+
 def label(
     fit: Fit,
     values: Array,
@@ -54,7 +59,7 @@ def label(
     if leading == 1:
         values = values.reshape(len(draws.chains), len(draws.draws), *values.shape[1:])
     front = ("chain", "draw") if leading else ()
-    array = xr.DataArray(values, dims=(*front, "replicate", *dims))
+    array = xr.DataArray(values, dims=(*front, "replicate", *dims), attrs=_provenance(fit))
     labels: dict[str, Any] = as_coordinates(coordinates or {})
     if leading:
         same = array.sizes["draw"] == len(draws.draws)
@@ -73,9 +78,7 @@ def dataset(
     **arrays: Array,
 ) -> xr.Dataset:
     variables = {name: label(fit, values, coordinates) for name, values in arrays.items()}
-    link = fit.regression.link
-    note = {"approximation": "Laplace"} if link is not None and link.is_laplace else {}
-    return xr.Dataset(variables, attrs={**(attrs or {}), **note})
+    return xr.Dataset(variables, attrs={**(attrs or {}), **_provenance(fit)})
 
 
 def by_draw(

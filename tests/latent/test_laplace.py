@@ -240,8 +240,9 @@ def test_data_that_are_set_get_a_new_pilot_and_new_checks():
         assert function(at)[0] == pytest.approx(exact, rel=1e-10)
         assert gp.posterior({"x": at}).log_evidence() == pytest.approx(exact, rel=1e-10)
     pm.set_data({"counts": np.where(np.arange(43) == 5, -1, COUNTS[7:])}, model)
-    with pytest.raises(ValueError, match="-1 in row 5"):
-        model.logp()
+    for call in (model.logp, lambda: gp.posterior({"x": at})):
+        with pytest.raises(ValueError, match="-1 in row 5"):
+            call()
 
 
 def test_missing_rows_are_left_out_whatever_their_other_values():
@@ -326,7 +327,7 @@ def test_it_says_that_it_is_approximate():
     post = fixed()
     assert "approximate" in repr(post)
     assert "approximation" in post.explain()
-    assert post.band([1.0]).attrs["approximation"] == "Laplace"
+    assert post.band([1.0]).attrs["approximation"] == post.draw([1.0]).approximation == "Laplace"
     with pytest.raises(ValueError, match=r"LatentGP\.prior"):
         fixed(solver=pmgp.Vecchia())
     with pytest.raises(ValueError, match="each row its own"):
