@@ -3,6 +3,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
 from hypothesis import given, settings
@@ -14,7 +15,7 @@ from sklearn.gaussian_process import GaussianProcessClassifier, kernels
 import pmgp
 from pmgp.graphs.formula import Applied
 from tests.latent.cases import FAMILIES, DenseLaplace, U, exp
-from tests.oracle import Kernels, logp_and_gradient, slopes
+from tests.oracle import QUICK, Kernels, logp_and_gradient, slopes
 
 C, RNG = pm.gp.cov, np.random.default_rng(0)
 X = RNG.uniform(0, 10, (50, 1))
@@ -332,3 +333,19 @@ def test_it_says_that_it_is_approximate():
         fixed(solver=pmgp.Vecchia())
     with pytest.raises(ValueError, match="each row its own"):
         fixed(solver="toeplitz")
+
+
+@pytest.mark.parametrize("name", HARD)
+def test_extreme_data_give_latent_gp_sites_at_the_mode_and_an_exact_gradient(name):
+    family, y, at = HARD[name]
+    with pm.Model() as model:
+        gp = pmgp.LatentGP(cov_func=at[0] * C.Matern32(1, at[1]))
+        gp.observe("y", X, y * 1, FAMILIES[family].pymc(at[2:]), jitter=1e-10 * at[0])
+    [z], [f], logp = model.value_vars, model.replace_rvs_by_values([model["y_f"]]), model.logp()
+    function = pytensor.function([z], [f, logp, pt.grad(logp, z)], mode=QUICK)
+    exact = dense(np.array(at), y * 1, family)
+    sd = np.sqrt(np.diag(exact.predict(exact.K, exact.K)[1]))
+    assert np.all(abs(function(np.zeros(100))[0] - exact.mode) < 0.05 * sd)
+    point, direction = np.random.default_rng(0).normal(size=(2, 100))
+    slope = slopes(lambda h: function(point + h * direction)[1], 0.0, 1e-3)
+    assert function(point)[2] @ direction == pytest.approx(slope, rel=1e-4)
