@@ -36,7 +36,8 @@ def test_one_word_changes_neither_the_density_nor_its_gradient(shape):
             gp = kind(cov_func=kernel, mean_func=pm.gp.mean.Constant(pm.Normal("level")))
             pm.Poisson("y", exp(gp.prior("f", X, jitter=1e-4)), observed=COUNTS)
         point = {"eta_log__": 0.1, "ell_log__": -0.3, "level": 1.0, "f_rotated_": z}
-        found.append(np.r_[model.compile_logp()(point), model.compile_dlogp()(point)])
+        mode = QUICK if kind is pm.gp.Latent else None
+        found.append(np.hstack(model.compile_fn([model.logp(), model.dlogp()], mode=mode)(point)))
     assert_allclose(*found, rtol=1e-6, atol=1e-6)
 
 

@@ -9,6 +9,7 @@ import pytensor.tensor as pt
 import pytest
 
 import pmgp
+from pmgp.latent.pilot import PilotSites
 from pmgp.solvers.roots.root import JITTER
 from tests.latent.cases import FAMILIES, DenseLaplace, U
 from tests.oracle import QUICK, logp_and_gradient, slopes
@@ -26,9 +27,10 @@ def along(function, at, step=1e-4):
 @pytest.mark.parametrize("name", ROUTES)
 @pytest.mark.filterwarnings("ignore::pmgp.MissingDataWarning")
 def test_laplace_gives_the_dense_evidence_gradient_and_predictions(name, monkeypatch):
-    # Every start gives the same mode, so a pilot would only take time.
-    monkeypatch.setattr("pmgp.latent.pilot._climbed", lambda objective, variables, first: first)
     route, rng = ROUTES[name], np.random.default_rng(1)
+    # Every start gives the same mode, so a pilot would only take time.
+    start = PilotSites(pt.constant(route.y), None, None)
+    monkeypatch.setattr("pmgp.gp.observations.pilot_sites", lambda *_: start)
     seen = np.arange(len(route.X)) != 4
     ys = {each: np.where(seen, FAMILIES[each].simulate(route.y, rng), np.nan) for each in COUNTS}
 
