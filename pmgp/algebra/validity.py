@@ -13,6 +13,13 @@ from pmgp.errors import InvalidKernelError
 CLEARLY_NEGATIVE = -1e-6
 
 
+def check_kernel(terms: tuple[Term, ...], points: Points) -> None:
+    """Raise if the kernel is unusable at these points. Each check relies on those before it."""
+    check_shapes(terms, points)
+    check_values(terms, points)
+    check_semidefinite(terms, points)
+
+
 def check_shapes(terms: tuple[Term, ...], points: Points) -> None:
     """Raise if an array has a shape that the compiled loops would read past."""
     n = len(points)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal, Self
 
@@ -21,6 +22,7 @@ from pmgp.latent.suitability import check_rows
 from pmgp.posterior import Posterior, summands
 from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit
+from pmgp.posterior.quantity import Quantity
 from pmgp.regression import binding
 from pmgp.regression.binding import Arguments, bind
 from pmgp.regression.regression import Regression
@@ -60,6 +62,20 @@ def whole_posterior(
         fit = fitted(regression, source, data=data)
         execution.advance(1.0)
     return Posterior(fit, summands.whole(regression))
+
+
+def read_given[T: GP](
+    given: Mapping[str, Any] | None, keys: tuple[str, ...], gp: T, kind: type[T]
+) -> tuple[T, dict[str, Any]]:
+    """Return the sum that `given` names, or else `gp`, and its other entries."""
+    rest = dict(given or {})
+    if unknown := sorted(set(rest) - set(keys)):
+        raise ValueError(f"given has the key(s) {unknown}. Use only {list(keys)}.")
+    if not isinstance(total := rest.pop("gp", gp), kind):
+        raise TypeError(
+            f'given["gp"] is a {type(total).__name__}. Pass the sum of {kind.__name__}s.'
+        )
+    return total, rest
 
 
 class GP(Base):
@@ -133,6 +149,11 @@ class GP(Base):
                 'sum: total.posterior(idata).component(gp), or given={"gp": total}.'
             )
         return self._regression
+
+    def _part_of(self, total: GP, regression: Regression) -> Quantity:
+        """Return this GP as a quantity of `regression`, which is that of the sum `total`."""
+        whole = summands.whole(regression)
+        return whole if total is self else summands.component(regression, whole, self, "This GP")
 
     def _without_y(self, X: Any, time_unit: Any = None) -> Arguments:
         now = typical(X, self._model) if isinstance(X, Variable) else X

@@ -13,14 +13,14 @@ from pytensor.tensor import TensorVariable
 
 from pmgp.algebra.form import NOISE
 from pmgp.errors import JitterWarning, warn
-from pmgp.gp.base import GP, fitted, trials_of, whole_posterior
+from pmgp.gp.base import GP, fitted, read_given, trials_of, whole_posterior
 from pmgp.gp.checks import least_jitter
 from pmgp.gp.conditional import ConditionalLaw
 from pmgp.gp.marginal import MarginalLaw
 from pmgp.gp.variable import GaussianProcess
 from pmgp.graphs.evaluator import unknowns
 from pmgp.graphs.typical import typical
-from pmgp.posterior import Posterior, levels, summands
+from pmgp.posterior import Posterior, levels
 from pmgp.posterior.noise import NewNoise, check_length, check_request, sd_graph
 from pmgp.posterior.quantity import Quantity, check_predicts
 from pmgp.posterior.summaries import Query
@@ -189,14 +189,7 @@ class ConjugateGP(GP, pm.gp.Marginal):
         self, given: Mapping[str, Any] | None, jitter: float | None
     ) -> tuple[Regression, Quantity]:
         """Return the regression to condition through, and this GP's part of it."""
-        given = dict(given or {})
-        if unknown := sorted(set(given) - set(_GIVEN_KEYS)):
-            raise ValueError(f"given has the key(s) {unknown}. Use only {list(_GIVEN_KEYS)}.")
-        total = given.pop("gp", self)
-        if not isinstance(total, ConjugateGP):
-            raise TypeError(
-                f'given["gp"] is a {type(total).__name__}. Pass the sum of ConjugateGPs.'
-            )
+        total, given = read_given(given, _GIVEN_KEYS, self, ConjugateGP)
         holder = self if self._arguments is not None else total
         changes = given if binding.check_jitter(jitter) is None else given | {"jitter": jitter}
         if holder is total and not changes:
@@ -218,10 +211,7 @@ class ConjugateGP(GP, pm.gp.Marginal):
             )
         else:
             regression = total._bind(Arguments(**changes))
-        whole = summands.whole(regression)
-        return regression, whole if total is self else summands.component(
-            regression, whole, self, "This GP"
-        )
+        return regression, self._part_of(total, regression)
 
     def conditional(
         self,

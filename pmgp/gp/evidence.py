@@ -21,6 +21,7 @@ from pmgp.conditioning import likelihood
 from pmgp.data.observed import note_evaluated
 from pmgp.errors import InvalidKernelError
 from pmgp.graphs.evaluator import sources, unknowns
+from pmgp.graphs.formula import FAILURES
 from pmgp.graphs.host_op import HostOp, ReplayedOp
 from pmgp.jit.arrays import all_finite, contiguous, is_varying
 from pmgp.jit.recording import is_recording
@@ -96,7 +97,7 @@ class Evidence(ReplayedOp):
                 if not self.wanted:
                     return [likelihood.log_evidence(self.planner, observations)]
                 return self._score(observations, arrays[-1])
-        except (InvalidKernelError, np.linalg.LinAlgError, ArithmeticError):
+        except FAILURES:
             nothing = (np.zeros(each.shape) for each in self.of_wanted(arrays))
             return [np.full(len(observations.y), -np.inf), *nothing]
 

@@ -13,7 +13,7 @@ from pmgp.gp.base import GP, whole_posterior
 from pmgp.gp.conditional import ConditionalLaw
 from pmgp.gp.variable import GaussianProcess
 from pmgp.latent.link import LAPLACE_COST, Link
-from pmgp.posterior import Posterior, summands
+from pmgp.posterior import Posterior
 from pmgp.posterior.quantity import check_predicts
 from pmgp.regression import binding
 from pmgp.regression.binding import Arguments
@@ -140,9 +140,7 @@ class LaplaceGP(GP):
         if not isinstance(total := given.pop("gp", self), LaplaceGP) or given:
             raise ValueError('given takes only "gp": the sum of LaplaceGPs that has the data.')
         regression = total._own()
-        quantity = summands.whole(regression)
-        if total is not self:
-            quantity = summands.component(regression, quantity, self, "This GP")
+        quantity = self._part_of(total, regression)
         Xnew, now = binding.new_inputs(regression, Xnew)
         check_predicts(regression, [quantity], now)
         law = ConditionalLaw.of(name, regression, quantity, Xnew, None, None)

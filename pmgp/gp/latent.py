@@ -11,7 +11,7 @@ import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
 from pmgp.gp import observations
-from pmgp.gp.base import GP
+from pmgp.gp.base import GP, read_given
 from pmgp.gp.conditional import ConditionalLaw
 from pmgp.gp.marginal import MarginalLaw
 from pmgp.gp.roots import colouring_of, explain_roots
@@ -20,7 +20,6 @@ from pmgp.gp.variable import GaussianProcess
 from pmgp.graphs.typical import typical
 from pmgp.latent.colour import jitter_variance, noise_given_f
 from pmgp.latent.link import Link
-from pmgp.posterior import summands
 from pmgp.posterior.quantity import Quantity, check_predicts
 from pmgp.posterior.results import check_count
 from pmgp.regression import binding
@@ -167,11 +166,7 @@ class LatentGP(GP, pm.gp.Latent):
 
     def _given(self, given: Mapping[str, Any] | None) -> tuple[Regression, Quantity]:
         """Return the regression to condition through, and this GP's part of it."""
-        given = dict(given or {})
-        if unknown := sorted(set(given) - set(_GIVEN_KEYS)):
-            raise ValueError(f"given has the key(s) {unknown}. Use only {list(_GIVEN_KEYS)}.")
-        if not isinstance(total := given.pop("gp", self), LatentGP):
-            raise TypeError(f'given["gp"] is a {type(total).__name__}. Pass the sum of LatentGPs.')
+        total, given = read_given(given, _GIVEN_KEYS, self, LatentGP)
         if len(given) == 1:
             raise ValueError('given has only one of "X" and "f". Pass both, or neither.')
         holder = total if total._regression is not None or self._regression is None else self
@@ -184,10 +179,7 @@ class LatentGP(GP, pm.gp.Latent):
             arguments = Arguments(X, f, 0.0, None, total.time_unit or unit)
             regression = bind(total, arguments, holder._model, own, in_place_of_first=bool(own))
             regression = regression.linked(Link(None, regression.y, own and own.link.jitter))  # type: ignore[arg-type,union-attr]
-        whole = summands.whole(regression)
-        return regression, whole if total is self else summands.component(
-            regression, whole, self, "This GP"
-        )
+        return regression, self._part_of(total, regression)
 
     def conditional(
         self,

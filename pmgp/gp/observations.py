@@ -14,10 +14,10 @@ from pytensor.tensor import TensorVariable
 from pmgp.gp.checks import Trials
 from pmgp.gp.marginal import MarginalLaw, check_set_data
 from pmgp.gp.variable import Law, Tensors, length_of
-from pmgp.graphs.evaluator import Evaluator, unknowns
+from pmgp.graphs.evaluator import unknowns
 from pmgp.graphs.host_op import HostOp
 from pmgp.graphs.program import digest
-from pmgp.graphs.typical import central_values, initial_values
+from pmgp.graphs.typical import at_initial_point, initial_values, typical
 from pmgp.latent import suitability
 from pmgp.latent.laplace import LaplaceEvidence
 from pmgp.latent.link import laplace_inputs
@@ -38,7 +38,7 @@ def read_outcome(regression: Regression, likelihood: Any, data: Any) -> Outcome:
             "each in X, and use pmgp.cov.ByGroup."
         )
     with_sites(regression).hardest()
-    n = len(_at_centre(regression, [regression.y])[0])
+    n = len(typical(regression.y, regression.model))
     outcome = Outcome.of(likelihood, read_data(data, n, regression.rows, "X"), n)
     check_data(regression, outcome, regression.y)
     return outcome
@@ -66,14 +66,11 @@ def with_sites(regression: Regression) -> Trials:
     return trials
 
 
-def _at_centre(regression: Regression, graphs: Sequence[Any]) -> list[Array]:
-    return Evaluator(graphs, central_values(graphs, initial_values(regression.model)))()
-
-
 def check_data(regression: Regression, outcome: Outcome, y: TensorVariable) -> None:
     """Raise unless the likelihood can give y, as it and the other data now stand."""
     if not unknowns([y]):
-        y, mean, *inputs = _at_centre(regression, [y, regression.prior.mean, *outcome.inputs])
+        graphs = [y, regression.prior.mean, *outcome.inputs]
+        y, mean, *inputs = at_initial_point(graphs, regression.model)
         suitability.check_rows(outcome.rows, y, inputs, outcome.names, mean[0])
 
 
@@ -81,7 +78,7 @@ def require_suitable(regression: Regression, outcome: Outcome) -> None:
     """Raise unless Laplace's approximation can take the likelihood."""
     inputs = regression.at_mean(outcome)
     graphs = [inputs.y, inputs.mean, inputs.variance, *inputs.parameters]
-    y, mean, variance, *parameters = _at_centre(regression, graphs)
+    y, mean, variance, *parameters = at_initial_point(graphs, regression.model)
     rows = np.flatnonzero(~np.isnan(y))
 
     def expansion(f: Array) -> list[Array]:

@@ -7,7 +7,7 @@ from typing import Any
 import pytensor.tensor as pt
 
 from pmgp.algebra.points import Points
-from pmgp.algebra.validity import check_semidefinite, check_shapes, check_values
+from pmgp.algebra.validity import check_kernel
 from pmgp.errors import Declined, InvalidKernelError
 from pmgp.gp.checks import Trials
 from pmgp.graphs.typical import initial_values, typical
@@ -26,8 +26,7 @@ def _valid_points(regression: Regression) -> Points:
         graphs, regression.options, initial_values(regression.model)
     ).every():
         try:
-            for check in (check_shapes, check_values, check_semidefinite):
-                check(terms, observations.points)
+            check_kernel(terms, observations.points)
         except InvalidKernelError as error:
             errors.append(error)
         else:
@@ -36,7 +35,13 @@ def _valid_points(regression: Regression) -> Points:
 
 
 def colouring_of(regression: Regression, jitter: float | None) -> tuple[Colouring, list[Any]]:
-    points, solver = _valid_points(regression), regression.solver
+    return _colouring_at(_valid_points(regression), regression, jitter)
+
+
+def _colouring_at(
+    points: Points, regression: Regression, jitter: float | None
+) -> tuple[Colouring, list[Any]]:
+    solver = regression.solver
     if jitter is not None and not isinstance(solver, str):
         raise ValueError("jitter cannot be chosen with solver=pmgp.Vecchia. Leave it out.")
     if solver not in ("auto", "dense") and isinstance(solver, str):
@@ -50,7 +55,7 @@ def colouring_of(regression: Regression, jitter: float | None) -> tuple[Colourin
 
 def explain_roots(regression: Regression) -> str:
     jitter, points = regression.link.jitter if regression.link else None, _valid_points(regression)
-    colouring = colouring_of(regression, jitter)[0]
+    colouring = _colouring_at(points, regression, jitter)[0]
     parts = colouring.parts
     roots = [Colour(regression.options, part).root(points)[0] for part in parts]
     size = int(typical(pt.as_tensor(colouring.size(pt.constant(points.values[0])))))

@@ -54,8 +54,12 @@ def initial_values(model: Any) -> dict[Variable, Any]:
     return {variable: value for variable, value in given.items() if value is not None}
 
 
+def at_initial_point(graphs: Sequence[Variable], model: Any) -> list[Array]:
+    return Evaluator(graphs, central_values(graphs, initial_values(model)))()
+
+
 def typical(tensor: Variable, model: Any = None) -> Array:
-    return Evaluator([tensor], central_values([tensor], initial_values(model)))()[0]
+    return at_initial_point([tensor], model)[0]
 
 
 class TrialValues:

@@ -14,7 +14,7 @@ import cloudpickle
 import numpy as np
 
 from pmgp.algebra.points import Points
-from pmgp.algebra.validity import check_semidefinite, check_shapes, check_values
+from pmgp.algebra.validity import check_kernel
 from pmgp.conditioning.conditioned import Conditioned
 from pmgp.data.observed import check_inputs
 from pmgp.errors import JitterWarning, warn
@@ -95,9 +95,7 @@ class Fit:
             check_inputs(points.values[0])
         if self.regression.likelihood is not None:
             self.regression.likelihood.values.check(self.observed)
-        check_shapes(terms, points)
-        check_values(terms, points)
-        check_semidefinite(terms, points)
+        check_kernel(terms, points)
         with np.errstate(all="ignore"):
             conditioned = self.conditioned(0)
             conditioned.log_evidence()

@@ -125,11 +125,7 @@ class Posterior:
         """
         fit, y = self._fit, self._fit.observed.copy()
         if not fit.has_data:
-            return (
-                results.label(fit, y, results.data_coordinates(fit))
-                .rename("y")
-                .drop_attrs(deep=False)[:0]
-            )
+            return results.label(fit, y, results.data_coordinates(fit)).rename("y")[:0]
         if fit.y_varies and fit.regression.outcome is None:
             y = np.array([fit.observations(draw).y for draw in range(fit.draws.count)])
         return results.label(fit, y, results.data_coordinates(fit)).rename("y")
@@ -315,11 +311,15 @@ class Posterior:
             attrs["kind"] = "simulated"
             return results.dataset(fit, inputs.coordinates, attrs, **simulated)
         query, inputs = self._query(Xnew, execution, noise, sigma_new)
-        band = _, lower, upper = query.band(prob)
-        mean, extra = band[0] if function is None else query.mean_of(function.mean), {}
+        if function is None:
+            mean, lower, upper = query.band(prob)
+            mean_of_f = mean
+        else:
+            mean_of_f, lower, upper, mean = query.band(prob, function.mean)
+        extra = {}
         if simultaneous:
             lower, upper, *found = simultaneous_band.widen(
-                query, band, prob, shape, draws, random_seed
+                query, (mean_of_f, lower, upper), prob, shape, draws, random_seed
             )
             labelled = (results.label(fit, each, dims=()) for each in found)
             extra = dict(zip(("critical_value", "critical_value_mcse"), labelled, strict=True))

@@ -12,7 +12,7 @@ from pymc.gp.cov import WhiteNoise
 from pytensor.graph.basic import Variable
 
 from pmgp.algebra.covariance import diagonal
-from pmgp.algebra.validity import check_semidefinite, check_shapes, check_values
+from pmgp.algebra.validity import check_kernel
 from pmgp.conditioning.conditioned import Conditioned
 from pmgp.conditioning.unconditioned import NoDataPlanner, Unconditioned
 from pmgp.graphs.evaluator import unknowns
@@ -36,8 +36,7 @@ class PriorFit(Fit):
         return Unconditioned(self.planner, self.observations(draw))
 
     def check(self) -> None:
-        for check in (check_shapes, check_values, check_semidefinite):
-            check(self.structure.form.terms, self.first.points)
+        check_kernel(self.structure.form.terms, self.first.points)
         # The diagonal meets every input, so it finds one that is out of a kernel's range.
         diagonal(self.structure.form.terms, self.first.points)
 

@@ -112,22 +112,25 @@ class Query:
             means[..., rows], scales[..., rows], df[:] = own
         return means, scales, df
 
-    def band(self, prob: float) -> tuple[Array, Array, Array]:
-        """Return the mixture's mean and its central interval, each (k, m)."""
+    def band(
+        self, prob: float, *summaries: Callable[[Array, Array, Array], Array]
+    ) -> tuple[Array, ...]:
+        """Return the mixture's mean and its central interval, then any `summaries`, each (k, m).
+
+        Those are functions of its `parts`, which take a solve for each draw and so are found once.
+        """
         k = self.fit.k
-        mean, lower, upper = np.empty((3, k, len(self.X)))
+        mean, lower, upper, *others = np.empty((3 + len(summaries), k, len(self.X)))
         for rows, means, scales, df in self.parts():
             mean[:, rows] = means.mean(axis=0)
+            for other, summary in zip(others, summaries, strict=True):
+                other[:, rows] = summary(means, scales, df)
             for r in range(k):
                 parts = means[:, r], scales[:, r], df[:, r]
                 lower[r, rows] = mixture.quantile((1 - prob) / 2, *parts)
                 upper[r, rows] = mixture.quantile((1 + prob) / 2, *parts)
             del means, scales, parts
-        return mean, lower, upper
-
-    def mean_of(self, mean: Callable[[Array, Array, Array], Array]) -> Array:
-        """Return some mean over the mixture, (k, m), given a function of its `parts`."""
-        return np.concatenate([mean(*each) for _, *each in self.parts()], axis=1)
+        return mean, lower, upper, *others
 
     def draws(self, per_chain: int, seed: Any) -> Iterator[Array]:
         """Yield joint draws in order, chain by chain, some at a time: (quantities, some, k, m).

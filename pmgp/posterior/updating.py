@@ -10,7 +10,7 @@ import numpy as np
 import pytensor.tensor as pt
 
 from pmgp.algebra.form import NOISE
-from pmgp.algebra.validity import check_semidefinite, check_shapes, check_values
+from pmgp.algebra.validity import check_kernel
 from pmgp.conditioning.conditioned import Conditioned
 from pmgp.conditioning.forecasts import evidence_before_and_after
 from pmgp.conditioning.products import sibling
@@ -114,8 +114,7 @@ def _check(fit: Fit) -> None:
     """Plan, and solve only if some rows have no noise: a solve costs half of a forecast."""
     if not np.nanmin(fit.first.noise) > 0:
         return fit.check()
-    for check in (check_shapes, check_values, check_semidefinite):
-        check(fit.structure.form.terms, fit.first.points)
+    check_kernel(fit.structure.form.terms, fit.first.points)
     with np.errstate(all="ignore"):
         fit.conditioned(0)
 

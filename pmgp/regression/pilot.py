@@ -9,8 +9,7 @@ import numpy as np
 from pmgp.algebra.points import Points
 from pmgp.algebra.validity import check_shapes
 from pmgp.errors import Declined
-from pmgp.graphs.evaluator import Evaluator
-from pmgp.graphs.typical import central_values, initial_values
+from pmgp.graphs.typical import at_initial_point
 from pmgp.solvers.choice import Requested, refusal
 from pmgp.solvers.vecchia.metric import check_applies
 from pmgp.solvers.vecchia.nested import approximated, with_scales
@@ -27,7 +26,6 @@ def settled(solver: Requested, structure: Structure, X: np.ndarray, model: Any) 
         check_applies(approximated(form.terms))
     except Declined as reason:
         raise refusal(solver, reason) from None
-    graphs = structure.slots(X)
-    points = Points(Evaluator(graphs, central_values(graphs, initial_values(model)))(), form.roles)
+    points = Points(at_initial_point(structure.slots(X), model), form.roles)
     check_shapes(form.terms, points)
     return with_scales(solver, form.terms, points)

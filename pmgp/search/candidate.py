@@ -14,7 +14,7 @@ from scipy import optimize
 
 from pmgp.algebra.form import Form, Role, Term
 from pmgp.conditioning import likelihood
-from pmgp.errors import InvalidKernelError
+from pmgp.graphs.formula import FAILURES
 from pmgp.jit.threads import one_blas_thread
 from pmgp.search.factors import Bounds, Factor, Slot
 from pmgp.search.series import Series
@@ -130,7 +130,7 @@ class Objective:
             nonlocal best
             try:
                 value, gradient, residuals = self.score(flat)
-            except (InvalidKernelError, np.linalg.LinAlgError, ArithmeticError):
+            except FAILURES:
                 value, gradient = np.nan, flat
             if not np.isfinite(value + gradient.sum()):
                 # Infinity would end the run, where a poor value makes the line search step back.
