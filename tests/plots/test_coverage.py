@@ -1,6 +1,5 @@
 """The coverage plot shows the numbers in its result."""
 
-import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -12,12 +11,6 @@ import pmgp
 GP = pmgp.ConjugateGP(cov_func=pm.gp.cov.Matern32(1, ls=1.0))
 X = pd.Series(np.linspace(0, 4, 20), name="$ a_b_c $")
 ARGUMENTS = GP, X, np.sin, 0.2, [3.0, 1.0, 2.0], 0.9
-
-
-@pytest.fixture(autouse=True)
-def _close_figures():
-    yield
-    plt.close("all")
 
 
 def heights(ax):

@@ -1,4 +1,3 @@
-import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -13,12 +12,6 @@ FRAME = pd.DataFrame(RNG.uniform(0, 3, (60, 3)), columns=["$a$", "b", "c"]).assi
     site=RNG.choice(["north", "south"], 60),
     y=RNG.standard_normal(60),
 )
-
-
-@pytest.fixture(autouse=True)
-def _close_figures():
-    yield
-    plt.close("all")
 
 
 def fit(kernel, y=FRAME["y"], **options):

@@ -15,12 +15,6 @@ POST = fixed()
 FORMULA = r"$\notacommand$"
 
 
-@pytest.fixture(autouse=True)
-def _close_figures():
-    yield
-    plt.close("all")
-
-
 def heights(filled):
     return set(filled.get_paths()[0].vertices[:, 1].round(9))
 

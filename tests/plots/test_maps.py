@@ -1,6 +1,5 @@
 """Maps are to scale, leave masked cells blank, and show through their markers."""
 
-import matplotlib.pyplot as plt
 import numpy as np
 import pymc as pm
 import pytest
@@ -10,12 +9,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 import pmgp
 
 GRID = pm.math.cartesian(np.linspace(0, 1, 11), np.linspace(0, 1, 6))
-
-
-@pytest.fixture(autouse=True)
-def _close_figures():
-    yield
-    plt.close("all")
 
 
 def prediction(X, names=("a", "b")):
