@@ -9,7 +9,7 @@ from hypothesis import settings
 from threadpoolctl import threadpool_limits
 
 import pmgp
-from pmgp.gp.evidence import Evidence
+from pmgp.gp.ops.evidence import Evidence
 from pmgp.solvers import costs
 
 matplotlib.use("Agg")

@@ -15,8 +15,8 @@ LAYERS = [
     {"diagnostics", "coverage", "theory", "search"},
     {"gp"},
     {"posterior"},
-    {"regression", "storage"},
-    {"latent"},
+    {"binding"},
+    {"likelihoods"},
     {"conditioning"},
     {"solvers"},
     {"structure"},
@@ -111,8 +111,8 @@ def test_only_the_leaves_and_their_makers_name_a_kind_of_leaf():
         if path.parent.name != "leaves"
         and any(name.startswith("pmgp.structure.leaves") for name in imports(path))
     }
-    makers = {"structure/reader.py", "gp/conditional.py", "search/factors.py"}
-    assert users == makers | {"posterior/weights.py", "solvers/advice.py"}
+    makers = {"structure/reader.py", "gp/ops/conditional.py", "search/factors.py"}
+    assert users == makers | {"posterior/terms/weights.py", "solvers/advice.py"}
 
 
 def test_importing_pmgp_imports_no_plotting_or_jax():

@@ -13,12 +13,12 @@ import xarray as xr
 from pymc.gp.cov import BaseCovariance
 from pytensor.graph.basic import Variable
 
+from pmgp.binding.regression import Regression
 from pmgp.data.labels import common_rows, row_labels
 from pmgp.data.tables import numbers, read_table
 from pmgp.gp import ConjugateGP
 from pmgp.gp.conjugate import model_of, with_other_data
 from pmgp.graphs.evaluator import unknowns
-from pmgp.regression.regression import Regression
 from pmgp.theory.arguments import vector
 
 Array = np.ndarray

@@ -16,11 +16,11 @@ from pymc.pytensorf import join_nonshared_inputs
 from pytensor.graph.traversal import ancestors
 from scipy import optimize
 
+from pmgp.binding.binding import symbolic_inputs
+from pmgp.binding.regression import Regression
 from pmgp.coverage._analysis import Analysis
 from pmgp.gp.conjugate import add_likelihood, likelihood_name
 from pmgp.graphs.evaluator import Evaluator, unknowns
-from pmgp.regression.binding import symbolic_inputs
-from pmgp.regression.regression import Regression
 
 Array = np.ndarray
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from pmgp.posterior import results, simultaneous_band
-from pmgp.posterior.fresh_noise import FreshNoise
+from pmgp.posterior import results
+from pmgp.posterior.predict import simultaneous_band
+from pmgp.posterior.predict.fresh_noise import FreshNoise
 
 Array = np.ndarray
 

@@ -12,7 +12,7 @@ from scipy.optimize import elementwise
 from pmgp.coverage._analysis import true_noise
 from pmgp.data.labels import by_rows
 from pmgp.posterior import Posterior, results
-from pmgp.posterior.fresh_noise import FreshNoise
+from pmgp.posterior.predict.fresh_noise import FreshNoise
 from pmgp.theory.arguments import number
 
 Array = np.ndarray

@@ -16,7 +16,7 @@ from pmgp.data.traces import is_trace
 from pmgp.gp import ConjugateGP
 from pmgp.gp.base import whole_posterior
 from pmgp.posterior import results
-from pmgp.posterior.fresh_noise import FreshNoise
+from pmgp.posterior.predict.fresh_noise import FreshNoise
 
 Array = np.ndarray
 

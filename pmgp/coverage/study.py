@@ -15,6 +15,7 @@ import xarray as xr
 from pymc.progress_bar import create_simple_progress
 from scipy import stats
 
+from pmgp.binding.regression import Regression
 from pmgp.coverage import _refits, _simultaneous
 from pmgp.coverage._analysis import Analysis, Truth, random_names, truth_at
 from pmgp.coverage._replicates import Design, Outcome, Study, run_pickled
@@ -25,8 +26,7 @@ from pmgp.gp import ConjugateGP
 from pmgp.gp.base import whole_posterior
 from pmgp.jit.threads import one_blas_thread
 from pmgp.posterior import results
-from pmgp.posterior.fresh_noise import FreshNoise
-from pmgp.regression.regression import Regression
+from pmgp.posterior.predict.fresh_noise import FreshNoise
 from pmgp.solvers.memory import require_memory
 from pmgp.solvers.seam import BLOCK_ENTRIES
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize, special, stats
 
-from pmgp.posterior import mixture
 from pmgp.posterior.access import Parts
 from pmgp.posterior.arviz import array_stats
+from pmgp.posterior.predict import mixture
 
 Array = np.ndarray
 

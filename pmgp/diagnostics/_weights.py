@@ -9,7 +9,7 @@ import numpy as np
 from pmgp.errors import warn
 from pmgp.posterior import Posterior, access
 from pmgp.posterior.execution import Execution
-from pmgp.posterior.reweighting import largest_good_k, smoothed
+from pmgp.posterior.validation.reweighting import largest_good_k, smoothed
 
 Array = np.ndarray
 

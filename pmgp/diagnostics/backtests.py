@@ -13,10 +13,11 @@ from scipy import special
 
 from pmgp.diagnostics.report import Report, percent
 from pmgp.errors import warn
-from pmgp.posterior import Posterior, access, mixture
+from pmgp.posterior import Posterior, access
 from pmgp.posterior.execution import Execution
-from pmgp.posterior.forecasts import Forecasts, FromCutoff, from_cutoffs
+from pmgp.posterior.predict import mixture
 from pmgp.posterior.results import check_count, check_prob
+from pmgp.posterior.validation.forecasts import Forecasts, FromCutoff, from_cutoffs
 
 # An input with one of these names gets a prefix.
 _OWN_NAMES = ("cutoff", "horizon", "row", "error", "crps", "log_density", "covered", "reliable")

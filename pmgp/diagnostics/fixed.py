@@ -12,9 +12,10 @@ import xarray as xr
 
 from pmgp.diagnostics.bands import known_points
 from pmgp.diagnostics.report import Report, percent, place, span
-from pmgp.posterior import Posterior, access, mixture
+from pmgp.posterior import Posterior, access
 from pmgp.posterior.access import Mixtures, Parts
 from pmgp.posterior.execution import Execution
+from pmgp.posterior.predict import mixture
 from pmgp.posterior.results import check_prob
 
 Array = np.ndarray

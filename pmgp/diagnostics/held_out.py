@@ -10,9 +10,10 @@ import xarray as xr
 from scipy import special
 
 from pmgp.diagnostics._weights import Weights, smoothed_weights
-from pmgp.posterior import Posterior, access, mixture
+from pmgp.posterior import Posterior, access
 from pmgp.posterior.access import Parts
-from pmgp.posterior.summaries import generator
+from pmgp.posterior.predict import mixture
+from pmgp.posterior.predict.summaries import generator
 
 if TYPE_CHECKING:
     import arviz_stats

@@ -12,8 +12,8 @@ import xarray as xr
 
 from pmgp.diagnostics.report import Report
 from pmgp.posterior import Posterior, access
-from pmgp.posterior.neighbour_errors import Moved, NeighbourErrors
 from pmgp.posterior.results import check_count
+from pmgp.posterior.validation.neighbour_errors import Moved, NeighbourErrors
 
 Array = np.ndarray
 

@@ -11,7 +11,7 @@ import xarray as xr
 from pmgp.diagnostics.held_out import observed_terms, predictive_parts
 from pmgp.diagnostics.report import input_names
 from pmgp.posterior import Posterior, access
-from pmgp.posterior.summaries import generator
+from pmgp.posterior.predict.summaries import generator
 
 
 def to_arviz(

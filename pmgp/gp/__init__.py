@@ -1,7 +1,5 @@
 """The GPs that go in a PyMC model."""
 
-from pmgp.gp import batched as batched
-from pmgp.gp import jax as jax
 from pmgp.gp.conjugate import ConjugateGP
 from pmgp.gp.laplace import LaplaceGP
 from pmgp.gp.latent import LatentGP

@@ -13,20 +13,21 @@ from pymc.gp.gp import Base
 from pymc.gp.mean import Zero
 from pytensor.graph.basic import Variable
 
+from pmgp.binding import binding
+from pmgp.binding.binding import Arguments, bind
+from pmgp.binding.regression import Regression
+from pmgp.binding.source import read_source
 from pmgp.data.tables import read_table
 from pmgp.gp.checks import Trials, require_room_for_opaque
 from pmgp.gp.prior import prior_process
 from pmgp.graphs.evaluator import Evaluator
 from pmgp.graphs.typical import initial_values, typical
-from pmgp.latent.suitability import check_rows
-from pmgp.posterior import Posterior, summands
+from pmgp.likelihoods.suitability import check_rows
+from pmgp.posterior import Posterior
 from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.quantity import Quantity
-from pmgp.regression import binding
-from pmgp.regression.binding import Arguments, bind
-from pmgp.regression.regression import Regression
-from pmgp.regression.source import read_source
+from pmgp.posterior.terms import summands
 from pmgp.solvers.choice import Requested, check_solver
 
 _NO_MEAN, _NO_KERNEL = Zero(), Constant(0.0)

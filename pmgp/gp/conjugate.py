@@ -12,22 +12,23 @@ from pymc.gp.cov import BaseCovariance
 from pytensor.tensor import TensorVariable
 
 from pmgp.algebra.form import NOISE
+from pmgp.binding import binding
+from pmgp.binding.binding import Arguments, bind
+from pmgp.binding.regression import Regression
+from pmgp.binding.source import as_point
 from pmgp.errors import JitterWarning, warn
 from pmgp.gp.base import GP, fitted, read_given, trials_of, whole_posterior
 from pmgp.gp.checks import least_jitter
-from pmgp.gp.conditional import ConditionalLaw
-from pmgp.gp.marginal import MarginalLaw
-from pmgp.gp.variable import GaussianProcess
+from pmgp.gp.ops.conditional import ConditionalLaw
+from pmgp.gp.ops.marginal import MarginalLaw
+from pmgp.gp.ops.variable import GaussianProcess
 from pmgp.graphs.evaluator import unknowns
 from pmgp.graphs.typical import typical
-from pmgp.posterior import Posterior, levels
-from pmgp.posterior.noise import NewNoise, check_length, check_request, sd_graph
+from pmgp.posterior import Posterior
+from pmgp.posterior.predict.noise import NewNoise, check_length, check_request, sd_graph
+from pmgp.posterior.predict.summaries import Query
 from pmgp.posterior.quantity import Quantity, check_predicts
-from pmgp.posterior.summaries import Query
-from pmgp.regression import binding
-from pmgp.regression.binding import Arguments, bind
-from pmgp.regression.regression import Regression
-from pmgp.regression.source import as_point
+from pmgp.posterior.terms import levels
 
 _GIVEN_KEYS = ("gp", "X", "y", "sigma")
 

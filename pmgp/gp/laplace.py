@@ -8,16 +8,16 @@ from typing import Any
 import pymc as pm
 from pytensor.tensor import TensorVariable
 
-from pmgp.gp import observations
+from pmgp.binding import binding
+from pmgp.binding.binding import Arguments
+from pmgp.binding.regression import Regression
 from pmgp.gp.base import GP, whole_posterior
-from pmgp.gp.conditional import ConditionalLaw
-from pmgp.gp.variable import GaussianProcess
-from pmgp.latent.link import LAPLACE_COST, Link
+from pmgp.gp.ops import observations
+from pmgp.gp.ops.conditional import ConditionalLaw
+from pmgp.gp.ops.variable import GaussianProcess
+from pmgp.likelihoods.link import LAPLACE_COST, Link
 from pmgp.posterior import Posterior
 from pmgp.posterior.quantity import check_predicts
-from pmgp.regression import binding
-from pmgp.regression.binding import Arguments
-from pmgp.regression.regression import Regression
 
 
 class LaplaceGP(GP):

@@ -10,21 +10,21 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
-from pmgp.gp import observations
+from pmgp.binding import binding
+from pmgp.binding.binding import Arguments, bind
+from pmgp.binding.regression import Regression
 from pmgp.gp.base import GP, read_given
-from pmgp.gp.conditional import ConditionalLaw
-from pmgp.gp.marginal import MarginalLaw
+from pmgp.gp.ops import observations
+from pmgp.gp.ops.conditional import ConditionalLaw
+from pmgp.gp.ops.marginal import MarginalLaw
+from pmgp.gp.ops.shaped import ShapedInputs, ShapedLaw, Sites
+from pmgp.gp.ops.variable import GaussianProcess
 from pmgp.gp.roots import colouring_of, explain_roots
-from pmgp.gp.shaped import ShapedInputs, ShapedLaw, Sites
-from pmgp.gp.variable import GaussianProcess
 from pmgp.graphs.typical import typical
-from pmgp.latent.colour import jitter_variance, noise_given_f
-from pmgp.latent.link import Link
+from pmgp.likelihoods.colour import jitter_variance, noise_given_f
+from pmgp.likelihoods.link import Link
 from pmgp.posterior.quantity import Quantity, check_predicts
 from pmgp.posterior.results import check_count
-from pmgp.regression import binding
-from pmgp.regression.binding import Arguments, bind
-from pmgp.regression.regression import Regression
 from pmgp.solvers.roots.root import JITTER
 
 _GIVEN_KEYS = ("gp", "X", "f")

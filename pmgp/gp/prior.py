@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 from pytensor.graph.basic import Variable
 
+from pmgp.binding.binding import Arguments, made_up_inputs
+from pmgp.binding.functions import mean_summands
+from pmgp.binding.regression import Regression
 from pmgp.data.tables import read_table
 from pmgp.errors import InvalidKernelError
 from pmgp.graphs.typical import typical
-from pmgp.posterior import Posterior, summands
+from pmgp.posterior import Posterior
 from pmgp.posterior.prior import prior_fit
-from pmgp.regression.binding import Arguments, made_up_inputs
-from pmgp.regression.functions import mean_summands
-from pmgp.regression.regression import Regression
+from pmgp.posterior.terms import summands
 
 _PASS_X = "Pass prior_process an X: any rows with the columns that you will ask about."
 

@@ -8,11 +8,11 @@ import pytensor.tensor as pt
 
 from pmgp.algebra.points import Points
 from pmgp.algebra.validity import check_kernel
+from pmgp.binding.regression import Regression
 from pmgp.errors import Declined, InvalidKernelError
 from pmgp.gp.checks import Trials
 from pmgp.graphs.typical import initial_values, typical
-from pmgp.latent.colour import Colour, Colouring, describe_jitter
-from pmgp.regression.regression import Regression
+from pmgp.likelihoods.colour import Colour, Colouring, describe_jitter
 from pmgp.solvers.advice import duration
 from pmgp.solvers.choice import refusal
 from pmgp.solvers.roots.choice import WAY_OUT

@@ -14,9 +14,9 @@ from pmgp.data.times import wall_clock
 from pmgp.diagnostics.report import percent
 from pmgp.plots import _axes
 from pmgp.posterior import Posterior, access
-from pmgp.posterior.effects import Effect, effects
 from pmgp.posterior.execution import Execution
 from pmgp.posterior.results import check_count
+from pmgp.posterior.terms.effects import Effect, effects
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
+from pmgp.binding.source import Draws, read_source
 from pmgp.data.times import as_coordinates
-from pmgp.posterior import Posterior, cavities, levels, mixture, results, reweighting
+from pmgp.posterior import Posterior, results
 from pmgp.posterior.execution import Execution
-from pmgp.regression.source import Draws, read_source
+from pmgp.posterior.predict import mixture
+from pmgp.posterior.terms import levels
+from pmgp.posterior.validation import cavities, reweighting
 
 Array = np.ndarray
 

@@ -15,17 +15,17 @@ import numpy as np
 
 from pmgp.algebra.points import Points
 from pmgp.algebra.validity import check_kernel
+from pmgp.binding.regression import Regression
+from pmgp.binding.source import Draws
 from pmgp.conditioning.conditioned import Conditioned
 from pmgp.data.observed import check_inputs
 from pmgp.errors import JitterWarning, warn
 from pmgp.graphs.evaluator import Evaluator
 from pmgp.jit.cores import usable_cores
 from pmgp.jit.threads import one_blas_thread
-from pmgp.latent.colour import describe_jitter
-from pmgp.latent.link import LAPLACE_COST
+from pmgp.likelihoods.colour import describe_jitter
+from pmgp.likelihoods.link import LAPLACE_COST
 from pmgp.posterior.execution import Execution, in_order
-from pmgp.regression.regression import Regression
-from pmgp.regression.source import Draws
 from pmgp.solvers.choice import Choice
 from pmgp.solvers.observations import EvidenceInputs, Observations
 from pmgp.solvers.planner import Planner

@@ -16,27 +16,19 @@ import xarray as xr
 
 from pmgp.algebra.form import NOISE
 from pmgp.data.columns import Inputs
-from pmgp.posterior import (
-    data_rows,
-    integrals,
-    levels,
-    outcomes,
-    record,
-    results,
-    simultaneous_band,
-    summands,
-    term_summary,
-    updating,
-    weights,
-)
+from pmgp.posterior import results
 from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit
-from pmgp.posterior.noise import NewNoise, check_request
-from pmgp.posterior.parts import parts_within
+from pmgp.posterior.integrals import intervals
+from pmgp.posterior.io import envelope, files, pickling, record, version1
+from pmgp.posterior.predict import outcomes, simultaneous_band
+from pmgp.posterior.predict.noise import NewNoise, check_request
+from pmgp.posterior.predict.summaries import Query
+from pmgp.posterior.predict.transform import Transform
 from pmgp.posterior.quantity import Quantity
-from pmgp.posterior.summaries import Query
-from pmgp.posterior.transform import Transform
-from pmgp.storage import envelope, files, pickling, version1
+from pmgp.posterior.terms import levels, summands, term_summary, weights
+from pmgp.posterior.terms.parts import parts_within
+from pmgp.posterior.validation import data_rows, updating
 
 _BEING_PICKLED: ContextVar[tuple[Fit, ...]] = ContextVar("being_pickled", default=())
 
@@ -621,7 +613,7 @@ class Posterior:
         if prob is not None:
             results.check_prob(prob)
         fit, execution = self._fit, Execution(progressbar, executor)
-        query, coordinates = integrals.query(
+        query, coordinates = intervals.query(
             fit, self._quantity, lower, upper, dim, at, breaks, execution
         )
         mean, sd = query.moments()
@@ -654,7 +646,7 @@ class Posterior:
         (1, 100, 2)
         """
         fit, execution = self._fit, Execution(progressbar, executor)
-        query, coordinates = integrals.query(
+        query, coordinates = intervals.query(
             fit, self._quantity, lower, upper, dim, at, breaks, execution
         )
         inputs = Inputs(query.X, coordinates)

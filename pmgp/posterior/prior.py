@@ -13,13 +13,13 @@ from pytensor.graph.basic import Variable
 
 from pmgp.algebra.covariance import diagonal
 from pmgp.algebra.validity import check_kernel
+from pmgp.binding.regression import Regression
+from pmgp.binding.source import Draws, read_source
 from pmgp.conditioning.conditioned import Conditioned
 from pmgp.conditioning.unconditioned import NoDataPlanner, Unconditioned
 from pmgp.graphs.evaluator import unknowns
 from pmgp.graphs.typical import typical
 from pmgp.posterior.fit import Fit
-from pmgp.regression.regression import Regression
-from pmgp.regression.source import Draws, read_source
 from pmgp.structure.reader import read
 
 

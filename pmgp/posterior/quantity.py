@@ -13,11 +13,11 @@ from pytensor.gradient import NullTypeGradError, pushforward
 from pytensor.graph.basic import Variable
 
 from pmgp.algebra.form import NOISE, OPAQUE, Role, Term, leaves_of
+from pmgp.binding.functions import mean_at
+from pmgp.binding.regression import Regression
 from pmgp.cov.approximations import holds_approximation
 from pmgp.graphs.interpreter import with_safe_powers
 from pmgp.graphs.typical import typical
-from pmgp.regression.functions import mean_at
-from pmgp.regression.regression import Regression
 from pmgp.structure.structure import Structure
 
 Array = np.ndarray

@@ -10,7 +10,7 @@ import xarray as xr
 
 from pmgp.data.times import as_coordinates
 from pmgp.posterior.fit import Fit
-from pmgp.posterior.mixture import standard_variance
+from pmgp.posterior.predict.mixture import standard_variance
 
 Array = np.ndarray
 

@@ -14,7 +14,7 @@ import pmgp
 from pmgp import theory
 from pmgp.coverage import _simultaneous
 from pmgp.coverage.bias_aware import half_width
-from pmgp.posterior.fresh_noise import FreshNoise
+from pmgp.posterior.predict.fresh_noise import FreshNoise
 from tests.oracle import Kernels, Oracle
 from tests.solvers.routes import ROUTES
 

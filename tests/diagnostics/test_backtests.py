@@ -9,7 +9,7 @@ from scipy import integrate, stats
 
 import pmgp
 from pmgp.conditioning import forecasts
-from pmgp.posterior import mixture
+from pmgp.posterior.predict import mixture
 from tests.oracle import Kernels, Oracle
 from tests.posterior.test_updating import Gridded
 from tests.solvers.routes import ROUTES

@@ -221,7 +221,7 @@ def test_each_replicate_is_compared_with_its_own_curve():
 def test_blocks_of_points_give_the_same_table(monkeypatch):
     post = mixed(np.linspace(1.4, 1.6, 8))
     whole = pmgp.compare_bands(post, DRAWS, XNEW).table
-    monkeypatch.setattr("pmgp.posterior.summaries._HELD_ENTRIES", 8 * 4)
+    monkeypatch.setattr("pmgp.posterior.predict.summaries._HELD_ENTRIES", 8 * 4)
     monkeypatch.setattr(bands, "_ENTRIES_AT_ONCE", 4000 * 3)
     xr.testing.assert_allclose(pmgp.compare_bands(post, DRAWS, XNEW).table, whole)
 

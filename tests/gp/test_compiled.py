@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import pmgp
-from pmgp.gp.evidence import Evidence
+from pmgp.gp.ops.evidence import Evidence
 from pmgp.solvers.state_space import tangents
 from tests.oracle import Kernels, Oracle, logp_and_gradient, slopes
 from tests.solvers.routes import ROUTES, THETA

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from pymc.distributions.shape_utils import change_dist_size
 
 import pmgp
-from pmgp.gp.evidence import Evidence
+from pmgp.gp.ops.evidence import Evidence
 from tests.cov.cases import AWKWARD, AWKWARD_POINT, awkward_model
 from tests.oracle import Kernels, Oracle, assert_draws_follow, logp_and_gradient, slopes
 from tests.solvers.routes import ROUTES, THETA, Route, m32, m52
@@ -236,7 +236,7 @@ def test_a_fresh_process_needs_no_call_to_register():
         assert "jax" not in sys.modules
         nu = pt.dscalar()
         pytensor.function([nu], pmgp.cov.Matern(1, nu=nu, ls=1.0)(pt.eye(2, 1)), mode="JAX")
-        assert "pmgp.gp.jax.dispatch" in sys.modules
+        assert "pmgp.gp.ops.jax.dispatch" in sys.modules
     """
     subprocess.run([sys.executable, "-c", code], check=True)
 

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import pmgp
-from pmgp.posterior.mixture import quantile
+from pmgp.posterior.predict.mixture import quantile
 from tests.oracle import Kernels, Oracle, assert_draws_follow
 from tests.test_pitfalls import peak_bytes
 
@@ -83,8 +83,8 @@ def test_blocks_bound_the_memory_and_change_nothing(monkeypatch):
         np.linspace(0, 5, 8000),
     )
     whole = post.band(grid[::100])
-    monkeypatch.setattr("pmgp.posterior.summaries._HELD_ENTRIES", 100_000)
-    monkeypatch.setattr("pmgp.posterior.mixture._ENTRIES_AT_ONCE", 10_000)
+    monkeypatch.setattr("pmgp.posterior.predict.summaries._HELD_ENTRIES", 100_000)
+    monkeypatch.setattr("pmgp.posterior.predict.mixture._ENTRIES_AT_ONCE", 10_000)
     found = []
     # Holding every draw at every point would take 12.8 MB.
     assert peak_bytes(lambda: found.append(post.band(grid))) < 8e6

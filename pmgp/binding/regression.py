@@ -1,0 +1,159 @@
+"""A GP with its data, as graphs that the hyperparameters may still flow through."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Variable
+from pytensor.tensor import TensorVariable
+
+from pmgp.binding.functions import UserFunctions, mean_at
+from pmgp.data.columns import Encoding
+from pmgp.data.copies import Copies
+from pmgp.data.labels import axis_labels, label_index
+from pmgp.data.observed import ObservedValues
+from pmgp.data.tables import Table, read_table
+from pmgp.graphs.evaluator import sources, unknowns
+from pmgp.graphs.typical import typical
+from pmgp.likelihoods.colour import noise_given_f
+from pmgp.likelihoods.laplace import LaplaceInputs, LaplaceSites, Sites
+from pmgp.likelihoods.link import Link, laplace_inputs
+from pmgp.likelihoods.outcome import Outcome
+from pmgp.solvers.choice import Requested
+from pmgp.solvers.observations import EvidenceInputs
+from pmgp.solvers.options import PlannerOptions
+from pmgp.structure.reader import read
+from pmgp.structure.structure import Structure
+
+Array = np.ndarray
+
+
+def tensor_table(name: str, X: Variable, model: Any, values: Array | None = None) -> Table:
+    """Return a tensor's values, with the names that the model has for its columns."""
+    values = typical(X, model) if values is None else values
+    names = axis_labels(model, X)[1] if X.ndim == 2 else None
+    table = read_table(name, values if names is None else pd.DataFrame(values, columns=names))
+    return table._replace(framed=False)
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """A regression's place in a model, and how that model stood at the time."""
+
+    name: str
+    observed: bool
+    originals: Mapping[Variable, Array]  # what each shared variable held
+    coords: Mapping[str, Any]
+    values: ObservedValues
+
+    def labels(self, dims: Any) -> dict[str, pd.Index]:
+        held = (dim for dim in dims if self.coords.get(dim) is not None)
+        return {dim: label_index(self.coords[dim]) for dim in held}
+
+
+@dataclass(frozen=True, eq=False)
+class Regression:
+    structure: Structure
+    means: tuple[Any, ...]
+    X: Any  # (n, p): an array or a tensor
+    y: TensorVariable  # (n,), or (k, n) for replicates
+    scale_prior: TensorVariable
+    encoding: Encoding
+    coordinates: Mapping[str, Any] | None  # X as the user gave it, unless it is a tensor
+    functions: UserFunctions
+    solver: Requested = "auto"
+    jitter: float = 0.0  # what the user asked for
+    relative_jitter: float = 0.0  # what the covariance needs to factor
+    rows: pd.Index | None = None  # the labels of the rows, if they had any
+    copies: Copies = field(default_factory=Copies)  # from the user's objects to those in use
+    model: Any = None
+    likelihood: Likelihood | None = None
+    link: Link | None = None  # unless y is f with Gaussian noise
+
+    @cached_property
+    def prior(self) -> EvidenceInputs[TensorVariable]:
+        """What the evidence would be a function of, if y were f with Gaussian noise."""
+        noise = self.structure.white_variance(self.X)
+        if self.jitter:
+            noise = noise + self.jitter
+        if self.relative_jitter:
+            noise = noise + self.relative_jitter * self.structure.mean_variance(self.X)
+        y = self.y if self.y.ndim == 2 else self.y[None]
+        mean, slots = mean_at(self.means, self.X), self.structure.slots(self.X)
+        return EvidenceInputs(y, mean, noise, self.scale_prior, slots)
+
+    @cached_property
+    def inputs(self) -> EvidenceInputs[TensorVariable]:
+        """The Gaussian regression that gives the posterior of f."""
+        if self.link is None:
+            return self.prior
+        if (f := self.link.f) is None:
+            noise = self.prior.noise + self.sites.variances
+            return self.prior._replace(y=self.sites.values[None], noise=noise)
+        noise = noise_given_f(self.structure, self.X, self.link.jitter)
+        return self.prior._replace(y=f if f.ndim == 2 else f[None], noise=noise)
+
+    @property
+    def outcome(self) -> Outcome | None:
+        return None if self.link is None else self.link.outcome
+
+    def at_mean(self, outcome: Outcome) -> LaplaceInputs:
+        variance = self.structure.mean_variance(self.X)
+        return laplace_inputs(self.prior, variance, outcome.rows, self.y, outcome.inputs)
+
+    @cached_property
+    def sites(self) -> Sites:
+        assert self.outcome is not None
+        formula = LaplaceSites(self.options, self.outcome.rows)
+        return Sites(*formula(*self.at_mean(self.outcome).flat()))
+
+    @property
+    def graphs(self) -> list[TensorVariable]:
+        return self.inputs.flat()
+
+    @property
+    def all_graphs(self) -> list[TensorVariable]:
+        """All that a posterior may come to evaluate at the data."""
+        return [*self.graphs, *([self.y, *self.outcome.inputs] if self.outcome else ())]
+
+    @property
+    def options(self) -> PlannerOptions:
+        return PlannerOptions(self.structure.form, self.solver, self.random_slots)
+
+    def linked(self, link: Link, **changes: Any) -> Regression:
+        linked = replace(self, link=link, **changes)
+        vars(linked)["prior"] = self.prior
+        return linked
+
+    @cached_property
+    def random_slots(self) -> tuple[int, ...]:
+        slots = enumerate(self.prior.slots)
+        return tuple(slot for slot, graph in slots if unknowns([graph]))
+
+    @cached_property
+    def exact(self) -> Structure | None:
+        """The kernel with each named approximation put back as what it stands for, if any."""
+        own = self.structure
+        if not own.approximate:
+            return None
+        return read(own.cov_func, own.noise, own.width, self.encoding, exact=True)
+
+    def placed(self, name: str, observed: bool = True) -> Regression:
+        """Return this regression as its model's likelihood, with the very graphs that it holds."""
+        shared = [each for each in sources(self.all_graphs) if isinstance(each, SharedVariable)]
+        likelihood = Likelihood(
+            name,
+            observed,
+            {each: each.get_value(borrow=True) for each in shared},
+            {} if self.model is None else dict(self.model.coords),
+            ObservedValues(typical(self.y, self.model)),
+        )
+        placed = replace(self, likelihood=likelihood)
+        vars(placed).update(prior=self.prior, inputs=self.inputs)
+        return placed

@@ -1,0 +1,164 @@
+"""A quick fit that shapes the sampler's coordinates, or starts the search for the mode.
+
+It is a function of the model and its data alone. No result depends on how good it is.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.initial_point import make_initial_point_expression
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.replace import clone_replace
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor import TensorVariable
+from scipy import optimize
+
+from pmgp.graphs.evaluator import Evaluator, sources
+from pmgp.graphs.formula import FAILURES, Formula, Shape
+from pmgp.graphs.interpreter import interpret
+from pmgp.graphs.program import digest
+from pmgp.graphs.tensors import as_tensor
+from pmgp.graphs.typical import initial_values
+from pmgp.jit.recording import recording_by
+from pmgp.likelihoods.laplace import LaplaceEvidence, LaplaceInputs, LaplaceSites, Sites
+from pmgp.likelihoods.rows import RowLikelihood
+from pmgp.solvers.options import PlannerOptions
+
+Array = np.ndarray
+
+_MOST_EVALUATIONS = 60
+# No site is wider than this many prior sds, or lies further than that from the mode.
+_WIDEST = 1e3
+_SEARCHING = threading.RLock()
+
+
+class PilotSites(NamedTuple):
+    """By row. `mode` and `values` include the likelihood's shift, and so suit any value of it."""
+
+    mode: Any
+    values: Any
+    variances: Any
+
+
+class _Graphs(NamedTuple):
+    data: list[TensorVariable]
+    variables: list[TensorVariable]  # as the sampler sees them
+    initial: list[TensorVariable]
+    objective: TensorVariable
+    results: list[TensorVariable]
+
+
+@dataclass(frozen=True)
+class Pilot(Formula):
+    """Its inputs are y, for its length, and whatever data may be set."""
+
+    key: str
+    graphs: _Graphs = field(compare=False, repr=False)
+    found: dict[bytes, list[Array]] = field(compare=False, repr=False, default_factory=dict)
+
+    def shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
+        return [shapes[0]] * 3
+
+    def values(self, *arrays: Array) -> Sequence[Array]:
+        key = hashlib.sha256(b"".join(np.asarray(each).tobytes() for each in arrays)).digest()
+        with _SEARCHING, recording_by(None), warnings.catch_warnings(action="ignore"):
+            if key not in self.found:
+                self.found.clear()
+                self.found[key] = self._search(arrays[1:])
+            return [each.copy() for each in self.found[key]]
+
+    def _search(self, data: Sequence[Array]) -> list[Array]:
+        graphs = self.graphs
+        held = {
+            each: each.type.make_constant(np.array(values, each.dtype))
+            for each, values in zip(graphs.data, data, strict=True)
+        }
+        initial = interpret([], clone_replace(graphs.initial, held))()
+        results = interpret(graphs.variables, clone_replace(graphs.results, held))
+        best = _climbed(clone_replace(graphs.objective, held), graphs.variables, initial)
+        try:
+            return results(*best)
+        except FAILURES as error:
+            raise ValueError(
+                "The likelihood is not finite where f equals its mean, at the initial point. Give "
+                "it a link such as exp, or give the priors an initval."
+            ) from error
+
+
+def _climbed(objective: TensorVariable, variables: list[Any], initial: list[Array]) -> list[Array]:
+    """Return the best values that a short search meets. Discrete ones stay as they are."""
+    moving = [i for i, each in enumerate(variables) if each.dtype.startswith("float")]
+    if not moving:
+        return initial
+    wrt = [variables[i] for i in moving]
+    best: list[Any] = [-np.inf, initial]
+    gradients = pt.grad(objective, wrt, disconnected_inputs="ignore", null_gradients="return")
+    if not all(isinstance(each, TensorVariable) for each in gradients):
+        return initial
+    evaluate = interpret(variables, [objective, *gradients])
+    ends = np.cumsum([np.size(initial[i]) for i in moving])
+
+    def cost(x: Array) -> tuple[float, Array]:
+        point = list(initial)
+        for i, values in zip(moving, np.split(x, ends[:-1]), strict=True):
+            point[i] = values.reshape(np.shape(initial[i])).astype(variables[i].dtype)
+        try:
+            value, *slopes = evaluate(*point)
+        except Exception:  # Any Op may be in a prior, and may refuse these values.
+            value, slopes = -np.inf, [np.zeros_like(x)]
+        slope = np.concatenate([np.ravel(each) for each in slopes])
+        if not np.isfinite(value + slope.sum()):
+            # A finite wall makes the line search step back, where infinity would end it.
+            return 10 * abs(best[0]) + 1, np.zeros_like(x)
+        if value > best[0]:
+            best[:] = value, point
+        return -value, -slope
+
+    start = np.concatenate([np.ravel(initial[i]) for i in moving])
+    options = {"maxfun": _MOST_EVALUATIONS, "ftol": 1e-8, "gtol": 1e-2}
+    optimize.minimize(cost, start, jac=True, method="L-BFGS-B", options=options)
+    return best[1]
+
+
+def pilot_sites(
+    model: Any,
+    options: PlannerOptions,
+    likelihood: RowLikelihood,
+    inputs: LaplaceInputs,
+    shift: TensorVariable,
+) -> PilotSites:
+    """Return sites from the Laplace fit at the most probable hyperparameters."""
+    sites = Sites(*LaplaceSites(options, likelihood, rough=True)(*inputs.flat()))
+    sd = pt.sqrt(inputs.variance + 1e-200)
+    widest = _WIDEST * sd / pt.maximum(abs(sites.slope), 1 / (_WIDEST * sd))
+    S = pt.switch(pt.isnan(sites.values), widest, pt.minimum(sites.variances, widest))
+    results = [sites.mode + shift, sites.mode + shift + S * sites.slope, S]
+    evidence = LaplaceEvidence(options, likelihood, rough=True)(*inputs.flat())[0]
+
+    above = set(ancestors([evidence, shift]))
+    free = [each for each in model.free_RVs if each in above]
+    objective, *results = model.replace_rvs_by_values([evidence, *results])
+    objective = objective + model.logp(free) if free else objective
+    initial = make_initial_point_expression(
+        free_rvs=free,
+        rvs_to_transforms=model.rvs_to_transforms,
+        # A draw from the prior would make the pilot depend on a seed.
+        initval_strategies={
+            k: v for k, v in initial_values(model).items() if not isinstance(v, str)
+        },
+        return_transformed=True,
+    )
+    variables, every = [model.rvs_to_values[x] for x in free], [objective, *results, *initial]
+    data = [each for each in sources(every) if isinstance(each, SharedVariable)]
+    graphs = _Graphs(data, variables, list(initial), objective, results)
+    pilot = Pilot(digest(every, data), graphs)
+    now = pilot.values(*Evaluator([as_tensor("data", x) for x in (inputs.y, *data)])())
+    return PilotSites(*(pilot(inputs.y, *data) if data else map(pt.constant, now)))

@@ -1,0 +1,1 @@
+"""The posterior of integrals of f over intervals."""

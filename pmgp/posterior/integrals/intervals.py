@@ -1,0 +1,304 @@
+"""Integrals of a quantity over intervals of one column: moments, bands and joint draws."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pmgp.algebra.integrals import Integrals, Spans
+from pmgp.algebra.validity import CLEARLY_NEGATIVE
+from pmgp.conditioning.conditioned import Conditioned
+from pmgp.data.labels import common_rows, row_labels
+from pmgp.data.tables import read_table
+from pmgp.errors import InvalidKernelError, warn
+from pmgp.posterior.execution import Execution
+from pmgp.posterior.fit import Fit
+from pmgp.posterior.integrals.breaks import SCAN_POINTS
+from pmgp.posterior.integrals.source import AtDraw, Graphs
+from pmgp.posterior.predict.centre import Centre
+from pmgp.posterior.predict.new_points import AtInputs, Moments, NewPoints, approximate_parts
+from pmgp.posterior.predict.summaries import Query, generator
+from pmgp.posterior.quantity import Quantity
+from pmgp.posterior.terms import levels
+from pmgp.posterior.terms.parts import columns_of, usual_column
+from pmgp.solvers.memory import require_memory
+
+Array = np.ndarray
+
+# A contrast or an increment takes the whole covariance of its block.
+_SMALL_BLOCK = 64
+
+
+class Intervals:
+    """One block of intervals. X holds the lower limits in `column`."""
+
+    def __init__(
+        self, graphs: Graphs, quantity: Quantity, X: Array, upper: Array, column: int, breaks: Array
+    ) -> None:
+        self.graphs, self.quantity, self.size = graphs, quantity, len(X)
+        self.signs, self.spans = np.sign(upper - X[:, column]), _spans(quantity, X, upper, column)
+        self.spans, fit = replace(self.spans, breaks=breaks), graphs.fit
+        self.centre = Centre(fit, quantity) if quantity.loses_level else None
+        self.approximate = []
+        for part in approximate_parts(fit, [quantity]):
+            exact = Graphs(fit, part, fit.regression.exact)  # type: ignore[arg-type]
+            like = AtInputs(fit, exact.structure, [exact.quantity], self.spans.X[:1], False)
+            self.approximate.append((exact, like, part.terms(fit.structure)))
+
+    def _integrals(self, source: AtDraw, full: bool) -> Integrals:
+        """Return the integrals, with the pairs of stacked rows that the result needs."""
+        spans, count, pairs = self.spans, len(self.spans.X), None
+        if full or count > self.size:
+            rows = np.arange(count)
+            pairs = np.nonzero(np.triu(full | (rows[:, None] % self.size == rows % self.size)))
+        spans = replace(spans, breaks=np.unique(source.graphs.breaks(source.draw, spans)))
+        return Integrals(source.graphs.terms, spans, source, pairs)
+
+    def _combined(self, spread: Array, full: bool) -> Array:
+        """Return the stacked rows' spread (k, …) as that of the quantity."""
+        if spread.ndim == 2:
+            return spread
+        spread = self.quantity.combine(self.quantity.combine(spread), axis=-2)
+        return spread * np.outer(self.signs, self.signs) if full else np.einsum("kii->ki", spread)
+
+    def moments(self, conditioned: Conditioned, draw: int, full: bool = False) -> Moments:
+        data, combine = conditioned.observations.points, self.quantity.combine
+        source = AtDraw(self.graphs, draw, data)
+        integrals = self._integrals(source, full)
+        mean, stacked = conditioned.integrate(integrals)
+        if self.quantity.means:
+            mean = mean + integrals.spans.integrate(source.mean, "mean_func").T
+        if self.centre is not None:
+            middle, level = self.centre.at(conditioned, draw)
+            mean, stacked = (
+                mean - middle * self.spans.length,
+                level.removed_from(stacked, integrals),
+            )
+        spread = self._combined(stacked, full)
+        variances = np.einsum("kii->ki", spread) if full else spread
+        valid = np.isfinite(mean).all() and np.isfinite(variances).all()
+        if valid and variances.min() < 0:
+            own = replace(integrals, pairs=None).prior(self.graphs.terms, data)
+            size = np.abs(own).reshape(-1, self.size).sum(axis=0)
+            valid = np.all(variances >= CLEARLY_NEGATIVE * size)
+        if not valid:
+            raise InvalidKernelError(
+                f"An integral's variance is {variances.min():.3g}, so cov_func is not a valid "
+                "covariance between lower and upper. pmgp.cov.check(cov_func, X) shows where."
+            )
+        np.maximum(variances, 0.0, out=variances)
+        for exact, like, terms in self.approximate:
+            whole = self._integrals(AtDraw(exact, draw, points := like(draw)[0]), False)
+            gap = whole.prior(exact.terms, points) - replace(integrals, pairs=whole.pairs).prior(
+                terms, data
+            )
+            variances += np.maximum(self._combined(gap[None], False), 0.0)
+        factor, df = conditioned.scale
+        return Moments(combine(mean) * self.signs, (spread.T * factor).T, df)
+
+
+def _spans(quantity: Quantity, X: Array, upper: Array, column: int) -> Spans:
+    low, high = np.tile(np.sort([X[:, column], upper], axis=0), len(quantity.settings))
+    return Spans(quantity.stack(X), upper, column).between(low, high)
+
+
+class Increments:
+    """Integrals of a derivative along its own column: differences of the order below."""
+
+    def __init__(self, fit: Fit, quantity: Quantity, X: Array, upper: Array) -> None:
+        ends = np.vstack([X, X])
+        ends[len(X) :, quantity.column], self.size = upper, len(X)
+        self.ends = NewPoints(fit, [replace(quantity, order=quantity.order - 1)], ends, True)
+
+    def moments(self, conditioned: Conditioned, draw: int, full: bool = False) -> Moments:
+        (mean, spread, df), m = self.ends.moments(conditioned, draw, True), self.size
+        spread = spread[:, m:] - spread[:, :m]
+        spread = spread[..., m:] - spread[..., :m]
+        variances = np.einsum("kii->ki", spread)
+        np.maximum(variances, 0.0, out=variances)
+        return Moments(mean[:, m:] - mean[:, :m], spread if full else variances.copy(), df)
+
+
+@dataclass(frozen=True)
+class _Sampler:
+    intervals: Intervals | Increments
+
+    def __call__(self, conditioned: Conditioned, draw: int, count: int, seed: Any) -> Array:
+        mean, spread, df = self.intervals.moments(conditioned, draw, True)
+        rng = np.random.default_rng(seed)
+        # Intervals that add up to another make the covariance singular, and sizes vary widely.
+        sd = np.sqrt(np.einsum("kii->ki", spread))
+        unit = np.where(sd > 0, sd, np.inf)
+        values, vectors = np.linalg.eigh(spread / unit[:, None] / unit[..., None])
+        normals = rng.standard_normal((count, *mean.shape)) * np.sqrt(np.maximum(values, 0.0))
+        errors = sd * np.einsum("kij,ckj->cki", vectors, normals, optimize=True)
+        if np.isfinite(df).all():
+            errors *= np.sqrt(df / rng.chisquare(df, (count, len(df))))[..., None]
+        return (mean + errors)[None]
+
+
+@dataclass(frozen=True)
+class IntegralQuery(Query):
+    """A `Query` whose points are intervals along `column`, from X to `upper`."""
+
+    upper: Array = field(kw_only=True)
+    column: int = field(kw_only=True)
+    breaks: Array = field(kw_only=True)
+
+    def _block(self, graphs: Graphs, rows: slice) -> Any:
+        quantity, X, upper = self.quantities[0], self.X[rows], self.upper[rows]
+        if _increments(quantity, self.column):
+            return Increments(self.fit, quantity, X, upper)
+        return Intervals(graphs, quantity, X, upper, self.column, self.breaks)
+
+    def blocks(self, most: float = np.inf) -> Iterator[tuple[slice, Any]]:
+        fit, quantity = self.fit, self.quantities[0]
+        graphs = Graphs(fit, quantity, fit.structure)
+        small = len(quantity.settings) > 1 or _increments(quantity, self.column)
+        size = _SMALL_BLOCK if small else fit.choice.plan.block_size(fit.n) // (8 * fit.k)
+        size = max(int(min(size, most)), 1)
+        for start in range(0, len(self.X), size):
+            rows = slice(start, min(start + size, len(self.X)))
+            yield rows, self._block(graphs, rows)
+
+    def draws(self, per_chain: int, seed: Any) -> Iterator[Array]:
+        fit, size = self.fit, len(self.X) * len(self.quantities[0].settings)
+        require_memory(
+            200.0 * size * (fit.n + fit.k * size),
+            f"Drawing {len(self.X):,} integrals jointly",
+            "Pass fewer intervals.",
+        )
+        counts, root = fit.draws.spread(per_chain), int(generator(seed).integers(2**63))
+        tasks = [(draw, count, (root, draw)) for draw, count in enumerate(counts) if count]
+        sampler = _Sampler(self._block(Graphs(fit, self.quantities[0], fit.structure), slice(None)))
+        return fit.map(sampler, tasks, self.execution, size * (fit.n + fit.k * max(counts)))
+
+
+def _increments(quantity: Quantity, column: int) -> bool:
+    return bool(quantity.order) and quantity.column == column
+
+
+def _scanned(fit: Fit, quantity: Quantity, spans: Spans, told: bool) -> list[Array]:
+    """Return break points for the functions that can only be scanned."""
+    graphs = Graphs(fit, replace(quantity, order=0), fit.structure)
+    closed = graphs.closed_to_view() if graphs.has_users_functions else []
+    if closed and not told:
+        warn(
+            f"{'mean_func' if 'mean' in closed else 'phi'} is not written in PyTensor, so a bump "
+            f"in it that is under 1/{SCAN_POINTS:,} of the range wide may be missed. Pass its "
+            "place as breaks=, or breaks=[] if there is none."
+        )
+    return [graphs.scanned_breaks(key, spans) for key in closed]
+
+
+def _column(fit: Fit, quantity: Quantity, dim: int | str | None) -> int:
+    if dim is None and (only := usual_column(fit.regression, quantity)) is not None:
+        return only
+    columns = fit.regression.encoding.columns
+    labelled = fit.structure.index_columns()
+    free = [place for place in range(len(columns)) if place not in labelled]
+    if dim is None and len(free) != 1:
+        raise ValueError(
+            f"X has the columns {[each.name for each in columns]}. Pass dim= for the one to "
+            "integrate along, and at= for the values of the others."
+        )
+    place = free[0] if dim is None else levels.position(fit, "dim", dim)
+    if place in labelled:
+        raise ValueError(f"dim={dim!r} holds labels, so there is no integral along it.")
+    return place
+
+
+def _series(name: str, values: Any) -> pd.Series:
+    columns = read_table(name, values).columns
+    if len(columns) > 1:
+        raise ValueError(f"{name} has {len(columns)} columns. Pass one value, or a list of them.")
+    return columns[0].reset_index(drop=True)
+
+
+def _others(fit: Fit, column: int, at: Any) -> dict[int, pd.Series]:
+    if isinstance(at, pd.DataFrame):
+        at = dict(at.items())
+    if not isinstance(at, Mapping | None):
+        raise TypeError(
+            f"at is a {type(at).__name__}. Pass a dict from each other column's name or place to "
+            "its value, such as {1: 0.5}."
+        )
+    found = {
+        levels.position(fit, "A key of at", k): _series("at", v) for k, v in (at or {}).items()
+    }
+    if column in found:
+        raise ValueError("at has a value for the column that is integrated along. Leave it out.")
+    return found
+
+
+def query(
+    fit: Fit,
+    quantity: Quantity,
+    lower: Any,
+    upper: Any,
+    dim: Any,
+    at: Any,
+    breaks: Any,
+    execution: Execution,
+) -> tuple[IntegralQuery, dict[str, Array]]:
+    """Check and encode the intervals. Return them with the result's coordinates."""
+    column, encoding = _column(fit, quantity, dim), fit.regression.encoding
+    common_rows({"lower": row_labels(lower), "upper": row_labels(upper), "at": row_labels(at)})
+    lower, upper, others = (
+        _series("lower", lower),
+        _series("upper", upper),
+        _others(fit, column, at),
+    )
+    sizes = [len(each) for each in (lower, upper, *others.values())]
+    if set(sizes) - {1, count := max(sizes)}:
+        raise ValueError(
+            f"lower, upper{' and at' * bool(others)} have the lengths {sizes}. Give each one "
+            "value, or one for each interval."
+        )
+
+    def filled(values: pd.Series) -> pd.Series:
+        return values.repeat(count // len(values)).reset_index(drop=True)
+
+    own = encoding.columns[column]
+    ends = [own.encode(name, filled(v)) for name, v in (("lower", lower), ("upper", upper))]
+    given = others | {column: lower}
+    optional = {*levels.group_columns(fit), *quantity.settings[0][1]}
+    names = [each.name for each in encoding.columns]
+    optional |= set(range(len(names))) - set(columns_of(fit.regression, quantity))
+    if missing := [n for i, n in enumerate(names) if i not in given and i not in optional]:
+        raise ValueError(f"at lacks the column(s) {missing}. Pass at={{{missing[0]!r}: value}}.")
+    frame = pd.DataFrame({names[place]: filled(given[place]) for place in sorted(given)})
+    try:
+        inputs = levels.encode(fit, [quantity], frame)
+    except (ValueError, TypeError) as error:
+        if len(given) < len(names) and str(error).startswith("Xnew"):
+            raise ValueError(
+                f"at lacks a group, of the columns {names}. Pass it there, or start from "
+                "post.group(label) or post.population()."
+            ) from None
+        raise type(error)(str(error).replace("Xnew", "at")) from None
+    coordinates = {
+        k: v for k, v in inputs.coordinates.items() if k != encoding.columns[column].coordinate
+    }
+    coordinates |= {"lower_limit": ends[0][1], "upper_limit": ends[1][1]}
+    X, limits = inputs.values.astype(float), ends[1][0].astype(float)
+    X[:, column] = ends[0][0]  # A part that does not read this column has ignored it.
+    cuts = [np.zeros(0)]
+    if breaks is not None and np.size(breaks):
+        cuts.append(own.encode("breaks", _series("breaks", breaks))[0])
+    if not _increments(quantity, column):
+        cuts += _scanned(fit, quantity, _spans(quantity, X, limits, column), breaks is not None)
+    return IntegralQuery(
+        fit,
+        [quantity],
+        X,
+        None,
+        execution,
+        upper=limits,
+        column=column,
+        breaks=np.concatenate(cuts),
+    ), coordinates

@@ -1,0 +1,1 @@
+"""Means, bands and draws of f, or of new observations, at new inputs."""

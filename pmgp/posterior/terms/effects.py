@@ -1,0 +1,223 @@
+"""Each term's centred band over its own columns, and its partial residuals."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pmgp.algebra.points import distinct
+from pmgp.conditioning.conditioned import Conditioned
+from pmgp.cov.columns import reads_any_column
+from pmgp.data.times import as_coordinates
+from pmgp.posterior import results
+from pmgp.posterior.execution import Execution
+from pmgp.posterior.fit import Fit
+from pmgp.posterior.posterior import Posterior
+from pmgp.posterior.predict import mixture
+from pmgp.posterior.predict.new_points import NewPoints
+from pmgp.posterior.quantity import Quantity, check_predicts
+from pmgp.posterior.terms import summands
+from pmgp.posterior.terms.parts import columns_of, parts_within
+from pmgp.posterior.terms.term_summary import lengths
+from pmgp.solvers.memory import require_memory
+
+Array = np.ndarray
+
+_FEWEST_POINTS, _MOST_POINTS, _SURFACE_SIDE = 100, 1000, 25
+_MOST_GROUPS, _MOST_RESIDUALS, _MOST_ON_A_MAP = 40, 2000, 250
+# Residuals need only posterior means, which this many draws settle far within their own scatter.
+_RESIDUAL_DRAWS = 100
+# A term with more cycles than the first is shown over as many of the last ones as the second.
+_MOST_CYCLES, _SHOWN_CYCLES = 12, 3
+
+
+class Effect(NamedTuple):
+    band: xr.Dataset
+    along: list[str]  # its numeric inputs
+    groups: list[str]  # its inputs that hold labels
+    on_a_grid: bool  # or else at rows of the data
+    residuals: xr.DataArray | None
+    note: str  # what was left out
+
+
+class _Layout(NamedTuple):
+    X: Array
+    coordinates: dict[str, Any]
+    along: list[int]
+    groups: list[int]
+    on_a_grid: bool
+    rows: Array  # those of the data to show
+    note: str
+
+
+def _sample(rows: Array, most: int) -> Array:
+    """Return the same few each time. Every so many would fall in step with a cycle or a grid."""
+    return np.sort(np.random.default_rng(0).choice(rows, min(len(rows), most), replace=False))
+
+
+def _shown(fit: Fit, X: Array, column: int, rows: Array) -> Any:
+    """Return a numeric column's values as the user has them, which is as dates if they were."""
+    own = fit.regression.encoding.columns[column]
+    if own.kind == "numbers":
+        return X[:, column]
+    first = results.data_coordinates(fit)[own.coordinate][rows[0]]
+    return first + pd.TimedeltaIndex((X[:, column] - fit.inputs[rows[0], column]) * own.unit)
+
+
+def _axis(fit: Fit, part: Quantity, column: int, rows: Array) -> tuple[Array, str]:
+    """Return enough points along a column to show the part's shortest feature."""
+    low, high, note = fit.inputs[rows, column].min(), fit.inputs[rows, column].max(), ""
+    found = [(k, np.median(v)) for k, (place, v) in lengths(fit, part).items() if place == column]
+    periods = [length for kind, length in found if kind.startswith("period")]
+    if periods and high - low > _MOST_CYCLES * max(periods):
+        low, note = high - _SHOWN_CYCLES * max(periods), f"the last {_SHOWN_CYCLES} cycles"
+    steps = [length / (40 if kind.startswith("period") else 5) for kind, length in found]
+    count = np.clip((high - low) / min(steps, default=np.inf), _FEWEST_POINTS, _MOST_POINTS)
+    return np.linspace(low, high, int(count)), note
+
+
+def _layout(fit: Fit, part: Quantity, rows: Array) -> _Layout:
+    data, columns, notes = fit.inputs, columns_of(fit.regression, part), []
+    groups = [column for column in columns if column in fit.structure.index_columns()]
+    along = [column for column in columns if column not in groups]
+    codes, firsts = distinct(data[rows][:, groups].T, len(rows))
+    if len(firsts) > _MOST_GROUPS:
+        notes.append(f"the first {_MOST_GROUPS} of {len(firsts):,} groups")
+        rows, firsts = rows[codes < _MOST_GROUPS], rows[firsts[:_MOST_GROUPS]]
+    else:
+        firsts = rows[firsts]
+    if groups:
+        firsts = firsts[np.lexsort(data[firsts][:, groups[::-1]].T)]
+    # A mean function may look values up by a column of whole numbers.
+    looks_up = reads_any_column(part.means) and data.dtype.kind != "f"
+    on_a_grid = len(along) + bool(groups and along[1:]) <= 2 and not looks_up
+    if on_a_grid:
+        found = [_axis(fit, part, column, rows) for column in along]
+        most = _SURFACE_SIDE if along[1:] else max(_MOST_POINTS // len(firsts), _FEWEST_POINTS // 2)
+        axes = [np.linspace(x[0], x[-1], min(len(x), most)) for x, _ in found]
+        notes += [note for _, note in found if note]
+        for column, axis in zip(along, axes, strict=True):
+            rows = rows[data[rows, column] >= axis[0]]
+        source, *mesh = (each.ravel() for each in np.meshgrid(firsts, *axes, indexing="ij"))
+        X = data[source].astype(float if along else data.dtype)
+        X[:, along] = np.transpose(mesh) if along else 0
+    else:
+        source = _sample(rows, _MOST_ON_A_MAP)
+        X, notes = data[source], [*notes, f"at {len(source)} of the data's rows"]
+    encoding, shown = fit.regression.encoding, results.data_coordinates(fit)
+    coordinates = {encoding.columns[c].coordinate: _shown(fit, X, c, source) for c in along}
+    coordinates |= {(name := encoding.columns[c].coordinate): shown[name][source] for c in groups}
+    return _Layout(X, coordinates, along, groups, on_a_grid, rows, ", ".join(notes))
+
+
+def _moments(points: list[NewPoints], conditioned: Conditioned, draw: int) -> list[Any]:
+    return [each.moments(conditioned, draw) for each in points]
+
+
+def _means(points: list[NewPoints], conditioned: Conditioned, draw: int) -> list[Array]:
+    return [each.mean(conditioned, draw) for each in points]
+
+
+def _bands(
+    fit: Fit,
+    parts: list[Quantity],
+    layouts: list[_Layout],
+    replicate: int,
+    prob: float,
+    run: Execution,
+) -> list[xr.Dataset]:
+    """Return every part's band from one pass over the draws, which factors each only once."""
+    size = fit.k * sum(len(each.X) for each in layouts)
+    require_memory(48.0 * size * fit.draws.count, "Drawing the effects", "Thin the draws.")
+    points = [NewPoints(fit, [x], own.X, False) for x, own in zip(parts, layouts, strict=True)]
+    found, bands = list(fit.each_draw(partial(_moments, points), run, size)), []
+    for layout, draws in zip(layouts, zip(*found, strict=True), strict=True):
+        means, spreads, df = (np.array(each)[:, replicate] for each in zip(*draws, strict=True))
+        edges = (
+            mixture.quantile((1 + side * prob) / 2, means, np.sqrt(spreads), df) for side in (-1, 1)
+        )
+        values = zip(("mean", "lower", "upper"), (means.mean(axis=0), *edges), strict=True)
+        variables = {name: ("point", each) for name, each in values}
+        attrs = {"prob": prob, "prior": int(not fit.has_data)}
+        bands.append(xr.Dataset(variables, as_coordinates(layout.coordinates), attrs))
+    return bands
+
+
+def _residuals(
+    fit: Fit, parts: list[Quantity], layouts: list[_Layout], replicate: int, run: Execution
+) -> list[xr.DataArray]:
+    """Return each part's posterior mean at its rows, plus what the whole model leaves of y."""
+    chosen = [_sample(x.rows, _MOST_ON_A_MAP if x.along[1:] else _MOST_RESIDUALS) for x in layouts]
+    rows = np.unique(np.concatenate(chosen))
+    points = [NewPoints(fit, [summands.whole(fit.regression)], fit.inputs[rows], False)]
+    points += [
+        NewPoints(fit, [x], fit.inputs[own], False) for x, own in zip(parts, chosen, strict=True)
+    ]
+    tasks = [(int(draw),) for draw in _sample(np.arange(fit.draws.count), _RESIDUAL_DRAWS)]
+    found = fit.map(partial(_means, points), tasks, run, fit.k * sum(x.size for x in points))
+    fitted, *means = (np.mean(each, axis=0)[replicate] for each in zip(*found, strict=True))
+    left, shown = fit.first.y[replicate, rows] - fitted, results.data_coordinates(fit)
+    return [
+        xr.DataArray(
+            mean + left[np.searchsorted(rows, own)],
+            as_coordinates({name: shown[name][own] for name in layout.coordinates}),
+            "point",
+            attrs={"of": len(layout.rows)},
+        )
+        for mean, own, layout in zip(means, chosen, layouts, strict=True)
+    ]
+
+
+def effects(
+    post: Posterior,
+    terms: Any,
+    prob: float,
+    residuals: bool,
+    replicate: int | None,
+    execution: Execution,
+) -> dict[str, Effect]:
+    fit, view = post._fit, post._quantity
+    results.check_prob(prob)
+    replicate = results.check_replicate(fit, replicate)
+    if view.order or view.settings[0][1]:
+        raise ValueError("post is a derivative or one group's curve. Pass the whole posterior.")
+    if terms is None:
+        named = parts_within(fit.regression, view)
+    else:
+        names = [terms] if isinstance(terms, str) else list(terms)
+        named = {name: summands.component(fit.regression, view, name) for name in names}
+    # Centring leaves nothing of a constant, and white noise has no curve.
+    named = {
+        name: summands.centred(fit, replace(part, new_groups=None))
+        for name, part in named.items()
+        if part.means or any(term.leaves for term in part.terms(fit.structure))
+    }
+    if not named:
+        raise ValueError("No term varies with X, so there is no effect to draw. Pass other terms.")
+    rows = np.flatnonzero(~np.isnan(fit.first.y[replicate]) | (not fit.has_data))
+    parts = list(named.values())
+    layouts = [_layout(fit, part, rows) for part in parts]
+    for part, layout in zip(parts, layouts, strict=True):
+        check_predicts(fit.regression, [part], layout.X)
+    with execution.showing() as shown:
+        bands = _bands(fit, parts, layouts, replicate, prob, shown.part(0.9))
+        partial_residuals: list[Any] = [None] * len(parts)
+        if residuals and fit.has_data and not fit.y_varies and fit.regression.link is None:
+            partial_residuals = _residuals(fit, parts, layouts, replicate, shown.part(0.1))
+    names = [column.coordinate for column in fit.regression.encoding.columns]
+    return {
+        name: Effect(
+            band,
+            [names[c] for c in x.along],
+            [names[c] for c in x.groups],
+            x.on_a_grid,
+            own,
+            x.note,
+        )
+        for name, band, x, own in zip(named, bands, layouts, partial_residuals, strict=True)
+    }

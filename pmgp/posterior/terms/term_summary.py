@@ -1,0 +1,177 @@
+"""A table of the model's terms: their sizes, lengths, degrees of freedom and shares of variance."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pytensor.tensor as pt
+
+from pmgp.algebra.form import NOISE
+from pmgp.binding.functions import mean_at
+from pmgp.conditioning.conditioned import Conditioned
+from pmgp.conditioning.freedom import Freedom
+from pmgp.conditioning.level import row_weights
+from pmgp.conditioning.products import with_the_data
+from pmgp.graphs.evaluator import Evaluator
+from pmgp.graphs.tensors import as_tensor
+from pmgp.posterior.execution import Execution
+from pmgp.posterior.fit import Fit
+from pmgp.posterior.predict.summaries import generator
+from pmgp.posterior.quantity import Quantity
+from pmgp.posterior.terms.parts import named_parts, parts_within
+from pmgp.solvers.seam import BLOCK_ENTRIES
+
+Array = np.ndarray
+
+_ORDER = "amplitude", "lengthscale", "period", "edf", "share"
+
+
+def _each_draw(fit: Fit, graphs: list[Any]) -> list[Array]:
+    """Return each graph's values, with a row for each draw or one for all."""
+    values = Evaluator(graphs, fit.draws.fixed, fit.draws.drawn)
+    found = [values(draw) for draw in range(fit.draws.count if values.varying else 1)]
+    return [np.array(each) for each in zip(*found, strict=True)]
+
+
+def lengths(fit: Fit, part: Quantity) -> dict[str, tuple[int, Array]]:
+    """Return the column and the draws of each of a part's lengthscales and periods, by name."""
+    structure, columns = fit.regression.exact or fit.structure, fit.regression.encoding.columns
+    own = [each for summand in sorted(part.summands) for each in structure.lengths[summand]]
+    values = _each_draw(fit, [as_tensor(each.kind, each.value).ravel() for each in own])
+    found: list[tuple[str, int, Array, bool]] = []
+    for (kind, _, places), draws in zip(own, values, strict=True):
+        for place, each in zip(places, np.abs(draws.T), strict=False):
+            shared = draws.shape[1] < len(places)
+            if not any(x[:2] == (kind, place) and np.array_equal(x[2], each) for x in found):
+                found.append((kind, place, each, shared))
+    named: dict[str, tuple[int, Array]] = {}
+    for kind, place, each, shared in found:
+        apart = not shared and len({x[1] for x in found if x[0] == kind}) > 1
+        stem = f"{kind}[{columns[place].name}]" if apart else kind
+        number = 1 + sum(name.split(" #")[0] == stem for name in named)
+        named[stem if number == 1 else f"{stem} #{number}"] = place, each
+    return named
+
+
+def _variance(fit: Fit, summands: frozenset[int]) -> Any:
+    """Return the graph of the summands' prior variance, averaged over the observed rows."""
+    structure, X, seen = fit.structure, fit.regression.X, ~np.isnan(fit.first.y)
+    total = structure.variance(X, X, summands) + structure.white_variance(X, X, summands)
+    if total.type.shape == (1,):
+        return total[0]
+    rows = np.flatnonzero(seen.any(axis=0))
+    return pt.broadcast_to(total, (fit.n,))[rows] @ np.mean(seen.T / seen.sum(axis=1), axis=1)[rows]
+
+
+class _AtTheData:
+    """For one hyperparameter draw: each part's degrees of freedom, and draws of its size."""
+
+    def __init__(self, fit: Fit, parts: list[Quantity]) -> None:
+        structure, X, self.parts = fit.structure, fit.regression.X, parts
+        self.selections = [part.selection(structure) for part in parts]
+        self.freedom = Freedom(fit.planner)
+        # White terms and the noise are not drawn: they count by their variances.
+        graphs = [structure.white_variance(X, X, part.summands) for part in parts]
+        graphs += [mean_at(part.means, X) for part in parts] + [_variance(fit, frozenset([NOISE]))]
+        self.values = Evaluator(graphs, fit.draws.fixed, fit.draws.drawn)
+
+    def __call__(
+        self, conditioned: Conditioned, draw: int, count: int, seed: Any, first: bool
+    ) -> tuple[Array | None, Array, Array]:
+        """Return the parts' and the noise's edf if `first`, their variances, and the scale."""
+        *values, noise = self.values(draw)
+        whites, means = values[: len(self.parts)], values[len(self.parts) :]
+        rng, weights = np.random.default_rng(seed), row_weights(conditioned)
+        factor, df = conditioned.scale
+        if conditioned.observations.scale_prior.size:
+            factor = factor * df / rng.chisquare(df, (count, len(df)))
+        factor = np.broadcast_to(factor, (count, conditioned.k)).mean(axis=1)
+        rows = with_the_data(conditioned.observations.points)
+        curves = conditioned.draw(rows, self.selections, [], count, rng)
+        variances = []
+        for curve, white, mean in zip(curves, whites, means, strict=True):
+            curve = np.where(weights > 0, curve + mean, 0.0)
+            curve -= np.sum(curve * weights, axis=-1, keepdims=True)
+            rough = factor * np.sum(weights * white, where=weights > 0)
+            variances.append((np.sum(curve**2 * weights, axis=(1, 2)) + rough) / conditioned.k)
+        edf = self._edf(conditioned, whites) if first else None
+        return edf, np.array([*variances, factor * noise]), factor
+
+    def _edf(self, conditioned: Conditioned, whites: list[Array]) -> Array:
+        traces, precisions = self.freedom(conditioned)
+        own = [
+            traces[sorted(selection)].sum() + np.sum(white * precisions, where=precisions != 0)
+            for selection, white in zip(self.selections, whites, strict=True)
+        ]
+        return np.array([*own, conditioned.evidence_terms()[2].mean() - sum(own)])
+
+
+def _drawn(
+    fit: Fit, parts: list[Quantity], count: int, seed: Any, execution: Execution
+) -> tuple[Array, Array, Array, Array]:
+    """Return each part's and the noise's edf and variance, and the scale with each one's draw."""
+    counts = np.array(fit.draws.spread(-(-count // len(fit.draws.chains))))
+    most = max(BLOCK_ENTRIES // ((len(parts) + 1) * fit.k * fit.n), 1)
+    root = int(generator(seed).integers(2**63))
+    tasks = [
+        (draw, min(most, own - done), (root, draw, done), not done)
+        for draw, own in enumerate(counts.tolist())
+        for done in range(0, own, most)
+    ]
+    entries = tasks[0][1] * len(parts) * fit.k * fit.n
+    edf, variances, scales = zip(
+        *fit.map(_AtTheData(fit, parts), tasks, execution, max(entries, 1)), strict=True
+    )
+    edf = np.transpose([each for each in edf if each is not None])
+    return edf, np.hstack(variances), np.hstack(scales), np.repeat(np.arange(len(counts)), counts)
+
+
+def table(
+    fit: Fit, within: Quantity, prob: float, count: int, seed: Any, execution: Execution
+) -> pd.DataFrame:
+    fit.require_data("A summary")
+    parts = named_parts(fit.regression)
+    edf, variances, scales, picks = _drawn(fit, [*parts.values()], count, seed, execution)
+    noise = "sigma" if "noise" in parts else "noise"
+    parts[noise] = Quantity(frozenset([NOISE]), ())
+    priors = _each_draw(fit, [_variance(fit, part.summands) for part in parts.values()])
+    shown, rows, units = {*parts_within(fit.regression, within), noise}, {}, {}
+    if (link := fit.regression.link) is not None:
+        # A likelihood's spread is not on the scale of f, and draws of f use up every row.
+        shown.remove(noise)
+        variances[-1], edf = 0.0, edf if link.is_laplace else np.full_like(edf, np.nan)
+    for place, (name, part) in enumerate(parts.items()):
+        if name not in shown:
+            continue
+        own, prior = lengths(fit, part), priors[place]
+        rows[name] = {"share": variances[place] / variances.sum(axis=0)}
+        if part.summands:
+            prior = prior[picks % len(prior)] * scales if fit.first.scale_prior.size else prior
+            rows[name] |= {"amplitude": np.sqrt(np.abs(prior)), "edf": edf[place]}
+        rows[name] |= {label: draws for label, (_, draws) in own.items()}
+        columns = (fit.regression.encoding.columns[column] for column, _ in own.values())
+        unit = next((x.unit for x in columns if x.kind in ("dates", "durations")), "")
+        units[name] = str(unit).removesuffix(" 00:00:00").removeprefix("0 days ")
+    return _as_frame(rows, units, prob)
+
+
+def _as_frame(rows: Mapping[str, Mapping[str, Array]], units: Any, prob: float) -> pd.DataFrame:
+    labels = list(dict.fromkeys(label for row in rows.values() for label in row))
+    labels.sort(key=lambda label: [label.startswith(kind) for kind in _ORDER].index(True))
+
+    def interval(draws: Array | None) -> list[float]:
+        ends = (1 - prob) / 2, (1 + prob) / 2
+        return [np.nan] * 3 if draws is None else [np.mean(draws), *np.quantile(draws, ends)]
+
+    frame = pd.DataFrame(
+        [[x for label in labels for x in interval(row.get(label))] for row in rows.values()],
+        pd.Index(list(rows), name="term"),
+        pd.MultiIndex.from_product([labels, ["mean", "lower", "upper"]]),
+    )
+    if any(units.values()):
+        frame["time_unit", ""] = pd.Series(units)
+    frame.attrs["prob"] = prob
+    return frame
