@@ -9,7 +9,7 @@ from hypothesis import settings
 from threadpoolctl import threadpool_limits
 
 import pmgp
-from pmgp.gp.ops.evidence import Evidence
+from pmgp.graphs.formula import FormulaOp
 from pmgp.solvers import costs
 
 matplotlib.use("Agg")
@@ -39,8 +39,8 @@ def real_costs(monkeypatch):
 @pytest.fixture
 def python_calls(monkeypatch):
     """A list that grows whenever a log density runs its formulas in Python."""
-    calls, formulas = [], Evidence.formulas
-    monkeypatch.setattr(Evidence, "formulas", lambda *args: calls.append(1) or formulas(*args))
+    calls, in_python = [], FormulaOp.in_python
+    monkeypatch.setattr(FormulaOp, "in_python", lambda *args: calls.append(1) or in_python(*args))
     return calls
 
 

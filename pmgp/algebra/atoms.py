@@ -60,10 +60,6 @@ class Atom:
         """Write the basis functions at `s` into the rows of `out`."""
         out[0] = 1.0
 
-    def basis_with(self, xp: Any, s: Any, values: Values) -> list[Any]:
-        """Return them by a library that differentiates for itself, with NaN where that fails."""
-        return [xp.ones_like(s)]
-
     def cross_slope(self, times: Array, values: Values, number: Precision) -> Array:
         """Return the derivative of u in the time since the origin."""
         raise NotImplementedError

@@ -107,10 +107,6 @@ class Leaf(ABC):
         """Return factors of it that share no column."""
         return [self]
 
-    def matrix_with(self, xp: Any, inputs: Any, points: Points) -> Any:
-        """Return its matrix by a library that differentiates for itself, such as `jax.numpy`."""
-        raise Declined(f"{self.name} has no form for an accelerator.")
-
     # Derivatives
 
     @abstractmethod

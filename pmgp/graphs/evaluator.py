@@ -12,6 +12,7 @@ from pytensor.graph.basic import Constant, Variable, equal_computations
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors, toposort, walk
 from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.sharedvar import TensorSharedVariable
 
 from pmgp.graphs.interpreter import interpret
 
@@ -64,6 +65,30 @@ def same_graphs(first: Variable, second: Variable) -> bool:
 def unmasked(values: Array) -> Array:
     """Return a copy with NaN for a mask, which is how pm.set_data holds what is missing."""
     return np.array(np.ma.filled(values, np.nan) if np.ma.is_masked(values) else values)
+
+
+class UnmaskedData(TensorSharedVariable):
+    """A `pm.Data` that holds NaN where it is set to a masked array.
+
+    Compiled graphs refuse a masked array, or else read the values under its mask.
+    """
+
+    def set_value(self, new_value: Any, borrow: bool = False) -> None:
+        if np.ma.is_masked(new_value) and not self.dtype.startswith("float"):
+            raise ValueError(
+                f"{self.name!r} holds {self.dtype}, which has no NaN for a missing value. Build "
+                "the model with floats in that pm.Data."
+            )
+        super().set_value(unmasked(new_value) if np.ma.isMA(new_value) else new_value, borrow)
+
+
+def read_masks_as_nan(outputs: Iterable[Variable]) -> None:
+    """Make the data that `outputs` need unmasked, now and whenever they are set."""
+    for each in sources(outputs):
+        if type(each) is TensorSharedVariable:
+            each.__class__ = UnmaskedData
+        if isinstance(each, UnmaskedData) and np.ma.isMA(value := each.get_value(borrow=True)):
+            each.set_value(value)
 
 
 def shared_values(outputs: Iterable[Variable], known: Any = ()) -> dict[Variable, Array]:

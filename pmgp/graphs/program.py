@@ -91,7 +91,7 @@ def _is_small_power(exponent: Array) -> bool:
 
 
 def _doubles(values: Any) -> Any:
-    return values if is_varying(values) else np.asarray(values, float)
+    return values.astype(float, copy=False) if is_varying(values) else np.asarray(values, float)
 
 
 def _elementwise(node: Apply) -> Callable[..., Any] | None:

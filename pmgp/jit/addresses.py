@@ -13,6 +13,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 WORD = ir.IntType(64)
+# What `invoke` returns if a Numba function raised an exception.
+RAISED = -(2**63)
 
 _LINKING = threading.Lock()
 _ENGINES: list[Any] = []
@@ -33,7 +35,8 @@ def _reader(element: Any) -> Any:
     return at
 
 
-doubles_at, words_at, ints_at = map(_reader, (types.float64, types.int64, types.int32))
+doubles_at, words_at = _reader(types.float64), _reader(types.int64)
+ints_at, bytes_at = _reader(types.int32), _reader(types.uint8)
 
 
 @intrinsic(prefer_literal=True)
@@ -85,7 +88,8 @@ def thread_number(typingctx: Any) -> Any:
 def adapter(parameters: tuple[str, ...], result: str = "void") -> int:
     """Return code that calls a function of these LLVM types, with one word for each argument.
 
-    A result of "numba" is for Numba's convention, where it comes back through a pointer.
+    A result of "numba" is for Numba's convention, where it comes back through a pointer, beside a
+    status that is not 0 after an exception.
     """
     lines = ["%words = inttoptr i64 %at to ptr", "%callee = inttoptr i64 %function to ptr"]
     arguments = [f"{kind} %value{i}" for i, kind in enumerate(parameters)]
@@ -96,8 +100,13 @@ def adapter(parameters: tuple[str, ...], result: str = "void") -> int:
         ]
     if result == "numba":
         lines += ["%out = alloca i64", "%error = alloca ptr", "store i64 0, ptr %out"]
-        lines += [f"call i32 %callee({', '.join(['ptr %out', 'ptr %error', *arguments])})"]
-        lines += ["%result = load i64, ptr %out", "ret i64 %result"]
+        lines += [
+            f"%status = call i32 %callee({', '.join(['ptr %out', 'ptr %error', *arguments])})",
+            "%raised = icmp ne i32 %status, 0",
+            "%value = load i64, ptr %out",
+            f"%result = select i1 %raised, i64 {RAISED}, i64 %value",
+            "ret i64 %result",
+        ]
     elif result == "void":
         lines += [f"call void %callee({', '.join(arguments)})", "ret i64 0"]
     else:

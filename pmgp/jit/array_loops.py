@@ -1,12 +1,13 @@
 """The loops that NumPy's operations are recorded as.
 
-An operand is an address, then the distances in doubles between its rows and along them.
+An operand is a strided matrix: its address, and its strides between and along rows, in doubles.
 """
 
 from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -15,7 +16,7 @@ from scipy import special
 
 from pmgp.jit.addresses import doubles_at, words_at
 from pmgp.jit.compiled import Compiled, compiled_sums, inlined
-from pmgp.jit.elementary import digamma, erfcx, fast_exp
+from pmgp.jit.elementary import digamma, erfcx, exp, log_gamma
 
 type Operand = tuple[int, int, int]
 
@@ -24,7 +25,8 @@ _PART = 1024
 # Set in each variant's copy of this module's globals.
 _FUNCTION: Any = None
 
-_IN_NUMBA = {
+# The ufuncs that can be recorded, each with a function that Numba compiles to the same values.
+UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
     np.add: operator.add,
     np.subtract: operator.sub,
     np.multiply: operator.mul,
@@ -33,12 +35,16 @@ _IN_NUMBA = {
     np.greater: operator.gt,
     np.greater_equal: operator.ge,
     np.equal: operator.eq,
-    np.exp: fast_exp,
-    special.gammaln: math.lgamma,
+    np.exp: exp,
+    special.gammaln: log_gamma,
     special.digamma: digamma,
     special.erf: math.erf,
     special.erfc: math.erfc,
     special.erfcx: erfcx,
+    **{each: each for each in (np.absolute, np.sign, np.maximum, np.minimum, np.fmod)},
+    **{each: each for each in (np.floor, np.rint, np.trunc, np.isnan, np.isinf, np.isfinite)},
+    **{each: each for each in (np.sqrt, np.power, np.log, np.log1p, np.expm1, np.logaddexp)},
+    **{each: each for each in (np.cos, np.sin, np.tan, np.arctan, np.cosh, np.sinh, np.tanh)},
 }
 
 
@@ -66,7 +72,7 @@ def _binary(rows: int, count: int, out: Operand, a: Operand, b: Operand) -> None
             for j in range(count):
                 z[j] = _FUNCTION(x[j], second)
         else:
-            # LLVM adds a version of this loop for distances of 1.
+            # LLVM adds a version of this loop for strides of 1.
             for j in range(count):
                 z[j * out[2]] = _FUNCTION(x[j * a[2]], y[j * b[2]])
 
@@ -74,7 +80,7 @@ def _binary(rows: int, count: int, out: Operand, a: Operand, b: Operand) -> None
 @cache
 def elementwise(ufunc: np.ufunc) -> Compiled:
     loop = _unary if ufunc.nin == 1 else _binary
-    return Compiled(loop, variant=ufunc.__name__, _FUNCTION=_IN_NUMBA.get(ufunc, ufunc))
+    return Compiled(loop, variant=ufunc.__name__, _FUNCTION=UFUNCS[ufunc])
 
 
 @Compiled
@@ -93,7 +99,7 @@ def fill(out: int, count: int, value: float) -> None:
 
 @compiled_sums
 def add_products(rows: int, count: int, out: Operand, a: Operand, b: Operand) -> None:
-    """out += a · b. Where `out` does not move, that is a sum."""
+    """out += a · b. Where `out` has a stride of 0, that is a sum."""
     for i in range(rows):
         z, x, y = _row(out, i), _row(a, i), _row(b, i)
         for j in range(count if out[2] else 0):
@@ -123,7 +129,7 @@ def move(count: int, out: int, source: int, places: int, gather: bool) -> None:
 
 
 @Compiled
-def least(count: int, source: int, sign: float, out: int) -> None:
+def least(count: int, sign: float, source: int, out: int) -> None:
     """Find the least entry, or with a `sign` of −1 the greatest. Any NaN wins."""
     x, found = doubles_at(source), np.inf
     for j in range(count):

@@ -79,7 +79,7 @@ def log_sum(values: Array) -> Any:
 def sums_by(codes: Array, values: Array, count: int) -> Array:
     """Return the sum of the rows of `values` for each code, in their own precision."""
     values = contiguous(values)
-    totals = np.zeros_like(values, shape=(count, *values.shape[1:]))
+    totals = np.zeros_like(values, shape=(count, *values.shape[1:]), order="C")
     width = math.prod(values.shape[1:])
     _add_by(codes, values.reshape(len(codes), width), totals.reshape(count, width))
     return totals
@@ -109,14 +109,21 @@ def is_varying(values: Any) -> bool:
     return isinstance(values, Traced)
 
 
+def read_only(values: Any) -> Any:
+    """Lock an array that owns its memory, so that a recording can use it without a copy."""
+    if isinstance(values, np.ndarray):
+        values.flags.writeable = False
+    return values
+
+
 def peek(values: Any) -> Any:
-    """Return the present values, for a choice that something else will check on each replay."""
-    return values.array.copy() if isinstance(values, Traced) else values
+    """Return the present values with no guard, for a choice that something else will check."""
+    return np.array(traced.present(values)) if isinstance(values, Traced) else values
 
 
 def pinned(values: Any) -> Any:
-    """Return the present values as constants. A replay goes on only if it meets the same."""
-    now = peek(values)
-    if isinstance(values, Traced) and not np.all(values == now):
-        return np.asarray(values)
-    return now
+    """Return the present values as constants, with a guard that each replay meets the same."""
+    if isinstance(values, Traced):
+        whole = values.in_c_order()
+        active.recording.are_equal(whole.array, active.recording.constant(whole.array))
+    return peek(values)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from types import FunctionType
@@ -29,6 +29,8 @@ SOURCE_DIGEST = hashlib.sha256(
 ).hexdigest()
 
 _COMPILING = threading.RLock()
+# Of the words that Numba passes an array as, this one points to its values.
+_DATA_WORD = 4
 
 # For a function that compiled ones call. A real call would copy every array of its tuples.
 inlined = register_jitable(forceinline=True, _nrt=False)
@@ -93,15 +95,50 @@ class MachineCode:
             self.entry = self._dispatcher.compile(signature)
 
     @cached_property
-    def addresses(self) -> tuple[int, int]:
-        """Return its adapter and its own address, for `invoke`."""
+    def _result(self) -> Any:
         [result] = self._dispatcher.overloads.values()
-        own, convention = result.fndesc, result.target_context.call_conv
-        kinds = convention.get_function_type(own.restype, own.argtypes).args[2:]
+        return result
+
+    def _flat_types(self, kinds: Sequence[Any]) -> list[ir.Type]:
+        """Return the LLVM types of the words that arguments of these Numba types are passed as."""
+        return self._result.target_context.get_arg_packer(kinds).argument_types
+
+    @cached_property
+    def addresses(self) -> tuple[int, int]:
+        """Its adapter and its own address, for `invoke`."""
+        own = self._result.fndesc
+        kinds = self._flat_types(own.argtypes)
         names = tuple("ptr" if isinstance(each, ir.PointerType) else str(each) for each in kinds)
         with _COMPILING:
-            address = result.library.get_pointer_to_function(own.llvm_func_name)
+            address = self._result.library.get_pointer_to_function(own.llvm_func_name)
         return adapter(names, "numba"), address
+
+    @cached_property
+    def result_type(self) -> type | None:
+        """The Python type of its result, if one word holds that exactly."""
+        kinds = {numba.none: type(None), numba.boolean: bool, numba.int64: int}
+        return kinds.get(numba.types.unliteral(self._result.fndesc.restype))
+
+    @cached_property
+    def may_write(self) -> list[bool]:
+        """For each flattened argument: whether it is an array that LLVM cannot prove unwritten."""
+        own, found = self._result.fndesc, []
+        with _COMPILING:
+            function = self._result.library._get_module_for_linking().get_function(
+                own.llvm_func_name
+            )
+            # The first two words are for the result and an exception.
+            words = [set(each.attributes) for each in function.arguments][2:]
+        for kind in _flattened(own.argtypes):
+            is_array = isinstance(kind, numba.types.Array)
+            found.append(is_array and words[_DATA_WORD].isdisjoint([b"readonly", b"readnone"]))
+            del words[: len(self._flat_types([kind]))]
+        return found
+
+
+def _flattened(kinds: Iterable[Any]) -> Iterator[Any]:
+    for kind in kinds:
+        yield from _flattened(kind) if isinstance(kind, numba.types.BaseTuple) else [kind]
 
 
 class Compiled:
@@ -134,14 +171,23 @@ class Compiled:
             return active.recording.call(self.code_for, arguments)
         return self.code_for(arguments).entry(*arguments)
 
-    def heeding_ctrl_c(self, is_long: bool, *arguments: Any) -> Any:
-        """Make a long call on a thread. Python hears Ctrl-C only between calls, or as it waits."""
+    def interruptibly(self, is_long: bool, *arguments: Any) -> Any:
+        """Make a long call on another thread, so that Ctrl-C can interrupt the wait for it."""
         if active.recording is not None or not is_long:
             return self(*arguments)
-        entry, results = self.code_for(arguments).entry, []
-        worker = threading.Thread(target=lambda: results.append(entry(*arguments)), daemon=True)
+        entry, results, errors = self.code_for(arguments).entry, [], []
+
+        def work() -> None:
+            try:
+                results.append(entry(*arguments))
+            except Exception as error:  # It is raised below, on the caller's thread.
+                errors.append(error)
+
+        worker = threading.Thread(target=work, daemon=True)
         worker.start()
         worker.join()
+        if errors:
+            raise errors[0]
         return results[0]
 
 

@@ -26,16 +26,31 @@ def _power_of_two(typingctx: Any, exponent: Any) -> Any:
 
 
 @inlined
-def fast_exp(x: float) -> float:
-    """Return exp(x) to rounding, with 0 below 1e-304 and infinity above 1e304."""
-    inside = x if abs(x) < 700.0 else 0.0
-    power = np.rint(inside * 1.4426950408889634)
-    small = (inside - power * 6.93147180369123816490e-01) - power * 1.90821492927058770002e-10
+def _exp_parts(x: float) -> tuple[float, np.int32]:
+    """Return m and p with exp(x) = m 2ᵖ, where m is between √½ and √2."""
+    power = np.rint(x * 1.4426950408889634)
+    small = (x - power * 6.93147180369123816490e-01) - power * 1.90821492927058770002e-10
     total = 0.0
     for coefficient in _EXP_SERIES:
         total = total * small + coefficient
+    return total, np.int32(power)
+
+
+@inlined
+def fast_exp(x: float) -> float:
+    """Return exp(x) for a kernel's decay: 0 below 1e-304, which avoids slow subnormal numbers."""
+    mantissa, power = _exp_parts(x if abs(x) < 700.0 else 0.0)
     beyond = 0.0 if x < 0.0 else x * np.inf
-    return total * _power_of_two(np.int32(power)) if abs(x) < 700.0 else beyond
+    return mantissa * _power_of_two(power) if abs(x) < 700.0 else beyond
+
+
+@inlined
+def exp(x: float) -> float:
+    """Return exp(x) to rounding, wherever a double can hold it."""
+    mantissa, power = _exp_parts(x if abs(x) < 746.0 else 0.0)
+    half, beyond = np.int32(power >> 1), 0.0 if x < 0.0 else x * np.inf
+    value = mantissa * _power_of_two(half) * _power_of_two(np.int32(power - half))
+    return value if abs(x) < 746.0 else beyond
 
 
 @Compiled
@@ -70,9 +85,19 @@ def erfcx(x: float) -> float:
 
 
 @inlined
+def log_gamma(x: float) -> float:
+    return math.lgamma(x) if x > -math.inf else x
+
+
+@inlined
 def digamma(x: float) -> float:
-    """Return ψ(x) for x > 0, by its recurrence and then Stirling's series."""
+    """Return ψ(x), by reflection if x < 0, then its recurrence, then Stirling's series."""
     total = 0.0
+    if x == 0.0:
+        return -1.0 / x
+    if x < 0.0:
+        fraction = x - np.rint(x)
+        total, x = -math.pi / math.tan(math.pi * fraction) if fraction else np.nan, 1.0 - x
     while 0.0 < x < 20.0:
         total, x = total - 1.0 / x, x + 1.0
     w = 1.0 / (x * x)

@@ -13,6 +13,7 @@ from scipy.linalg import cython_blas, cython_lapack
 
 from pmgp.jit.addresses import adapter, ints_at, invoke, stack_words, words_at
 from pmgp.jit.compiled import Compiled, active
+from pmgp.jit.recording import Varying
 from pmgp.jit.threads import Switch, move_limit, one_blas_thread
 
 Array = np.ndarray
@@ -87,6 +88,9 @@ class Calls:
         self.owners = np.zeros(len(arguments), np.intp)
         self.places = np.zeros((count, len(arguments)), np.intp)
         self.is_long = False
+        # BLAS writes to its last array alone, and LAPACK may write to any.
+        arrays = [each[0] for each in arguments if isinstance(each, tuple)]
+        self.written = arrays[-1:] if name in cython_blas.__pyx_capi__ else arrays
         for j, (argument, dtype) in enumerate(zip(arguments, self.routine.dtypes, strict=True)):
             if argument is INFO:
                 self.owners[j] = -1
@@ -107,11 +111,20 @@ class Calls:
         """Make the calls, and say whether all succeeded."""
         if not all(each.flags.c_contiguous and each.dtype == float for each in arrays):
             raise TypeError("LAPACK takes C-contiguous arrays of doubles.")
-        flat = self.constants, *(x.reshape(-1) for x in arrays), *(_UNUSED,) * _MOST_ARRAYS
+        flat = self.constants, *map(_flat, arrays), *(_UNUSED,) * _MOST_ARRAYS
         recording = active.recording is not None
         switch = one_blas_thread.switch if recording and one_blas_thread.is_held else Switch()
         arguments = self.routine[:2], switch, self.places, self.owners, flat[: _MOST_ARRAYS + 1]
-        return bool(_call_each.heeding_ctrl_c(self.is_long, *arguments))
+        if recording:
+            written = [flat[1 + place] for place in self.written]
+            return bool(active.recording.call(_call_each.code_for, arguments, written))
+        return bool(_call_each.interruptibly(self.is_long, *arguments))
+
+
+def _flat(array: Any) -> Any:
+    if isinstance(array, Varying):
+        return Varying(array.array.reshape(-1), array.memory)
+    return array.reshape(-1)
 
 
 def _as_fortran_sees(matrix: Array) -> tuple[Array, bool]:

@@ -1,5 +1,8 @@
 """Runs NumPy code with no Python and no GIL, by repeating the steps that it took before.
 
+An input is *changing*, as a parameter is, or *steady*, as data are: the recording takes those for
+constants, and each replay checks that they have the same values.
+
 A *program* is one recording: one path through the code, for one set of steady inputs, in memory
 of its own. Each thread has its own programs. They stand in one table, which compiled graphs find
 by a symbol, so code on disk holds nothing of any model or process.
@@ -17,11 +20,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from pmgp.errors import warn
 from pmgp.jit import addresses
-from pmgp.jit.addresses import WORD, address_of, exchange, invoke, thread_number, words_at
-from pmgp.jit.arrays import DOUBLE, contiguous, peek
+from pmgp.jit.addresses import WORD, address_of, exchange, thread_number, words_at
+from pmgp.jit.arrays import DOUBLE, read_only
 from pmgp.jit.compiled import Compiled, inlined
-from pmgp.jit.recording import Recording, recording_by
+from pmgp.jit.recording import NotRecordable, Recording, recording_by, run_steps
+from pmgp.jit.traced import Traced
 
 Array = np.ndarray
 
@@ -39,14 +44,14 @@ _SYMBOL = "pmgp_programs"
 binding.add_symbol(_SYMBOL, address_of(_TABLE))
 
 # An argument is a matrix: its address, its two sizes and its two strides in bytes. A program has
-# its status and the number of its steps, then four words for each argument and for each step.
+# its status, its key and the number of its steps, then four words for each argument and step.
 _ARGUMENT, _MASK_BITS = 5, 62
 # A known input is one that the key stands for, so that nothing needs to compare it.
 CHANGING, STEADY, KNOWN, _OUTPUT = range(4)
 
 
 @inlined
-def _meet(argument: Any, entry: Any) -> bool:
+def _transfer(argument: Any, entry: Any) -> bool:
     """Compare a steady input with the program's, or copy any other argument in or out."""
     role, own, (address, rows, count, between, along) = entry[0], entry[1], argument
     if count == 1:
@@ -67,24 +72,23 @@ def _meet(argument: Any, entry: Any) -> bool:
 
 
 @inlined
-def _meet_all(entries: int, arguments: int, start: int, stop: int) -> bool:
+def _transfer_all(entries: int, arguments: int, start: int, stop: int) -> bool:
     for i in range(start, stop):
         argument, entry = _argument(arguments, i), words_at(entries + 32 * i)
-        if argument[1] != entry[2] or argument[2] != entry[3] or not _meet(argument, entry):
+        if argument[1] != entry[2] or argument[2] != entry[3] or not _transfer(argument, entry):
             return False
     return True
 
 
 @inlined
-def _run(program: int, arguments: int, inputs: int, total: int) -> int:
-    status, count, entries = words_at(program)[0], words_at(program)[1], program + 16
-    if not _meet_all(entries, arguments, 0, inputs):
+def _run(program: int, key: int, arguments: int, inputs: int, total: int) -> int:
+    header, entries = words_at(program), program + 24
+    status = header[0]
+    if header[1] != key or not _transfer_all(entries, arguments, 0, inputs):
         return _MISSED
-    for number in range(count):
-        step = words_at(entries + 32 * (total + number))
-        if invoke(step[0], step[1], step[2]) != step[3]:
-            return _MISSED
-    if status == _DONE and not _meet_all(entries, arguments, inputs, total):
+    if not run_steps(entries + 32 * total, header[2]):
+        return _MISSED
+    if status == _DONE and not _transfer_all(entries, arguments, inputs, total):
         return _MISSED
     return status
 
@@ -130,7 +134,7 @@ def _replay(table_at: int, key: int, steady: int, arguments: int, inputs: int, t
             continue
         status = _MISSED
         if table[_OWNERS + chosen] == owner:
-            status = _run(table[line + _PROGRAM], arguments, inputs, total)
+            status = _run(table[line + _PROGRAM], key, arguments, inputs, total)
         if status != _MISSED:
             table[line + _LAST_USE] = latest + 1
         exchange(table_at + 8 * (line + _BUSY), 0)
@@ -144,7 +148,7 @@ def replayed(typingctx: Any, key: Any, steady: Any, inputs: Any, outputs: Any) -
     kinds = [*inputs, *outputs]
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        if any(kind.ndim > 2 for kind in kinds):
+        if any(kind.ndim > 2 or kind.dtype != types.float64 for kind in kinds):
             return cgutils.false_bit
         table = builder.module.globals.get(_SYMBOL) or ir.GlobalVariable(
             builder.module, WORD, _SYMBOL
@@ -220,41 +224,72 @@ def mask(steady: Sequence[int]) -> int:
     return sum((flag == STEADY) << i for i, flag in enumerate(steady[:_MASK_BITS]))
 
 
+def with_ranks(key: int, ranks: Sequence[int]) -> int:
+    """Return a key that also tells the inputs' numbers of dimensions, which a matrix does not."""
+    return hash((key, *ranks)) % 2**62
+
+
 def _record(
-    owner: int,
-    function: Callable[..., Any],
+    recording: Recording,
+    function: Callable[..., Sequence[Array]],
     inputs: Sequence[Array],
     steady: Sequence[int],
-    outputs: int,
-) -> list[Array] | None:
-    recording, entries, results = Recording(), [], None
-    with recording_by(recording):
-        given = [
-            x.copy() if fixed else _varying(x) for x, fixed in zip(inputs, steady, strict=True)
-        ]
-        for each, fixed in zip(given, steady, strict=True):
-            entries.append(_entry(int(fixed), each, recording))
-        try:
-            results = [contiguous(each) for each in function(*given)]
-            entries += [_entry(_OUTPUT, each, recording) for each in results]
-        except Exception:  # NumPy will give the result, or raise the error again.
-            results, entries = None, entries + [(0, 0, 0, 0)] * outputs
-    words = np.array([*entries, *recording.steps], np.int64).ravel()
-    program = np.r_[_FOR_NUMPY if results is None else _DONE, len(recording.steps), words]
-    _PROGRAMS.add(owner, program, list(recording.kept.values()))
-    return results and [np.array(peek(each)) for each in results]
+    entries: list[tuple[int, ...]],
+) -> list[Array]:
+    """Return the function's results. Add to `entries` where each input and output is held."""
+    given = []
+    for values, role in zip(inputs, steady, strict=True):
+        if role == CHANGING:
+            # No step makes this copy: a replay fills it before its first.
+            given.append(own := DOUBLE.empty(values.shape))
+            own.array[...], own.memory.is_read_only = values, True
+            held = own.array
+        else:
+            given.append(held := read_only(values.copy()))
+        entries.append((int(role), *_matrix(held if role == KNOWN else recording.keep(held))[:3]))
+    outputs = [
+        x.in_c_order() if isinstance(x, Traced) else recording.constant(_as_doubles(x))
+        for x in function(*given)
+    ]
+    arrays = [each.array if isinstance(each, Traced) else each for each in outputs]
+    entries += [(_OUTPUT, *_matrix(each)[:3]) for each in arrays]
+    return [each.copy() for each in arrays]
 
 
-def _varying(values: Array) -> Any:
-    """Return a copy that no step makes: a replay fills it before its first."""
-    out = DOUBLE.empty(values.shape)
-    out.array[...] = values
-    return out
+def _add_program(
+    identity: tuple[int, int, int, int],
+    function: Callable[..., Sequence[Array]],
+    inputs: Sequence[Array],
+    steady: Sequence[int],
+    shapes: Sequence[tuple[int, ...]],
+) -> tuple[Sequence[Array] | None, str]:
+    """Record the function. Return its results, unless NumPy must run, and any error but a refusal.
+
+    A program is left either way. That of a failure sends the same path straight to NumPy.
+    """
+    recording, entries, results, failure = Recording(), list[tuple[int, ...]](), None, ""
+    try:
+        with recording_by(recording):
+            results = _record(recording, function, inputs, steady, entries)
+    except Exception as error:  # If it is the function's own, NumPy will raise it again.
+        failure = "" if recording.is_refused else repr(error)
+    if recording.is_refused or [each.shape for each in results or ()] != list(shapes):
+        results, entries = None, entries[: len(inputs)] + [(0, 0, 0, 0)] * len(shapes)
+    if len(entries) == len(inputs) + len(shapes):
+        header = _FOR_NUMPY if results is None else _DONE, identity[0], len(recording.steps)
+        program = np.r_[header, np.array([*entries, *recording.steps], np.int64).ravel()]
+        _PROGRAMS.add(_find_owner(*identity), program, list(recording.kept.values()))
+    return results, failure
 
 
-def _entry(role: int, values: Any, recording: Recording) -> tuple[int, ...]:
-    array = getattr(values, "array", values)
-    return role, *_matrix(array if role == KNOWN else recording.keep(array))[:3]
+def _as_doubles(output: Any) -> Array:
+    if np.ma.isMA(output) or not np.can_cast(np.asarray(output).dtype, float):
+        raise NotRecordable("An output is no plain array of real numbers.")
+    return np.asarray(output, float, order="C")
+
+
+def _is_plain(array: Array) -> bool:
+    return type(array) is np.ndarray and array.dtype == float and array.flags.aligned
 
 
 def run(
@@ -264,19 +299,25 @@ def run(
     steady: Sequence[int],
     shapes: Sequence[tuple[int, ...]],
 ) -> Sequence[Array]:
-    """Return `function(*inputs)`, and leave a program that `replayed` finds under `key`.
+    """Return `function(*inputs)`, and leave a program that `replayed` finds under `with_ranks`.
 
-    All arrays hold doubles, `shapes` are the results', and `steady` has each input's role. What
-    follows from steady inputs alone is worked out once, and new values of them are recorded afresh.
+    The function gets its inputs in C order. `shapes` are the results', and `steady` has each
+    input's role. New values of a steady input are recorded afresh.
     """
-    if any(each.ndim > 2 for each in inputs):
+    ranks = [each.ndim for each in inputs]
+    if not all(map(_is_plain, inputs)) or max([*ranks, *map(len, shapes)], default=0) > 2:
         return function(*inputs)
-    outputs = [np.empty(shape) for shape in shapes]
+    key, outputs = with_ranks(key, ranks), [np.empty(shape) for shape in shapes]
     arguments = np.array([_matrix(each) for each in (*inputs, *outputs)], np.int64)
     identity = key, mask(steady), address_of(arguments), len(inputs)
-    status, results = _replay(address_of(_TABLE), *identity, len(arguments)), None
-    if status == _DONE:
-        return outputs
-    if status == _MISSED:
-        results = _record(_find_owner(*identity), function, inputs, steady, len(outputs))
-    return function(*inputs) if results is None else results
+    with recording_by(None):
+        if (status := _replay(address_of(_TABLE), *identity, len(arguments))) == _DONE:
+            return outputs
+        inputs = [np.asarray(each, order="C") for each in inputs]
+        if status == _FOR_NUMPY:
+            return function(*inputs)
+        results, failure = _add_program(identity, function, inputs, steady, shapes)
+        results = function(*inputs) if results is None else results
+    if failure:
+        warn(f"pmgp could not compile a formula, so it runs more slowly: {failure}", RuntimeWarning)
+    return results

@@ -1,17 +1,19 @@
 """An array whose NumPy operations become steps of the active recording.
 
-It is no `ndarray`, so whatever is not listed here raises, and cannot take one value for a constant.
-Truth values are held as 0 and 1.
+Only what is listed here can be recorded, and anything else raises `NotRecordable`. Each operation
+also runs in NumPy on the present values. That raises NumPy's own errors, and gives the shape and
+the dtype that the recorded result must have.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import Any, NoReturn
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.lib.stride_tricks import as_strided
 
@@ -22,45 +24,47 @@ from pmgp.jit.compiled import Compiled, active
 from pmgp.jit.recording import NotRecordable, Varying
 
 Array = np.ndarray
+type Operand = Traced | Array | float
+type Shape = int | Sequence[int]
 
-# Each loop is compiled once for each machine, so these share those of others.
-_SAME_AS: dict[np.ufunc, Callable[..., Any]] = {
-    np.square: lambda a: a * a,
-    np.less: lambda a, b: np.greater(b, a),
-    np.less_equal: lambda a, b: np.greater_equal(b, a),
-    np.invert: lambda a: a == 0.0,
-    np.not_equal: lambda a, b: (a == b) == 0.0,
-    np.bitwise_and: np.multiply,
-}
 # A loop is at least this long if any axis is. A product with a shorter side is not worth BLAS.
 _SHORT, _THIN = 8, 4
-_LONGEST_STACK = 64
+_LONGEST_STACK, _HIGHEST_POWER = 64, 16
 
 
-def empty(shape: Any) -> Traced:
+def empty(shape: Shape) -> Traced:
     return Traced(*active.recording.allocate(tuple(map(int, np.atleast_1d(shape)))))
 
 
-def full(shape: Any, value: float) -> Traced:
+def full(shape: Shape, value: float) -> Traced:
     out = empty(shape)
-    _step(loops.fill, address_of(out.array), out.size, float(value))
+    active.recording.run(loops.fill, address_of(out.array), out.size, float(value))
     return out
 
 
-def _step(loop: Compiled, *arguments: Any) -> int:
-    flat = [x for each in arguments for x in (each if isinstance(each, tuple) else (each,))]
-    return active.recording.step(loop.code_for(arguments), flat)
+def present(value: Any) -> Any:
+    """Return what `value`, or each item of a list or tuple, would now be in NumPy."""
+    if isinstance(value, Traced):
+        array = value._array.astype(value.dtype, copy=False)
+        return array[()] if isinstance(value, _Scalar) else array
+    return type(value)(map(present, value)) if type(value) in (list, tuple) else value
 
 
-def _raw(value: Any) -> Array:
+def _is_boolean(value: Operand) -> bool:
+    return (value if isinstance(value, Traced) else np.asarray(value)).dtype == bool
+
+
+def _doubles(value: Operand) -> Array:
+    """Return the memory from which steps read an operand."""
     if isinstance(value, Traced):
         return value.array
-    if np.iscomplexobj(value):
-        raise NotRecordable("Double-double arithmetic stays in NumPy.")
-    return active.recording.keep(np.asarray(value, float))
+    array = np.asanyarray(value)
+    if array.dtype != float and array.dtype.kind not in "biu":
+        raise NotRecordable(f"An operand holds {array.dtype}.")
+    return active.recording.constant(array.astype(float, copy=False))
 
 
-def _each_entry(loop: Compiled, *arrays: Array) -> None:
+def _for_each_entry(loop: Compiled, *arrays: Array) -> None:
     """Record `loop` over arrays that broadcast, with as few and as long rows as can be."""
     arrays = np.broadcast_arrays(*arrays)
     axes = [(size, [x.strides[i] // 8 for x in arrays]) for i, size in enumerate(arrays[0].shape)]
@@ -73,75 +77,115 @@ def _each_entry(loop: Compiled, *arrays: Array) -> None:
     first = int(bool(merged) and merged[0][0] >= _SHORT)
     merged[first:] = sorted(merged[first:], key=lambda axis: -axis[0])
     (count, along), (rows, between), *outer = merged + [(1, [1] * len(arrays))] * (2 - len(merged))
-    for index in np.ndindex(*(size for size, _ in outer)):
+    for index in np.ndindex(*(size for size, _ in outer)) if arrays[0].size else ():
         starts = (
             address_of(array)
             + 8 * sum(i * axis[1][k] for i, axis in zip(index, outer, strict=True))
             for k, array in enumerate(arrays)
         )
-        _step(loop, rows, count, *zip(starts, between, along, strict=True))
+        active.recording.run(loop, rows, count, *zip(starts, between, along, strict=True))
 
 
-def _elementwise(ufunc: np.ufunc, inputs: Any, out: Traced | None = None) -> Traced:
-    arrays = [_raw(each) for each in inputs]
+def _elementwise(ufunc: np.ufunc, *operands: Operand, out: Traced | None = None) -> Traced:
+    arrays = [_doubles(each) for each in operands]
     if ufunc in (np.add, np.multiply) and arrays[0].size < arrays[1].size:
         arrays.reverse()
     shape = np.broadcast_shapes(*(each.shape for each in arrays))
     if out is None:
         out = empty(shape)
-    elif not out.array.flags.writeable or np.broadcast_shapes(shape, out.shape) != out.shape:
-        raise NotRecordable("The output cannot take the result.")
-    elif any(_overlaps(out.array, each) for each in arrays):
-        return _elementwise(np.positive, [_elementwise(ufunc, inputs)], out)
-    _each_entry(loops.elementwise(ufunc), out.array, *arrays)
+    elif np.broadcast_shapes(shape, out.shape) != out.shape:
+        raise NotRecordable("The output has another shape than the result.")
+    elif any(np.may_share_memory(out.array, x) and not _same_view(out.array, x) for x in arrays):
+        return _copy(_elementwise(ufunc, *operands), out=out)
+    _for_each_entry(loops.elementwise(ufunc), out.array, *arrays)
     return out
 
 
-def _where(*inputs: Any) -> Traced:
-    arrays = [_raw(each) for each in inputs]
-    out = empty(np.broadcast_shapes(*(each.shape for each in arrays)))
-    _each_entry(loops.select, out.array, *arrays)
-    return out
+_copy = partial(_elementwise, np.positive)
 
 
 def _same_view(a: Array, b: Array) -> bool:
     return (address_of(a), a.shape, a.strides) == (address_of(b), b.shape, b.strides)
 
 
-def _overlaps(out: Array, source: Array) -> bool:
-    return np.may_share_memory(out, source) and not _same_view(out, source)
+def _power(base: Operand, exponent: Operand) -> Traced:
+    if type(exponent) is int and 1 < exponent <= _HIGHEST_POWER:
+        return _elementwise(np.multiply, _power(base, exponent - 1) if exponent > 2 else base, base)
+    if type(exponent) is float and exponent == 0.5:
+        return _elementwise(np.sqrt, base)
+    return _elementwise(np.power, base, exponent)
 
 
-def _sum_of_products(a: Any, b: Any, axes: tuple[int, ...], keepdims: bool = False) -> Traced:
-    left, right = sorted((_raw(a), _raw(b)), key=lambda each: -each.size)
+def _where(condition: Operand, a: Operand, b: Operand) -> Traced:
+    arrays = [_doubles(each) for each in (condition, a, b)]
+    out = empty(np.broadcast_shapes(*(each.shape for each in arrays)))
+    _for_each_entry(loops.select, out.array, *arrays)
+    return out
+
+
+def _sum_of_products(a: Operand, b: Operand, axes: Sequence[int], keepdims: bool = False) -> Traced:
+    left, right = sorted((_doubles(a), _doubles(b)), key=lambda each: -each.size)
     shape = np.broadcast_shapes(left.shape, right.shape)
-    out = full([1 if i in axes else size for i, size in enumerate(shape)] or (), 0.0)
-    _each_entry(loops.add_products, out.array, left, right)
-    return out if keepdims else out.view_as(out.array.squeeze(axes))
+    out = full([1 if i in axes else size for i, size in enumerate(shape)], 0.0)
+    _for_each_entry(loops.add_products, out.array, left, right)
+    return out if keepdims else out.view_as(out.array.squeeze(tuple(axes)))
 
 
-def _einsum(subscripts: str, a: Any, b: Any) -> Traced:
+def _sum(array: Traced, axis: Shape | None = None, *, keepdims: bool = False) -> Traced:
+    axes = normalize_axis_tuple(range(array.ndim) if axis is None else axis, array.ndim)
+    return _sum_of_products(array, 1.0, axes, keepdims)
+
+
+def _extreme(sign: float, array: Traced) -> Traced:
+    """Return the least entry, or with a `sign` of −1 the greatest."""
+    if array.size == 1:
+        return array.item()
+    whole, out = array.in_c_order(), empty(())
+    addresses = address_of(whole.array), address_of(out.array)
+    active.recording.run(loops.least, array.size, sign, *addresses)
+    return out
+
+
+def _factors(a: Any, b: Any) -> tuple[Any, Any]:
+    """Return the two factors of a sum of products as arrays."""
+    a, b = (each if isinstance(each, Traced) else np.asanyarray(each) for each in (a, b))
+    if np.result_type(a.dtype, b.dtype).kind != "f":
+        raise NotRecordable("A sum of products is not of doubles.")
+    return tuple(each if isinstance(each, Traced) else _doubles(each) for each in (a, b))
+
+
+def _einsum(subscripts: str, a: Operand, b: Operand) -> Traced:
     """Take two operands, whose subscripts are in alphabetical order."""
     given, _, kept = subscripts.partition("->")
     letters = sorted(set(given) - {","})
-    if any(list(each) != sorted(set(each)) for each in (*given.split(","), kept)):
+    in_order = all(list(each) == sorted(set(each)) for each in (*given.split(","), kept))
+    if not (in_order and "".join(letters).isalpha()):
         raise NotRecordable(f"einsum({subscripts!r})")
     a, b = (
         each[tuple(slice(None) if x in own else None for x in letters)]
-        for each, own in zip((a, b), given.split(","), strict=True)
+        for each, own in zip(_factors(a, b), given.split(","), strict=True)
     )
-    return _sum_of_products(a, b, tuple(i for i, x in enumerate(letters) if x not in kept))
+    return _sum_of_products(a, b, [i for i, x in enumerate(letters) if x not in kept])
+
+
+def _vdot(a: Any, b: Any) -> Traced:
+    a, b = _factors(a, b)
+    if a.shape != b.shape:
+        raise NotRecordable("vdot was given two shapes.")
+    return _sum_of_products(a, b, range(a.ndim))
 
 
 def _matmul(a: Any, b: Any) -> Traced:
+    a, b = _factors(a, b)
     if b.ndim == 1:
-        return _sum_of_products(a, b, (a.ndim - 1,))
+        return _sum_of_products(a, b, [a.ndim - 1])
     if a.ndim == 1:
-        return _sum_of_products(a[:, None], b, (0,))
-    if a.ndim == 2 and b.ndim == 3 and len(b) <= _LONGEST_STACK:
-        return _concatenate([(a @ each)[None] for each in b])
+        return _sum_of_products(a[:, None], b, [b.ndim - 2])
+    if a.ndim == 2 and b.ndim == 3 and 0 < len(b) <= _LONGEST_STACK:
+        return _concatenate([_matmul(a, each)[None] for each in b])
     if max(a.ndim, b.ndim) > 2 or min(*a.shape, *b.shape) <= _THIN:
-        return _sum_of_products(a[..., None], b[..., None, :, :], (max(a.ndim, b.ndim) - 1,))
+        return _sum_of_products(a[..., None], b[..., None, :, :], [max(a.ndim, b.ndim) - 1])
+    a, b = (Traced(x.array, x.memory) if isinstance(x, Traced) else x for x in (a, b))
     out = empty((len(a), b.shape[1]))
     if isinstance(a, Traced) and isinstance(b, Traced) and _same_view(a.array, b.array.T):
         fortran.upper_gram(a, out)
@@ -151,176 +195,287 @@ def _matmul(a: Any, b: Any) -> Traced:
     return out
 
 
+def _concatenate(arrays: Sequence[Any], axis: int = 0) -> Traced:
+    shapes = [np.shape(each) for each in arrays]
+    if axis is None or len(set(map(len, shapes))) > 1 or not shapes[0]:
+        raise NotRecordable("The arrays would first have to be reshaped.")
+    shape, start, axis = list(shapes[0]), 0, normalize_axis_index(axis, len(shapes[0]))
+    shape[axis] = sum(each[axis] for each in shapes)
+    out = empty(shape)
+    for each, own in zip(arrays, shapes, strict=True):
+        _copy(each, out=out[(slice(None),) * axis + (slice(start, start := start + own[axis]),)])
+    return out
+
+
+_signature = cache(inspect.signature)
+
+
+def _record(function: Any, recorded: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Return `recorded`'s result, as the kind of value that NumPy's `function` returns."""
+    try:
+        _signature(recorded).bind(*arguments, **options)
+    except TypeError:
+        raise NotRecordable(f"{function.__name__} was given other arguments.") from None
+    with np.errstate(all="ignore"):
+        expected = function(*present(arguments), **options)
+    if expected.dtype not in (float, bool):
+        raise NotRecordable(f"{function.__name__} gives {expected.dtype}.")
+    result = recorded(*arguments, **options)
+    if result.shape != expected.shape:
+        raise NotRecordable(f"{function.__name__} gives another shape.")
+    if not isinstance(result, Traced):
+        return result
+    if expected.ndim > 1 and options.get("order") != "C":
+        operands = (
+            x for each in arguments for x in (each if type(each) in (list, tuple) else [each])
+        )
+        result.memory.has_numpy_layout = expected.flags.c_contiguous and all(
+            each.has_numpy_layout for each in operands if isinstance(each, Traced)
+        )
+    kind = _Scalar if isinstance(expected, np.generic) else Traced
+    return kind(result.array, result.memory, expected.dtype)
+
+
 def _is_basic(index: Any) -> bool:
+    """Whether NumPy takes this index without copying."""
     parts = index if isinstance(index, tuple) else (index,)
-    return all(x is None or x is ... or isinstance(x, int | np.integer | slice) for x in parts)
+    return all(
+        x is None or x is ... or type(x) in (int, slice) or isinstance(x, np.integer) for x in parts
+    )
+
+
+def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *arguments, **options: function(self, *arguments, **options)
 
 
 class Traced(Varying, NDArrayOperatorsMixin):
-    dtype = np.dtype(float)
-    shape = property(lambda self: self.array.shape)
-    ndim = property(lambda self: self.array.ndim)
-    size = property(lambda self: self.array.size)
-    flags = property(lambda self: self.array.flags)
+    """It is no `ndarray`, so NumPy cannot take its present values for a constant."""
+
+    shape = property(lambda self: self._array.shape)
+    ndim = property(lambda self: self._array.ndim)
+    size = property(lambda self: self._array.size)
+    flags = property(lambda self: self._array.flags)
     T = property(lambda self: self.view_as(self.array.T))
 
+    all, any, max, mean, min, repeat, sum, swapaxes, take = map(
+        _as_method,
+        (np.all, np.any, np.max, np.mean, np.min, np.repeat, np.sum, np.swapaxes, np.take),
+    )
+
+    def _as_constant(self, *_: Any, **__: Any) -> NoReturn:
+        raise NotRecordable("A varying value was taken for a constant.")
+
+    __array__ = __float__ = __int__ = __index__ = __complex__ = __round__ = _as_constant
+    __hash__ = __reduce_ex__ = __contains__ = _as_constant
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and (hasattr(np.ndarray, name) or hasattr(np.float64, name)):
+            raise NotRecordable(f"An array's {name} is not known.")
+        raise AttributeError(name)
+
     def view_as(self, array: Array) -> Traced:
-        return Traced(array, self.memory)
+        return Traced(array, self.memory, self.dtype)
 
-    def __array__(self, *_: Any, **__: Any) -> Array:
-        raise NotRecordable("A varying value was made a plain array.")
+    @property
+    def has_numpy_layout(self) -> bool:
+        return self.memory.has_numpy_layout or self.size in (0, 1, *self.shape)
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        [out], first = options.pop("out", [None]), inputs[0]
-        if method != "__call__" or options or not isinstance(out, Traced | None):
-            raise NotRecordable(f"{ufunc.__name__}.{method}, or its output is a constant.")
-        if ufunc is np.power and isinstance(inputs[1], int) and inputs[1] > 1:
-            ufunc, inputs = (
-                np.multiply,
-                (first ** (inputs[1] - 1) if inputs[1] > 2 else first, first),
-            )
-        if ufunc is np.negative:
-            ufunc, inputs = np.multiply, (first, -1.0)
-        if ufunc is np.matmul or ufunc in _SAME_AS:
-            result = _SAME_AS.get(ufunc, _matmul)(*inputs)
-            return result if out is None else _elementwise(np.positive, [result], out)
-        return _elementwise(ufunc, inputs, out)
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        out, *others = options.pop("out", [None])
+        if method != "__call__" or options or others or ufunc not in _UFUNCS:
+            raise NotRecordable(f"{ufunc.__name__}.{method} with these options is not known.")
+        if out is None:
+            return _record(ufunc, _UFUNCS[ufunc], *inputs)
+        if not (isinstance(out, Traced) and out.is_writable):
+            raise NotRecordable("The output is a constant, or read-only.")
+        varies = any(isinstance(each, Traced) for each in inputs)
+        if varies and ufunc in loops.UFUNCS and not any(map(_is_boolean, (out, *inputs))):
+            return _elementwise(ufunc, *inputs, out=out)
+        result = ufunc(*inputs)
+        if np.ndim(result) > out.ndim:
+            raise NotRecordable("The output has another shape than the result.")
+        out[...] = result
+        return out
 
     def __array_function__(self, function: Any, _: Any, arguments: Any, options: Any) -> Any:
-        if function not in _FUNCTIONS:
-            raise NotRecordable(function.__name__)
-        return _FUNCTIONS[function](*arguments, **options)
+        if function in (np.ndim, np.shape, np.size) and arguments:
+            return function(self._array, *arguments[1:], **options)
+        if function in _VIEWS and arguments and arguments[0] is self:
+            return self.view_as(function(self.array, *arguments[1:], **options))
+        if function not in _FUNCTIONS or not arguments:
+            raise NotRecordable(f"{function.__name__} is not known.")
+        return _record(function, _FUNCTIONS[function], *arguments, **options)
 
     def __len__(self) -> int:
-        return len(self.array)
+        return len(self._array)
 
     def __iter__(self) -> Iterator[Traced]:
         return (self[i] for i in range(len(self)))
 
     def __format__(self, style: str) -> str:
-        return format(self.array if self.ndim else self.array.item(), style)
+        # An error that reaches the user is raised again by NumPy, with the values in it.
+        return "a varying value"
 
     def __bool__(self) -> bool:
-        return self.item().any()
+        bool(self.array)  # NumPy's error, unless there is one entry.
+        return not self.all_between(-5e-324, 5e-324)
 
     def all_between(self, low: float, high: float) -> bool:
-        whole = self.ravel()
-        return bool(_step(loops.all_between, whole.size, address_of(whole.array), low, high))
-
-    def all(self) -> bool:
-        """For truth values alone."""
-        return self.all_between(0.5, 1.5)
-
-    def any(self) -> bool:
-        return not self.all_between(-5e-324, 5e-324)
+        """Add a guard on whether low < x < high throughout."""
+        whole = self.in_c_order()
+        start = address_of(whole.array)
+        return bool(active.recording.run(loops.all_between, self.size, start, low, high))
 
     def _places(self) -> Array:
         """Return where each entry lies in the memory."""
         start = (address_of(self.array) - address_of(self.memory.doubles)) // 8
-        return as_strided(
-            np.arange(len(self.memory.doubles))[start:], self.shape, self.array.strides
-        )
+        every = np.arange(len(self.memory.doubles))
+        return as_strided(every[start:], self.shape, self.array.strides)
 
-    def rearranged(self, function: Callable[[Array], Array]) -> Traced:
-        """Return the result of a function that only picks entries."""
-        places = active.recording.keep(np.array(function(self._places()), order="C"))
+    def gathered(self, function: Callable[..., Array], *arguments: Any, **options: Any) -> Traced:
+        """Return the result of a NumPy function that only picks entries."""
+        picked = function(self._places(), *arguments, **options)
+        places = active.recording.keep(np.array(picked, order="C"))
         out, source = empty(places.shape), address_of(self.memory.doubles)
-        _step(loops.move, out.size, address_of(out.array), source, address_of(places), True)
+        active.recording.run(
+            loops.move, out.size, address_of(out.array), source, address_of(places), True
+        )
         return out
 
     def __getitem__(self, index: Any) -> Traced:
-        if _is_basic(index) and isinstance(view := self.array[index], np.ndarray):
+        if not _is_basic(index):
+            return _record(lambda x: x[index], partial(_pick, index=index), self)
+        if isinstance(view := self.array[index], np.ndarray):
             return self.view_as(view)
-        if _is_basic(index):
-            return self.view_as(self.array[(*np.index_exp[index], ...)]).copy()
-        return self.rearranged(lambda places: places[index])
+        return self.view_as(self.array[(*np.index_exp[index], ...)]).item()
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: Any, value: Operand) -> None:
+        if not self.is_writable or (_is_boolean(self) and not _is_boolean(value)):
+            raise NotRecordable("The array is read-only, or would round what is written.")
         if _is_basic(index):
             parts = np.index_exp[index]
             out = self.view_as(self.array[parts if ... in parts else (*parts, ...)])
             if not (isinstance(value, Traced) and _same_view(out.array, value.array)):
-                _elementwise(np.positive, [value], out)
+                _copy(value, out=out)
             return
         places = active.recording.keep(np.array(self._places()[index], order="C"))
-        ready = isinstance(value, Traced) and value.memory is not self.memory
-        if not (ready and value.shape == places.shape and value.flags.c_contiguous):
-            value = _elementwise(np.positive, [value], empty(places.shape))
+        if not (
+            isinstance(value, Traced)
+            and value.memory is not self.memory
+            and value.shape == places.shape
+            and value.flags.c_contiguous
+        ):
+            value = _copy(value, out=empty(places.shape))
         addresses = map(address_of, (self.memory.doubles, value.array, places))
-        _step(loops.move, places.size, *addresses, False)
+        active.recording.run(loops.move, places.size, *addresses, False)
 
-    def item(self) -> Traced:
-        view = self.array.reshape(())
-        view.flags.writeable = False
-        return self.view_as(view)
+    def item(self, *index: int) -> Traced:
+        if index:
+            raise NotRecordable("item was given an index.")
+        own = self if self.memory.is_read_only else self.copy()
+        return _Scalar(own.array.reshape(()), own.memory, self.dtype)
 
-    def copy(self) -> Traced:
-        return _elementwise(np.positive, [self])
+    def copy(self, order: str = "C") -> Traced:
+        if order != "C":
+            raise NotRecordable("A copy is in C order.")
+        out = _copy(self)
+        return type(self)(out.array, out.memory, self.dtype)
 
-    def reshape(self, *shape: Any) -> Traced:
+    def astype(self, dtype: Any, *, copy: bool = True) -> Traced:
+        if np.dtype(dtype) not in (float, self.dtype):
+            raise NotRecordable(f"Varying values were cast to {dtype}.")
+        if np.dtype(dtype) == self.dtype and not copy:
+            return self
+        if copy:
+            return _record(lambda x: x.astype(dtype), _copy, self)
+        # NumPy would copy. Sharing the memory is the same for as long as nothing writes to it.
+        self.memory.is_read_only = True
+        return type(self)(self.array, self.memory)
+
+    def in_c_order(self) -> Traced:
+        return self if self.flags.c_contiguous else self.copy()
+
+    def reshape(self, *shape: Any, **options: Any) -> Traced:
+        if options:
+            raise NotRecordable("A reshape is in C order.")
         view = self.array.reshape(*shape)
         if view.size and not np.may_share_memory(view, self.array):
-            return self.copy().reshape(*shape)
-        return self.view_as(view)
+            return self._reshaped(self.copy(), view.shape)
+        return self._reshaped(self, view.shape)
 
-    def ravel(self) -> Traced:
-        return (self if self.flags.c_contiguous else self.copy()).reshape(-1)
+    def ravel(self, *order: str, **options: Any) -> Traced:
+        if order or options:
+            raise NotRecordable("A reshape is in C order.")
+        return self._reshaped(self.in_c_order(), (self.size,))
 
-    def swapaxes(self, *axes: int) -> Traced:
-        return self.view_as(self.array.swapaxes(*axes))
-
-    def take(self, *arguments: Any, **options: Any) -> Traced:
-        return self.rearranged(lambda places: places.take(*arguments, **options))
-
-    def repeat(self, count: Any) -> Traced:
-        return self.rearranged(lambda places: places.repeat(count))
-
-    def sum(self, axis: Any = None, keepdims: bool = False) -> Traced:
-        axes = normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim)
-        return _sum_of_products(self, 1.0, axes, keepdims)
-
-    def min(self, sign: float = 1.0) -> Traced:
-        if self.size == 1:
-            return self.item()
-        whole, out = self.ravel(), empty(())
-        _step(loops.least, self.size, address_of(whole.array), sign, address_of(out.array))
-        return out
-
-    def max(self) -> Traced:
-        return self.min(-1.0)
-
-    def mean(self) -> Traced:
-        return self.sum() / self.size
+    def _reshaped(self, source: Traced, shape: tuple[int, ...]) -> Traced:
+        if not self.has_numpy_layout:
+            # NumPy may copy where this is a view, or the reverse. Only a write could tell.
+            self.memory.is_read_only = source.memory.is_read_only = True
+        return source.view_as(source.array.reshape(shape))
 
 
-def _concatenate(arrays: Any, axis: int = 0) -> Traced:
-    shape, start = list(arrays[0].shape), 0
-    shape[axis] = sum(each.shape[axis] for each in arrays)
-    out = empty(shape)
-    for each in arrays:
-        out[(slice(None),) * axis + (slice(start, start := start + each.shape[axis]),)] = each
-    return out
+class _Scalar(Traced):
+    """Like a float it never changes, so `x += 1` binds the name to a new one."""
+
+    __iadd__, __isub__, __imul__ = Traced.__add__, Traced.__sub__, Traced.__mul__
+    __itruediv__, __ipow__ = Traced.__truediv__, Traced.__pow__
+    __iand__, __ior__ = Traced.__and__, Traced.__or__
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.memory.is_read_only = True
 
 
-def _picking(function: Any, array: Traced, *arguments: Any) -> Traced:
-    return array.rearranged(lambda places: function(places, *arguments))
+def _pick(array: Traced, index: Any) -> Traced:
+    return array.gathered(lambda places: places[index])
 
 
-_FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    np.all: Traced.all,
-    np.any: Traced.any,
-    np.sum: Traced.sum,
-    np.ndim: lambda array: array.ndim,
-    np.vdot: lambda a, b: _sum_of_products(a, b, tuple(range(a.ndim))),
-    np.moveaxis: lambda array, *axes: array.view_as(np.moveaxis(array.array, *axes)),
+def _add(a: Operand, b: Operand) -> Traced:
+    return _elementwise(np.maximum if _is_boolean(a) and _is_boolean(b) else np.add, a, b)
+
+
+def _like(value: float | None, like: Traced, *, shape: Any = None, order: str = "K") -> Traced:
+    shape = like.shape if shape is None else shape
+    return empty(shape) if value is None else full(shape, value)
+
+
+def _all(array: Traced) -> np.bool_:
+    return np.bool_((array if array.dtype == bool else array != 0.0).all_between(0.5, 1.5))
+
+
+# Each loop is compiled once for each machine, so some ufuncs share those of others.
+_UFUNCS: dict[np.ufunc, Callable[..., Traced]] = {
+    **{ufunc: partial(_elementwise, ufunc) for ufunc in loops.UFUNCS},
+    np.add: _add,
+    np.power: _power,
+    np.matmul: _matmul,
+    np.negative: lambda a: _elementwise(np.multiply, a, -1.0),
+    np.square: lambda a: _elementwise(np.multiply, a, a),
+    np.less: lambda a, b: _elementwise(np.greater, b, a),
+    np.less_equal: lambda a, b: _elementwise(np.greater_equal, b, a),
+    np.not_equal: lambda a, b: _elementwise(np.equal, _elementwise(np.equal, a, b), 0.0),
+    np.invert: lambda a: _elementwise(np.equal, a, 0.0),
+    np.bitwise_and: partial(_elementwise, np.multiply),
+    np.bitwise_or: partial(_elementwise, np.maximum),
+}
+_VIEWS = np.broadcast_to, np.diagonal, np.moveaxis, np.swapaxes
+_FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
+    np.all: _all,
+    np.any: lambda array: np.bool_(not array.all_between(-5e-324, 5e-324)),
+    np.sum: _sum,
+    np.mean: lambda array: _elementwise(np.divide, _sum(array), array.size),
+    np.min: partial(_extreme, 1.0),
+    np.max: partial(_extreme, -1.0),
+    np.vdot: _vdot,
     np.einsum: _einsum,
     np.where: _where,
     np.concatenate: _concatenate,
-    np.vstack: _concatenate,
-    np.hstack: lambda arrays: _concatenate(arrays, min(arrays[0].ndim - 1, 1)),
-    np.tile: partial(_picking, np.tile),
-    np.diagonal: lambda array: array.view_as(array.array.diagonal()),
-    np.broadcast_to: lambda array, shape: array.view_as(np.broadcast_to(array.array, shape)),
-    np.empty_like: lambda like, shape=None: empty(like.shape if shape is None else shape),
-    np.zeros_like: lambda like, shape=None: full(like.shape if shape is None else shape, 0.0),
+    np.vstack: lambda arrays: _concatenate(arrays),
+    np.hstack: lambda arrays: _concatenate(arrays, min(np.ndim(arrays[0]) - 1, 1)),
+    np.take: lambda array, indices, axis=None: array.gathered(np.take, indices, axis),
+    np.repeat: lambda array, repeats, axis=None: array.gathered(np.repeat, repeats, axis),
+    np.tile: lambda array, reps: array.gathered(np.tile, reps),
+    np.empty_like: partial(_like, None),
+    np.zeros_like: partial(_like, 0.0),
 }

@@ -18,7 +18,7 @@ import numpy as np
 
 from pmgp.jit.arrays import DOUBLE, all_finite
 from pmgp.jit.compiled import Compiled, compiled_sums
-from pmgp.jit.until import while_true
+from pmgp.jit.control_flow import while_true
 
 Array = np.ndarray
 

@@ -19,10 +19,6 @@ from pmgp.jit.arrays import all_finite, contiguous, is_varying, pinned
 Array = np.ndarray
 
 
-# The name of one of the `EvidenceInputs`, or the number of a slot.
-type InputKey = str | int
-
-
 class EvidenceInputs[T](NamedTuple):
     """What the log evidence is a function of: graphs, arrays, or anything that goes with those."""
 
@@ -41,12 +37,8 @@ class EvidenceInputs[T](NamedTuple):
     def X(self) -> T:
         return self.slots[0]
 
-    def keyed(self) -> dict[InputKey, T]:
-        named = dict(zip(self._fields[:-1], self, strict=False))
-        return named | dict(enumerate(self.slots))  # type: ignore[return-value]
-
     def flat(self) -> list[T]:
-        return list(self.keyed().values())
+        return [self.y, self.mean, self.noise, self.scale_prior, *self.slots]
 
 
 class Batch(NamedTuple):

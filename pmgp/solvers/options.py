@@ -20,7 +20,6 @@ class PlannerOptions:
     solver: Requested
     random_slots: tuple[int, ...]
     merge_repeats: bool = True
-    steady: tuple[str, ...] = ()  # the other inputs that depend on no random variable
 
     @property
     def fixed_slots(self) -> frozenset[int]:

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import pmgp
-from pmgp.gp.ops.evidence import Evidence
+from pmgp.graphs.formula import FormulaOp
 from pmgp.solvers.state_space import tangents
 from tests.oracle import Kernels, Oracle, logp_and_gradient, slopes
 from tests.solvers.routes import ROUTES, THETA
@@ -45,8 +45,8 @@ def compiled():
 def run(compiled, monkeypatch):
     """Set the data and evaluate. Also say whether Python was called, once it has met the data."""
     model, gp, function, _ = compiled
-    calls, compute = [], Evidence.compute
-    monkeypatch.setattr(Evidence, "compute", lambda *args: calls.append(1) or compute(*args))
+    calls, compute = [], FormulaOp.compute
+    monkeypatch.setattr(FormulaOp, "compute", lambda *args: calls.append(1) or compute(*args))
 
     def run(X, y, point=POINT):
         model["X"].set_value(X)
@@ -61,7 +61,7 @@ def run(compiled, monkeypatch):
 def in_numpy(function, point):
     """Evaluate with nothing recorded, and by the reverse pass."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Evidence, "compute", Evidence.formulas)
+        patch.setattr(FormulaOp, "compute", FormulaOp.in_python)
         patch.setattr("pmgp.solvers.state_space.tangents.applies", lambda model: False)
         return function(point)
 
@@ -76,7 +76,7 @@ def expected(X, y):
 
 def test_the_graph_makes_one_pass(compiled):
     ops = [node.op for node in compiled[2].maker.fgraph.apply_nodes]
-    assert [type(op) for op in ops if isinstance(op, Evidence)] == [Evidence]
+    assert [type(op) for op in ops if isinstance(op, FormulaOp)] == [FormulaOp]
 
 
 @pytest.mark.parametrize("damping", [0.4, 1 - 1e-9, 1.0, 1.01, 3.0])
@@ -149,7 +149,7 @@ def one_term(request):
         gp.y.set_value(y)
         function(1.01 * np.array(point))
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Evidence, "compute", None)
+            patch.setattr(FormulaOp, "compute", None)
             return function(point)
 
     return request.param, run, partial(in_numpy, logp_and_gradient(model))

@@ -1,4 +1,4 @@
-"""The JAX back end. The accelerator's routes are forced onto the CPU."""
+"""The JAX back end."""
 
 import subprocess
 import sys
@@ -12,10 +12,10 @@ from numpy.testing import assert_allclose
 from pymc.distributions.shape_utils import change_dist_size
 
 import pmgp
-from pmgp.gp.ops.evidence import Evidence
+from pmgp.graphs.formula import FormulaOp
 from tests.cov.cases import AWKWARD, AWKWARD_POINT, awkward_model
-from tests.oracle import Kernels, Oracle, assert_draws_follow, logp_and_gradient, slopes
-from tests.solvers.routes import ROUTES, THETA, Route, m32, m52
+from tests.oracle import Kernels, Oracle, assert_draws_follow, slopes
+from tests.solvers.routes import ROUTES, THETA, Route, m32
 
 jax = pytest.importorskip("jax")
 from pymc.sampling.jax import get_jaxified_graph  # noqa: E402
@@ -24,54 +24,21 @@ pytestmark = pytest.mark.filterwarnings("ignore:The RandomType SharedVariables")
 
 POINT = np.r_[THETA, 0.3, 0.2]
 K1 = Kernels()
-# A scan compiles in time that grows with log n, so these series are short. They have a tie.
+# A short series with a tie.
 SHORT = ROUTES["sum"].X[[2, 0, 7, 1, 3]], None
-DEVICE = {
-    "dense radial": ROUTES["dense radial"],
-    "own kernel": ROUTES["own kernel"],
-    "periodic, features, groups, warps": Route(
-        "dense",
-        ROUTES["groups"].data,
-        lambda k, t: [
-            k.radial("ExpQuad", t[:2], (0, 3)) * k.periodic(t[2:4], t[4], (0, 2)),
-            k.linear(t[0], (1, 2)) * k.radial("Cosine", t[5]),
-            k.by_group(k.warped(k.radial("Matern12", t[3]), t[2]), 1),
-        ],
-    ),
-    "scan": Route(
-        "state_space",
-        SHORT,
-        lambda k, t: [
-            m52(k, t[0]) * k.radial("Cosine", t[1]) * t[4],
-            k.oscillator(t[3], t[2]),
-            k.oscillator(2.0, t[5]),
-            k.constant(t[4]),
-        ],
-    ),
-}
 
 
 @pytest.fixture
 def host_calls(monkeypatch):
     """The gradients that each call to the solvers asked for."""
-    calls, compute = [], Evidence.compute
+    calls, compute = [], FormulaOp.compute
 
     def counted(op, *arrays):
         calls.append(op.wanted)
         return compute(op, *arrays)
 
-    monkeypatch.setattr(Evidence, "compute", counted)
+    monkeypatch.setattr(FormulaOp, "compute", counted)
     return calls
-
-
-@pytest.fixture
-def accelerator(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    # These graphs run once, so compiling is all that takes time.
-    before = jax.config.values["jax_disable_most_optimizations"]
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
 
 
 def model_of(route, y=None):
@@ -101,69 +68,27 @@ def assert_matches(found, expected):
     assert_allclose(found[1], slopes(expected, POINT, 2e-4), rtol=1e-8, atol=1e-8)
 
 
-def test_the_cpu_calls_the_solvers_once_for_just_the_gradients_needed(host_calls):
+def test_jax_calls_the_solvers_once_for_just_the_gradients_needed(host_calls):
     route = ROUTES["dense radial"]
     model = model_of(route)
     function = differentiated(model)
     host_calls.clear()
     assert_matches(function(POINT), oracle_of(route))
     (wanted,) = host_calls
-    assert {"mean", "noise"} < set(wanted) and not {"y", "scale_prior", 0} & set(wanted)
+    assert {1, 2} < set(wanted) and not {0, 3, 4} & set(wanted)  # Mean and noise; y, the prior, X.
     by_pytensor = model.compile_fn(
         [model.observedlogp, pt.grad(model.observedlogp, model.value_vars[0])], mode="JAX"
     )
     assert_matches(by_pytensor({"t": POINT}), oracle_of(route))
 
 
-@pytest.mark.parametrize("name", DEVICE)
-def test_an_accelerator_matches_the_oracle_without_the_solvers(name, accelerator, host_calls):
-    function = differentiated(model_of(DEVICE[name]))
-    host_calls.clear()
-    assert_matches(function(POINT), oracle_of(DEVICE[name]))
-    assert not host_calls
-
-
-@pytest.mark.parametrize("backend", ["cpu", "gpu"])
-def test_replicates_may_have_different_weights(backend, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+def test_replicates_may_have_different_weights():
     route = Route("dense", SHORT, lambda k, t: [k.radial("ExpQuad", t[0]) * t[1]])
     y = np.stack([route.y, route.y[::-1]])
     model = model_of(route, y)
     function = differentiated(model, model.logp([model["y"]], sum=False)[0] @ np.array([2.0, -0.5]))
     first, second = (oracle_of(route, row) for row in y)
     assert_matches(function(POINT), lambda t: 2 * first(t) - second(t) / 2)
-
-
-@pytest.mark.parametrize("name", ["Matern32", "ExpQuad"])
-def test_only_doubtful_evaluations_leave_the_accelerator(name, accelerator, host_calls):
-    route = Route("", SHORT, lambda k, t: [k.radial(name, t[0]) * t[1]])
-    model = model_of(route)
-    # Sound; a pivot lost to rounding at the tie; no noise at the tie; a negative scale.
-    points = np.tile(POINT, (4, 1))
-    points[1, 6], points[2, 6], points[3, 1] = 1e-7, 0.0, -1.0
-    function, on_host = jax.jit(jax.vmap(differentiated(model))), logp_and_gradient(model)
-    host_calls.clear()
-    values, gradients = jax.block_until_ready(function(points))
-    assert len(host_calls) == 3
-    assert np.isfinite(values[0]) and np.all(values[2:] == -np.inf)
-    for point, value, gradient in zip(points, values, gradients, strict=True):
-        assert_allclose(np.r_[value, gradient], np.hstack(on_host(point)), rtol=1e-9, atol=1e-12)
-
-
-@pytest.mark.parametrize("case", ["grid", "missing"])
-def test_grids_and_missing_values_go_to_the_solvers(case, accelerator, host_calls):
-    route = ROUTES["grid" if case == "grid" else "dense radial"]
-    seen = np.arange(len(route.y)) != (3 if case == "missing" else -1)
-    with pm.Model() as model:
-        t = pm.Normal("t", POINT, 0.01)
-        gp = pmgp.ConjugateGP(cov_func=route.kernel(t[:6]).pymc)
-        y = gp.marginal_likelihood("y", route.X, route.y, t[6])
-    logp = pm.logp(y, np.where(seen, route.y, np.nan))
-    function = pytensor.function([model["t"]], logp, mode="JAX")
-    host_calls.clear()
-    expected = Oracle(route.kernel(), route.X[seen], route.y[seen], 0.3).log_evidence()
-    assert function(POINT) == pytest.approx(expected, rel=1e-10)
-    assert host_calls == [()]
 
 
 def test_forward_draws_follow_the_prior_and_the_posterior():

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from pmgp.jit import cores
-from pmgp.jit.repeat import repeat
+from pmgp.jit.control_flow import repeat
 from pmgp.solvers.vecchia.loops import keep_row
 
 

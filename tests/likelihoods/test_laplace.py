@@ -13,7 +13,7 @@ from scipy import special, stats
 from sklearn.gaussian_process import GaussianProcessClassifier, kernels
 
 import pmgp
-from pmgp.graphs.formula import Applied
+from pmgp.graphs.formula import FormulaOp
 from tests.likelihoods.cases import FAMILIES, DenseLaplace, U, exp
 from tests.oracle import QUICK, Kernels, logp_and_gradient, slopes
 
@@ -128,8 +128,8 @@ def test_extreme_data(name):
 def test_the_value_does_not_depend_on_earlier_calls_and_needs_no_python(monkeypatch):
     function, at = logp_and_gradient(model_of(COUNTS, "poisson"), "NUMBA"), np.r_[2, 1.3, U]
     function(1.1 * at)
-    first, calls, formulas = np.hstack(function(at)), [], Applied.formulas
-    monkeypatch.setattr(Applied, "formulas", lambda *args: calls.append(1) or formulas(*args))
+    first, calls, formulas = np.hstack(function(at)), [], FormulaOp.in_python
+    monkeypatch.setattr(FormulaOp, "in_python", lambda *args: calls.append(1) or formulas(*args))
     for elsewhere in ([9, 0.2, -3, 1], [0.1, 7, 4, 1]):
         value = function(np.array(elsewhere, float))[0]
         assert value == pytest.approx(dense(np.array(elsewhere), COUNTS, "poisson").log_evidence)

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import pmgp
-from pmgp.graphs.formula import Applied
+from pmgp.graphs.formula import FormulaOp
 from tests.likelihoods.cases import exp
 from tests.oracle import QUICK, Kernels, assert_draws_follow, slopes
 
@@ -200,8 +200,8 @@ def test_f_has_its_own_density_and_may_be_given_a_start():
 @pytest.mark.filterwarnings("ignore::pymc.exceptions.ImplicitFreezeWarning")
 @pytest.mark.filterwarnings("ignore::pmgp.MissingDataWarning")
 def test_after_sampling_f_stays_and_new_data_get_new_sites(monkeypatch):
-    calls, formulas = [], Applied.formulas
-    monkeypatch.setattr(Applied, "formulas", lambda *args: calls.append(1) or formulas(*args))
+    calls, formulas = [], FormulaOp.in_python
+    monkeypatch.setattr(FormulaOp, "in_python", lambda *args: calls.append(1) or formulas(*args))
     with _observed(np.where(np.arange(25) == 3, np.nan, COUNTS)) as model:
         idata = sample()
         assert len(calls) < 500

@@ -26,7 +26,7 @@ def along(function, at, step=1e-4):
 
 @pytest.mark.parametrize("name", ROUTES)
 @pytest.mark.filterwarnings("ignore::pmgp.MissingDataWarning")
-def test_laplace_gives_the_dense_evidence_gradient_and_predictions(name, monkeypatch):
+def test_laplace_gives_the_dense_evidence_gradient_and_predictions(name, monkeypatch, python_calls):
     route, rng = ROUTES[name], np.random.default_rng(1)
     # Every start gives the same mode, so a pilot would only take time.
     start = PilotSites(pt.constant(route.y), None, None)
@@ -48,7 +48,14 @@ def test_laplace_gives_the_dense_evidence_gradient_and_predictions(name, monkeyp
         for family in COUNTS:
             gp = pmgp.LaplaceGP(cov_func=kernel, mean_func=mean)
             gp.observe(family, route.X, ys[family], FAMILIES[family].pymc(x[6:8]))
-    value, gradient = logp_and_gradient(model)(at)
+    function = logp_and_gradient(model)
+    # Each point leaves a recording, if it needs one. Then `at` runs on theirs.
+    for factor in (1.6, 0.6, 1.01):
+        function(factor * at)
+    python_calls.clear()
+    value, gradient = function(at)
+    summary = gp.explain().splitlines()[1]
+    assert bool(python_calls) == ("toeplitz" in summary or "hole" in summary)
     assert value == pytest.approx(evidence(at), rel=1e-9)
     direction, slope = along(evidence, at)
     assert gradient @ direction == pytest.approx(slope, rel=1e-6, abs=1e-6)

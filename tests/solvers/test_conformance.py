@@ -57,8 +57,9 @@ def test_gradient_matches_finite_differences_of_the_oracle(name, solver, python_
 
     function = logp_and_gradient(model, "NUMBA" if solver == "auto" else QUICK)
     start = np.r_[THETA, SIGMA, 0.2]
-    # The first call records the solver's steps, and the others replay them.
-    for point in (start * 1.001, start * 1.002, start):
+    factors = [2, 1.5, 0.7, 0.5, 0.6, 1.3, 2.5, -3], [0.5, 0.6, 1.5, 2.2, 1.7, 0.7, 1.4, 4]
+    # The first call records the solver's steps. The others replay them, unless a guard fails.
+    for point in (*(start * factors), start):
         value, *gradient = function(point[:6], point[6:])
         assert value == pytest.approx(expected(point), rel=1e-8)
         assert_allclose(np.concatenate(gradient), slopes(expected, point), rtol=1e-6, atol=1e-6)

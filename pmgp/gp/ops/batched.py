@@ -10,6 +10,7 @@ import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedType
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.replace import vectorize_graph
+from pytensor.tensor import TensorVariable
 
 from pmgp.graphs.host_op import HostOp
 from pmgp.graphs.internals import register_vectorising
@@ -60,13 +61,14 @@ class Batched(HostOp):
             for out, each in zip(core_outputs, cotangents, strict=True)
         ]
         pairs = zip([*core_inputs, *core_cotangents], [*inputs, *cotangents], strict=True)
-        gradients = vectorize_graph(
-            self.core.pullback(core_inputs, core_outputs, core_cotangents),
-            {core: whole for core, whole in pairs if core is not whole},
-        )
-        return [
-            _summed_like(each, like, depth) for each, like in zip(gradients, inputs, strict=True)
-        ]
+        replacements = {core: whole for core, whole in pairs if core is not whole}
+        gradients = self.core.pullback(core_inputs, core_outputs, core_cotangents)
+        known = [i for i, each in enumerate(gradients) if isinstance(each, TensorVariable)]
+        for i, each in zip(
+            known, vectorize_graph([gradients[i] for i in known], replacements), strict=True
+        ):
+            gradients[i] = _summed_like(each, inputs[i], depth)
+        return gradients
 
 
 def _summed_like(gradient: Variable, like: Variable, depth: int) -> Variable:

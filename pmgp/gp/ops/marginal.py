@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply
 from pytensor.tensor import TensorVariable
 
@@ -18,7 +17,7 @@ from pmgp.conditioning.prior import PriorSampler
 from pmgp.data.observed import ObservedValues, check_inputs
 from pmgp.gp.ops.evidence import Evidence
 from pmgp.gp.ops.variable import Law, Tensors, length_of
-from pmgp.graphs.evaluator import Evaluator, sources, unknowns, unmasked
+from pmgp.graphs.evaluator import Evaluator, unknowns
 from pmgp.graphs.host_op import HostOp
 from pmgp.solvers.observations import EvidenceInputs
 from pmgp.solvers.options import PlannerOptions, kept_planner
@@ -100,10 +99,6 @@ class MarginalLaw(Law):
 
 def check_set_data(values: ObservedValues, y: TensorVariable, X: TensorVariable) -> None:
     """Treat data that were set after the model was built as those that it was built with."""
-    for each in sources([y, X]):
-        if isinstance(each, SharedVariable) and np.ma.isMA(value := each.get_value(borrow=True)):
-            # Compiled code would read what lies under the mask.
-            each.set_value(unmasked(value))
     if not unknowns([X]):
         check_inputs(Evaluator([X])()[0])
     if not unknowns([y]):

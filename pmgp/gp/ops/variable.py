@@ -17,6 +17,7 @@ from pytensor.graph.replace import vectorize_graph
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.utils import normalize_size_param
 
+from pmgp.graphs.evaluator import read_masks_as_nan
 from pmgp.graphs.internals import name_op, register_distribution, register_vectorising
 
 type Tensors = Sequence[TensorVariable]
@@ -72,6 +73,7 @@ class GaussianProcessRV(SymbolicRandomVariable):
             normalize_size_param(size),
             *map(pt.as_tensor, parameters),
         ]
+        read_masks_as_nan(outer[2:])
         inner = [each.type() for each in outer]
         next_rng, seed = pt.random.integers(_SEEDS, rng=inner[0], return_next_rng=True)
         draws = _draws(law, inner[2:], outer[1] if rv_size_is_none(outer[1]) else inner[1], seed)

@@ -39,7 +39,7 @@ class ToeplitzInverse:
         t = np.append(column / column[0], 0.0)
         t[np.abs(t) < loops.NEGLIGIBLE] = 0.0
         front, back, self.reflections, variances = np.zeros((4, n))
-        if not loops.durbin.heeding_ctrl_c(
+        if not loops.durbin.interruptibly(
             len(t) > _LONG_ROWS, t, t[::-1].copy(), front, back, self.reflections, variances
         ):
             raise NotPositiveDefiniteError("The covariance matrix does not factor.")
@@ -116,7 +116,7 @@ class ToeplitzInverse:
         nearer = np.minimum(places, n - 1 - places)
         for i in np.argsort(nearer).tolist():
             stop, is_long = int(nearer[i]) + 1, len(self.a) > _LONG_ROWS
-            loops.advance.heeding_ctrl_c(is_long, self.a, self.b, done, stop, diagonals)
+            loops.advance.interruptibly(is_long, self.a, self.b, done, stop, diagonals)
             column, done = diagonals[n - stop : 2 * n - stop], stop
             yield i, column if nearer[i] == places[i] else column[::-1]
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from pmgp.jit.arrays import read_only
 from pmgp.jit.cores import share_out
 from pmgp.jit.recording import recording_by
 from pmgp.solvers import costs
@@ -51,7 +52,7 @@ class Neighbours:
 
         if count:
             share_out(m, costs.neighbour_search(m, count), work)
-        return members
+        return read_only(members)
 
     def around(self, new: Array, count: int) -> Array:
         """Return the members for new points, which are numbered from n + 1 on."""

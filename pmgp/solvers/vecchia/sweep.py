@@ -10,9 +10,9 @@ import numpy as np
 from pmgp.algebra.form import leaves_of
 from pmgp.algebra.points import Gradient
 from pmgp.errors import NotPositiveDefiniteError
-from pmgp.jit.arrays import DOUBLE, contiguous
+from pmgp.jit.arrays import DOUBLE, contiguous, read_only
+from pmgp.jit.control_flow import repeat
 from pmgp.jit.lanes import LANES
-from pmgp.jit.repeat import repeat
 from pmgp.solvers import costs
 from pmgp.solvers.vecchia import loops
 from pmgp.solvers.vecchia.metric import LagKernel
@@ -93,7 +93,7 @@ class Sweep:
 
         It finds the members' `values` in its panel, and what it pulls there goes to `gradient`.
         """
-        table = contiguous(np.hstack([*self.columns, *values]))
+        table = read_only(contiguous(np.hstack([*self.columns, *values])))
         rows = self.turns * self.groups * LANES
         wanted = sorted(gradient.wanted & self.kernel.parameters) if gradient else []
         by_block = [DOUBLE.empty((rows, width)) for width in widths.values()]

@@ -14,7 +14,7 @@ from pmgp.algebra.leaf import Cuts
 from pmgp.algebra.lines import Mode
 from pmgp.algebra.points import Points
 from pmgp.jit.arrays import Precision
-from pmgp.structure.leaves.radial import Profile, Radial, over, root_with
+from pmgp.structure.leaves.radial import Profile, Radial, over
 
 Array = np.ndarray
 
@@ -35,9 +35,6 @@ class Rotation(Atom):
         np.cos(s, out=out[0])
         np.negative(np.sin(s, out=out[1]), out=out[2])
 
-    def basis_with(self, xp: Any, s: Any, values: Values) -> list[Any]:
-        return [xp.cos(s), xp.sin(s), -xp.sin(s)]
-
 
 class Cosine(Radial):
     reads = (cov.Cosine,)
@@ -50,9 +47,6 @@ class Cosine(Radial):
     def profile(self, points: Points, q: Array) -> Profile:
         r = np.sqrt(q)
         return Profile(np.cos(2 * np.pi * r), lambda: over(-np.pi * np.sin(2 * np.pi * r), r))
-
-    def profile_with(self, xp: Any, points: Points, q: Any) -> Any:
-        return xp.cos(2 * math.pi * root_with(xp, q))
 
     def smoothness(self, points: Points) -> float:
         return math.inf if self.width == 1 else 0

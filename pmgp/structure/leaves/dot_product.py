@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -40,9 +39,6 @@ class DotProduct(Leaf):
 
     def _pull(self, points: Points, adjoint: Array, gradient: Gradient) -> None:
         gradient.add_rows(points, self, adjoint)
-
-    def matrix_with(self, xp: Any, inputs: Any, points: Points) -> Any:
-        return inputs @ inputs.T
 
     def smoothness(self, points: Points) -> float:
         return math.inf
@@ -103,9 +99,6 @@ class WeightedProduct(DotProduct):
                 (points.inputs(self) * self.basis_sds(points, {})[0][0]).T
             )
         return points.memo[self, "values"]
-
-    def matrix_with(self, xp: Any, inputs: Any, points: Points) -> Any:
-        return super().matrix_with(xp, inputs * points.values[self.slot_of("sds")], points)
 
     def expand(self, points: Points, here: Array, there: Array) -> Array:
         return super().expand(points, here * points.values[self.slot_of("sds")] ** 2, there)

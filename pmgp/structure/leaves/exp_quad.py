@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 from pymc.gp import cov
@@ -56,9 +55,6 @@ class BellShaped(Radial):
 
     def profile_derivative(self, points: Points, q: Array, j: int) -> Array:
         return (-0.5) ** j * self.profile(points, q.copy()).value
-
-    def profile_with(self, xp: Any, points: Points, q: Any) -> Any:
-        return xp.exp(-0.5 * q)
 
     def smoothness(self, points: Points) -> float:
         return math.inf

@@ -25,7 +25,7 @@ from pmgp.jit.arrays import Precision, as_doubles, empty_beside
 from pmgp.jit.compiled import Compiled
 from pmgp.jit.elementary import fast_exp
 from pmgp.jit.extended import is_extended
-from pmgp.structure.leaves.radial import Profile, Radial, over, root_with
+from pmgp.structure.leaves.radial import Profile, Radial, over
 
 Array = np.ndarray
 
@@ -123,9 +123,6 @@ class Decay(Atom):
             _decay(s, out[0])
         _times_powers(s, out)
 
-    def basis_with(self, xp: Any, s: Any, values: Values) -> list[Any]:
-        return [xp.exp(-s) * s**j / math.factorial(j) for j in range(self.count)]
-
 
 @dataclass(frozen=True)
 class HalfIntegerMatern(Radial):
@@ -157,10 +154,6 @@ class HalfIntegerMatern(Radial):
         if j:
             return _derivative(self.order - 0.5, q, j)
         return self.profile(points, q.flatten()).value.reshape(q.shape)
-
-    def profile_with(self, xp: Any, points: Points, q: Any) -> Any:
-        s = math.sqrt(2 * self.order - 1) * root_with(xp, q)
-        return _exactly(_polynomials(self.order)[0], s) * xp.exp(-s)
 
     def smoothness(self, points: Points) -> float:
         return self.order - 1

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from pmgp.algebra.leaf import Evaluated, Leaf
@@ -32,9 +30,6 @@ class Opaque(Leaf):
                 gradient.slots[self.slot].reshape(-1)[entries] += adjoint
 
         return table.take(entries) if table.flags.c_contiguous else table.flat[entries], pull
-
-    def matrix_with(self, xp: Any, inputs: Any, points: Points) -> Any:
-        return inputs
 
     def smoothness(self, points: Points) -> float:
         return 0

@@ -26,8 +26,8 @@ from pmgp.jit.extended import is_extended
 
 Array = np.ndarray
 
-# Within this of critical damping the two exponentials cancel: in an integral, and in `basis_with`.
-_SERIES_WITHIN, _CRITICAL = 1e-3, 1e-5
+# Within this of critical damping the two exponentials cancel in an integral.
+_SERIES_WITHIN = 1e-3
 
 
 def _even_and_odd(s: Array, damping: Any) -> tuple[Array, Array]:
@@ -37,13 +37,10 @@ def _even_and_odd(s: Array, damping: Any) -> tuple[Array, Array]:
         angle = s * root
         return decay * np.cos(angle), decay * np.sin(angle) / root
     if as_doubles(q) < 0:
-        return _overdamped(np, s, damping, np.sqrt(-q))
+        root = np.sqrt(-q)
+        slow, fall = np.exp(s / -(damping + root)), np.expm1(s * (-2.0 * root))
+        return slow * (1.0 + 0.5 * fall), slow * fall / (-2.0 * root)
     return np.exp(-s), s * np.exp(-s)
-
-
-def _overdamped(xp: Any, s: Array, damping: Any, root: Any) -> tuple[Array, Array]:
-    slow, fall = xp.exp(s / -(damping + root)), xp.expm1(s * (-2.0 * root))
-    return slow * (1.0 + 0.5 * fall), slow * fall / (-2.0 * root)
 
 
 @Compiled
@@ -90,14 +87,6 @@ class Oscillation(Atom):
         np.add(even, lean, out=out[0])
         np.negative(odd, out=out[2])
         np.subtract(even, lean, out=out[3])
-
-    def basis_with(self, xp: Any, s: Any, values: Values) -> list[Any]:
-        period, damping = (values[slot].reshape(()) for slot in (self.slot, self.damping_slot))
-        sound = (period > 0) & (damping > 0) & (abs(damping - 1) > _CRITICAL)
-        # With a complex root, the overdamped formula holds on both sides of critical damping.
-        root = xp.sqrt((damping - 1) * (damping + 1) + xp.where(sound, 0j, xp.nan))
-        even, odd = (each.real for each in _overdamped(xp, s, damping, root))
-        return [even + odd * damping, odd, -odd, even - odd * damping]
 
     def pull(
         self, s: Array, basis: Array, adjoint: Array, values: Values, gradient: Gradient

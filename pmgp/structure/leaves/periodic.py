@@ -7,7 +7,6 @@ from a recurrence that is stable downwards, and the weights add up to 1.
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 from pymc.gp import cov
@@ -104,10 +103,6 @@ class Periodic(BellShaped):
 
     def distances(self, points: Points, lags: Array) -> Array:
         return taylor.compose(taylor.sine, np.pi * lags / self.vector(points, "period"))
-
-    def distances_with(self, xp: Any, points: Points, lags: Any) -> Any:
-        period = self.vector(points, "period")
-        return xp.sin(xp.fmod(lags, period) * (math.pi / period))
 
     def keys(self, points: Points, varying: frozenset[int]) -> list[Array] | None:
         if self.slot or self.slot_of("period") in varying:

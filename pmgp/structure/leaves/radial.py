@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -31,11 +31,6 @@ def over(values: Array, distances: Array) -> Array:
     return values / (distances + (as_doubles(distances) == 0))
 
 
-def root_with(xp: Any, q: Any) -> Any:
-    """Take a root whose slope is finite at zero, for the same reason."""
-    return xp.where(q == 0, 0.0, xp.sqrt(xp.where(q == 0, 1.0, q)))
-
-
 class Radial(Leaf):
     parameter_names: ClassVar[tuple[str, ...]] = ("ls",)
     by_column: ClassVar[tuple[str, ...]] = ("ls",)
@@ -48,9 +43,6 @@ class Radial(Leaf):
     def profile_derivative(self, points: Points, q: Array, j: int) -> Array:
         """Return the j-th derivative in q, or 0 where it is infinite and multiplies a zero."""
         raise NotImplementedError
-
-    def profile_with(self, xp: Any, points: Points, q: Any) -> Any:
-        return super().matrix_with(xp, q, points)
 
     # q is measured between the inputs themselves, unless a kind maps them first.
 
@@ -89,13 +81,6 @@ class Radial(Leaf):
                 self.pull_embedding(right, pulled * (-2 * scale**2)[:, None], gradient)
 
         return value, pull
-
-    def matrix_with(self, xp: Any, inputs: Any, points: Points) -> Any:
-        lags = self.distances_with(xp, points, inputs[:, None] - inputs)
-        return self.profile_with(xp, points, ((lags / self.vector(points, "ls")) ** 2).sum(axis=2))
-
-    def distances_with(self, xp: Any, points: Points, lags: Any) -> Any:
-        return lags
 
     def expand(self, points: Points, here: Array, there: Array) -> Array:
         left, right = taylor.ends(here, there)

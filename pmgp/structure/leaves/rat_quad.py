@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 from pymc.gp import cov
@@ -58,10 +57,6 @@ class RatQuad(Radial):
         alpha = self.scalar(points, "alpha")
         power = np.exp(-(alpha + j) * np.log1p(q / (2 * alpha)))
         return (-0.5 / alpha) ** j * special.poch(alpha, j) * power
-
-    def profile_with(self, xp: Any, points: Points, q: Any) -> Any:
-        alpha = points.values[self.slot_of("alpha")].reshape(())
-        return xp.exp(-xp.where(alpha > 0, alpha, xp.nan) * xp.log1p(q / (2 * alpha)))
 
     def smoothness(self, points: Points) -> float:
         return math.inf

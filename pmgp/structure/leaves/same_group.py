@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from pmgp.algebra.leaf import Evaluated, Leaf
@@ -16,9 +14,6 @@ class SameGroup(Leaf):
 
     def evaluate(self, left: Points, right: Points, pairs: PairList) -> Evaluated:
         return 1.0 * np.equal(*ends(self, left, right, pairs)), lambda *_: None
-
-    def matrix_with(self, xp: Any, inputs: Any, points: Points) -> Any:
-        return (inputs[:, :1] == inputs[:, 0]).astype(inputs.dtype)
 
     def smoothness(self, points: Points) -> float:
         return 0

@@ -1,4 +1,4 @@
-"""The JAX form of each `HostOp`: a call back to the solvers, or work on the accelerator."""
+"""The JAX form of each `HostOp`: a call back to pmgp's own code."""
 
 from __future__ import annotations
 
@@ -10,19 +10,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_batching import sequential_vmap
 from pytensor.graph.basic import Apply
 from pytensor.link.jax.dispatch import jax_funcify
 
 from pmgp.gp.ops.batched import Batched
 from pmgp.gp.ops.conditional import ConditionalDraws, ConditionalInputs
-from pmgp.gp.ops.evidence import Curvature, Evidence
-from pmgp.gp.ops.jax import device
 from pmgp.gp.ops.marginal import DrawOp, PriorDraws
 from pmgp.gp.ops.observations import OutcomeDraws
-from pmgp.graphs.formula import Applied, Density, Map
+from pmgp.graphs.formula import Density, FormulaOp, HessianProduct, Map
 from pmgp.graphs.host_op import HostOp
-from pmgp.solvers.observations import Observations
 
 
 def _require_doubles() -> None:
@@ -40,77 +36,6 @@ def _call_back(op: HostOp, shapes: Sequence[tuple[int, ...]], *arrays: Any) -> l
 
     results = [jax.ShapeDtypeStruct(shape, np.float64) for shape in shapes]
     return jax.pure_callback(compute, results, *arrays, vmap_method="sequential")
-
-
-def _evaluate(op: Evidence, node: Apply, *inputs: Any) -> list[jax.Array]:
-    """Return the outputs of `op`, from the accelerator if it can be trusted with them."""
-    arrays = [jnp.asarray(each) for each in (inputs[:-1] if op.wanted else inputs)]
-    # Shapes that disagree raise here, where the error is not wrapped in one of JAX's.
-    Observations.of(op.options.form, arrays)  # type: ignore[arg-type]
-    shapes = op.infer_shape(node, [jnp.shape(each) for each in inputs])
-    on_host = partial(_call_back, op, shapes)
-    route = None if jax.default_backend() == "cpu" else device.route(op.options, node, arrays)
-    if route is None:
-        return on_host(*inputs)
-
-    # Batched plainly, a conditional would run both of its branches.
-    @sequential_vmap
-    def settle(sound: Any, results: Any, given: Any) -> Any:
-        return jax.lax.cond(sound, lambda: results, lambda: on_host(*given))
-
-    results, sound = device.score(route, op.options.form, arrays, op.wanted, inputs[-1])
-    return settle(sound, results, inputs)
-
-
-def _differentiable(op: Evidence, node: Apply) -> Callable[..., jax.Array]:
-    """Return the log evidence, with a gradient in just the inputs that JAX differentiates."""
-    # An Op keeps its plans, so it is made once for each set of gradients.
-    with_gradient = cache(partial(Evidence, op.options))
-
-    @jax.custom_vjp
-    def evidence(*arrays: Any) -> jax.Array:
-        return _evaluate(op, node, *arrays)[0]
-
-    def forward(*primals: Any) -> Any:
-        arrays = [each.value for each in primals]
-        wanted = tuple(key for key, each in op.keyed(primals).items() if each.perturbed)
-        if len(arrays[0]) > 1 or not wanted:
-            # The weights of the replicates are not known yet.
-            return _evaluate(op, node, *arrays)[0], (arrays, OrderedDict.fromkeys(wanted))
-        value, *gradients = _evaluate(with_gradient(wanted), node, *arrays, np.ones(1))
-        return value, (None, OrderedDict(zip(wanted, gradients, strict=True)))
-
-    def backward(kept: Any, weights: Any) -> tuple[Any, ...]:
-        arrays, found = kept
-        if arrays is None:
-            found = {place: weights[0] * gradient for place, gradient in found.items()}
-        elif wanted := tuple(found):
-            gradients = _evaluate(with_gradient(wanted), node, *arrays, weights)[1:]
-            found = dict(zip(wanted, gradients, strict=True))
-        return tuple(found.get(key) for key in op.keyed(node.inputs))
-
-    evidence.defvjp(forward, backward, symbolic_zeros=True)
-    return evidence
-
-
-@jax_funcify.register(Evidence)
-def _jax_evidence(op: Evidence, node: Apply, **_: Any) -> Callable[..., Any]:
-    _require_doubles()
-    run = partial(_evaluate, op, node) if op.wanted else _differentiable(op, node)
-
-    def evidence(*inputs: Any) -> Any:
-        _require_doubles()
-        return run(*inputs)
-
-    return evidence
-
-
-@jax_funcify.register(Curvature)
-def _jax_curvature(op: Curvature, node: Apply, **_: Any) -> Callable[..., Any]:
-    def curvature(*arrays: Any) -> list[jax.Array]:
-        return _call_back(op, op.infer_shape(node, [jnp.shape(each) for each in arrays]), *arrays)
-
-    return curvature
 
 
 @jax_funcify.register(Batched)
@@ -162,8 +87,16 @@ def _jax_outcomes(op: OutcomeDraws, node: Apply, **_: Any) -> Callable[..., Any]
     return lambda *arrays: _by_callback(op, *arrays)[0]
 
 
-@jax_funcify.register(Applied)
-def _jax_applied(op: Applied, node: Apply, **_: Any) -> Callable[..., Any]:
+@jax_funcify.register(HessianProduct)
+def _jax_hessian_product(op: HessianProduct, node: Apply, **_: Any) -> Callable[..., Any]:
+    return partial(_by_callback, op)
+
+
+@jax_funcify.register(FormulaOp)
+def _jax_formula(op: FormulaOp, node: Apply, **_: Any) -> Callable[..., Any]:
+    """Return the formula, with a gradient in just the inputs that JAX differentiates."""
+    _require_doubles()
+
     def plain(*arrays: Any) -> Any:
         # What has no gradient of its own is left out of JAX's.
         found = _by_callback(op, *map(jax.lax.stop_gradient, arrays))
@@ -171,22 +104,26 @@ def _jax_applied(op: Applied, node: Apply, **_: Any) -> Callable[..., Any]:
 
     if op.wanted or not isinstance(op.formula, Map | Density):
         return plain
-    with_gradient = cache(partial(Applied, op.formula, op.data))
+    gradient_op = cache(op.gradient)
 
     def forward(*primals: Any) -> Any:
         arrays = [each.value for each in primals]
         wanted = tuple(place for place, each in enumerate(primals) if each.perturbed)
         if isinstance(op.formula, Map):
             return (value := plain(*arrays)), ([*arrays, value], OrderedDict.fromkeys(wanted))
-        value, *gradients = _by_callback(with_gradient(wanted), *arrays)
+        if not wanted or op.infer_shape(None, [each.shape for each in arrays]) != [(1,)]:
+            # The weights of several densities are not known yet.
+            return plain(*arrays), (arrays, OrderedDict.fromkeys(wanted))
+        value, *gradients = _by_callback(gradient_op(wanted), *arrays)
         return value, (None, OrderedDict(zip(wanted, gradients, strict=True)))
 
     def backward(kept: Any, adjoint: Any) -> tuple[Any, ...]:
         arrays, found = kept
         if arrays is None:
             found = {place: adjoint[0] * gradient for place, gradient in found.items()}
-        else:
-            gradients = _by_callback(with_gradient(tuple(found)), *arrays, adjoint)
+        elif found:
+            own = gradient_op(tuple(found), len(arrays) + 1 - len(node.inputs))
+            gradients = _by_callback(own, *arrays, adjoint)[-len(found) :]
             found = dict(zip(found, gradients, strict=True))
         return tuple(found.get(place) for place in range(len(node.inputs)))
 
