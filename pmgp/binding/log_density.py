@@ -50,14 +50,14 @@ class RecordedDensity:
         self.regression, self.trace, self.held = regression, trace, held
         self.model, self.name = regression.model, regression.likelihood.name
         self.recorded, self.picks, self.gap = trace.log_density(), held.picks(), 0.0
-        is_prior = regression.link is not None and regression.outcome is None
-        self.subject = "the f" if is_prior else "the log density"
+        self.f = None if regression.observation.outcome else regression.observation.f
+        self.subject = "the f" if self.f is not None else "the log density"
         self.slack = np.zeros(0)  # by term, for any that is known only within a range
 
     def agrees(self, data: Values) -> bool | None:
         """Return whether these data give the recorded log density, or None if nothing can tell."""
-        if (link := self.regression.link) is not None and link.f is not None and not link.outcome:
-            return self._gives_the_same(link.f, data)
+        if self.f is not None:
+            return self._gives_the_same(self.f, data)
         if self.recorded is None or self.name not in self.model.named_vars:
             return None
         if self.name in self.trace.held("constant_data"):

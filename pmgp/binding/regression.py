@@ -21,10 +21,8 @@ from pmgp.data.observed import ObservedValues
 from pmgp.data.tables import Table, read_table
 from pmgp.graphs.evaluator import sources, unknowns
 from pmgp.graphs.typical import typical
-from pmgp.likelihoods.colour import noise_given_f
-from pmgp.likelihoods.laplace import LaplaceInputs, LaplaceSites, Sites
-from pmgp.likelihoods.link import Link, laplace_inputs
-from pmgp.likelihoods.outcome import Outcome
+from pmgp.likelihoods.gaussian_model import GaussianModel
+from pmgp.likelihoods.observation_model import ObservationModel
 from pmgp.solvers.choice import Requested
 from pmgp.solvers.observations import EvidenceInputs
 from pmgp.solvers.options import PlannerOptions
@@ -74,7 +72,7 @@ class Regression:
     copies: Copies = field(default_factory=Copies)  # from the user's objects to those in use
     model: Any = None
     likelihood: Likelihood | None = None
-    link: Link | None = None  # unless y is f with Gaussian noise
+    observation: ObservationModel = field(default_factory=GaussianModel)
 
     @cached_property
     def prior(self) -> EvidenceInputs[TensorVariable]:
@@ -91,27 +89,7 @@ class Regression:
     @cached_property
     def inputs(self) -> EvidenceInputs[TensorVariable]:
         """The Gaussian regression that gives the posterior of f."""
-        if self.link is None:
-            return self.prior
-        if (f := self.link.f) is None:
-            noise = self.prior.noise + self.sites.variances
-            return self.prior._replace(y=self.sites.values[None], noise=noise)
-        noise = noise_given_f(self.structure, self.X, self.link.jitter)
-        return self.prior._replace(y=f if f.ndim == 2 else f[None], noise=noise)
-
-    @property
-    def outcome(self) -> Outcome | None:
-        return None if self.link is None else self.link.outcome
-
-    def at_mean(self, outcome: Outcome) -> LaplaceInputs:
-        variance = self.structure.mean_variance(self.X)
-        return laplace_inputs(self.prior, variance, outcome.rows, self.y, outcome.inputs)
-
-    @cached_property
-    def sites(self) -> Sites:
-        assert self.outcome is not None
-        formula = LaplaceSites(self.options, self.outcome.rows)
-        return Sites(*formula(*self.at_mean(self.outcome).flat()))
+        return self.observation.sites(self)
 
     @property
     def graphs(self) -> list[TensorVariable]:
@@ -120,16 +98,18 @@ class Regression:
     @property
     def all_graphs(self) -> list[TensorVariable]:
         """All that a posterior may come to evaluate at the data."""
-        return [*self.graphs, *([self.y, *self.outcome.inputs] if self.outcome else ())]
+        outcome = self.observation.outcome
+        return [*self.graphs, *([self.y, *outcome.inputs] if outcome else ())]
 
     @property
     def options(self) -> PlannerOptions:
         return PlannerOptions(self.structure.form, self.solver, self.random_slots)
 
-    def linked(self, link: Link, **changes: Any) -> Regression:
-        linked = replace(self, link=link, **changes)
-        vars(linked)["prior"] = self.prior
-        return linked
+    def observed_by(self, observation: ObservationModel, **changes: Any) -> Regression:
+        """Return it with another observation model, and the very graphs of this prior."""
+        other = replace(self, observation=observation, **changes)
+        vars(other)["prior"] = self.prior
+        return other
 
     @cached_property
     def random_slots(self) -> tuple[int, ...]:

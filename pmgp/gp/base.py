@@ -46,7 +46,8 @@ def fitted(
         require_room_for_opaque(len(rows), opaque)
     tensors = [each for each in also if isinstance(each, Variable)]
     draws = read_source(regression, source, tensors, data)
-    if (outcome := regression.outcome) is not None:
+    regression.observation.check_draws(draws)
+    if (outcome := regression.observation.outcome) is not None:
         # They may have been set since the model was built.
         graphs = [regression.y, regression.prior.mean, *outcome.inputs]
         y, mean, *inputs = Evaluator(graphs, draws.fixed, draws.drawn)(0)

@@ -15,7 +15,7 @@ from pmgp.gp.base import GP, whole_posterior
 from pmgp.gp.ops import observations
 from pmgp.gp.ops.conditional import ConditionalLaw
 from pmgp.gp.ops.variable import GaussianProcess
-from pmgp.likelihoods.link import LAPLACE_COST, Link
+from pmgp.likelihoods.laplace_model import LAPLACE_COST, LaplaceModel
 from pmgp.posterior import Posterior
 from pmgp.posterior.quantity import check_predicts
 
@@ -36,17 +36,17 @@ class LaplaceGP(GP):
     ...     gp = pmgp.LaplaceGP(cov_func=pm.gp.cov.Matern32(1, ls=ell))
     ...     y = gp.observe("y", [0, 1, 2.5], [3, 0, 1], lambda f: pm.Poisson.dist(pm.math.exp(f)))
     >>> gp.posterior({"ell": 1.0})
-    <Posterior: 3 rows, state_space solver (approximate, by Laplace), hyperparameters: fixed>
+    <Posterior: 3 rows, state_space solver (approximate, by Laplace: centre off by ...), ...>
     """
 
     _FIRST_CALL = "observe"
 
-    def _linked(self, arguments: Arguments, likelihood: Any, data: Any, model: Any) -> Regression:
+    def _observed(self, arguments: Arguments, likelihood: Any, data: Any, model: Any) -> Regression:
         regression = self._bind(arguments, model)
         observations.require_exact_solver(regression, "LaplaceGP")
         outcome = observations.read_outcome(regression, likelihood, data)
         observations.require_suitable(regression, outcome)
-        return regression.linked(Link(outcome))
+        return regression.observed_by(LaplaceModel(outcome))
 
     def observe(
         self,
@@ -84,9 +84,9 @@ class LaplaceGP(GP):
         """
         self._require_unused()
         model, arguments = pm.modelcontext(None), Arguments(X, y, 0.0, None, time_unit)
-        regression = self._linked(arguments, likelihood, data, model.root)
-        regression, outcome = regression.placed(model.name_for(name)), regression.outcome
-        assert outcome is not None
+        regression = self._observed(arguments, likelihood, data, model.root)
+        regression = regression.placed(model.name_for(name))
+        outcome = regression.observation.require_outcome("observe")
         pilot, shift = observations.pilot_of(regression, outcome, model.root)
         variance = regression.structure.mean_variance(regression.X)
         parameters = [pilot.mode - shift, variance, *regression.prior.flat()[1:], *outcome.inputs]
@@ -117,7 +117,7 @@ class LaplaceGP(GP):
         >>> binary.band([0.5], transform=pm.math.invlogit)["mean"].values.round(2).tolist()
         [0.6]
         """
-        regression = self._linked(Arguments(X, y, 0.0, None, time_unit), likelihood, data, None)
+        regression = self._observed(Arguments(X, y, 0.0, None, time_unit), likelihood, data, None)
         return whole_posterior(regression, None, progressbar=progressbar)
 
     def conditional(
@@ -154,7 +154,7 @@ class LaplaceGP(GP):
         Examples
         --------
         >>> print(pmgp.LaplaceGP(cov_func=rough).explain([0, 1, 2]))
-        Laplace's approximation: a gradient takes about 8 times as long as one of the solver's.
+        Laplace's approximation: a gradient takes about 10 times as long as one of the solver's.
         state_space solver (a state of size 2), n = 3: ...
         """
         regression, note = self._to_explain(X)

@@ -22,7 +22,7 @@ from pmgp.gp.ops.variable import GaussianProcess
 from pmgp.gp.roots import colouring_of, explain_roots
 from pmgp.graphs.typical import typical
 from pmgp.likelihoods.colour import jitter_variance, noise_given_f
-from pmgp.likelihoods.link import Link
+from pmgp.likelihoods.sampled_model import SampledModel
 from pmgp.posterior.quantity import Quantity, check_predicts
 from pmgp.posterior.results import check_count
 from pmgp.solvers.roots.root import JITTER
@@ -51,6 +51,7 @@ class LatentGP(GP, pm.gp.Latent):
     """
 
     _FIRST_CALL = "prior or observe"
+    _jitter: float | None = None  # what the user asked for in f
 
     def prior(
         self,
@@ -102,10 +103,10 @@ class LatentGP(GP, pm.gp.Latent):
             f = GaussianProcess(
                 name, parameters, law, **kwargs | ({} if sized else {"size": count})
             )
-        regression = regression.linked(Link(None, f, jitter), y=f)
+        regression = regression.observed_by(SampledModel(f, None, jitter), y=f)
         self._model, self._arguments = model.root, arguments.copied()
         self._regression = regression.placed(model.name_for(name), observed=False)
-        self.X, self.f, self.n_outputs = X, f, count or 1
+        self.X, self.f, self.n_outputs, self._jitter = X, f, count or 1, jitter
         return f
 
     def observe(
@@ -156,12 +157,13 @@ class LatentGP(GP, pm.gp.Latent):
         f = GaussianProcess(
             f"{name}_f", inputs.flat(), law, default_transform=Sites(law), dims=kwargs.get("dims")
         )
-        regression = regression.linked(Link(outcome, f, jitter)).placed(model.name_for(name))
+        regression = regression.observed_by(SampledModel(f, outcome, jitter))
+        regression = regression.placed(model.name_for(name))
         observed = observations.observed_as(regression, outcome)
         given_f = observations.GivenF(regression, outcome, observed.dtype)
         variable = GaussianProcess(name, [f, *outcome.inputs], given_f, observed=observed, **kwargs)
         self._model, self._regression, self._arguments = model.root, regression, arguments.copied()
-        self.X, self.f, self.n_outputs = X, f, 1
+        self.X, self.f, self.n_outputs, self._jitter = X, f, 1, jitter
         return variable
 
     def _given(self, given: Mapping[str, Any] | None) -> tuple[Regression, Quantity]:
@@ -178,7 +180,7 @@ class LatentGP(GP, pm.gp.Latent):
             unit = (holder._arguments or holder).time_unit
             arguments = Arguments(X, f, 0.0, None, total.time_unit or unit)
             regression = bind(total, arguments, holder._model, own, in_place_of_first=bool(own))
-            regression = regression.linked(Link(None, regression.y, own and own.link.jitter))  # type: ignore[arg-type,union-attr]
+            regression = regression.observed_by(SampledModel(regression.y, None, holder._jitter))
         return regression, self._part_of(total, regression)
 
     def conditional(
@@ -233,8 +235,8 @@ class LatentGP(GP, pm.gp.Latent):
         f has jitter of 1e-06 of the kernel's variance.
         """
         regression, note = self._to_explain(X)
-        lines = explain_roots(regression)
-        if regression.outcome is not None:
+        lines = explain_roots(regression, self._jitter if X is None else None)
+        if regression.observation.outcome is not None:
             lines += f"\nIts sites take the {observations.with_sites(regression).explain()}"
         return lines + note
 

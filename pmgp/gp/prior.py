@@ -15,6 +15,7 @@ from pmgp.binding.regression import Regression
 from pmgp.data.tables import read_table
 from pmgp.errors import InvalidKernelError
 from pmgp.graphs.typical import typical
+from pmgp.likelihoods.gaussian_model import GaussianModel
 from pmgp.posterior import Posterior
 from pmgp.posterior.prior import prior_fit
 from pmgp.posterior.terms import summands
@@ -34,8 +35,8 @@ def prior_process(
     if X is not None or own is not None:
         regression = own if X is None else on(X)
         assert regression is not None
-        has_noise = X is None and regression.link is None
-        fit = prior_fit(replace(regression, link=None), source, noise_is_known=has_noise)
+        has_noise = X is None and regression.observation.noise_is_additive
+        fit = prior_fit(regression.observed_by(GaussianModel()), source, noise_is_known=has_noise)
     elif gp.time_unit is not None:
         raise ValueError(f"The GP has a time_unit, but has met no dates. {_PASS_X}")
     else:

@@ -53,8 +53,8 @@ def _colouring_at(
         raise refusal(solver, reason) from None
 
 
-def explain_roots(regression: Regression) -> str:
-    jitter, points = regression.link.jitter if regression.link else None, _valid_points(regression)
+def explain_roots(regression: Regression, jitter: float | None) -> str:
+    points = _valid_points(regression)
     colouring = _colouring_at(points, regression, jitter)[0]
     parts = colouring.parts
     roots = [Colour(regression.options, part).root(points)[0] for part in parts]

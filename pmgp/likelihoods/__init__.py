@@ -1,1 +1,1 @@
-"""Likelihoods other than Gaussian noise, reduced to Gaussian sites that the solvers take."""
+"""The observation models, each of which reduces y to a Gaussian regression for the solvers."""

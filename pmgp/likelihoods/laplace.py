@@ -6,6 +6,10 @@ At the mode, with S = 1/W and P = (K + S)⁻¹,
 
 Only the determinant feels the mode move. Its slope in f, times S, is one more column v for the
 solvers, and the gradient in K is the score of (K + S) a + v less that of v.
+
+The same v corrects the centre. With Σ the covariance at the mode and l‴ each row's third
+derivative, the posterior mean is close to mode + Σ s, for s = l‴ diag(Σ)/2. That is the regression
+on sites that are moved by v = S s.
 """
 
 from __future__ import annotations
@@ -16,6 +20,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable
 
 from pmgp.algebra.points import Points
 from pmgp.conditioning.likelihood import plan_for, without_jitter
@@ -27,6 +33,7 @@ from pmgp.likelihoods.mode import Mode, find_mode
 from pmgp.likelihoods.rows import RowLikelihood
 from pmgp.likelihoods.solve import score_difference
 from pmgp.likelihoods.suitability import NOT_FOUND, require_concave
+from pmgp.solvers.observations import EvidenceInputs
 from pmgp.solvers.options import PlannerOptions, kept_planner
 from pmgp.solvers.seam import Solver, like_noise
 
@@ -49,6 +56,19 @@ class LaplaceInputs(NamedTuple):
 
     def flat(self) -> list[Any]:
         return [*self[:_FIRST_SLOT], *self.slots, *self.parameters]
+
+
+def laplace_inputs(
+    prior: EvidenceInputs[TensorVariable],
+    variance: TensorVariable,
+    rows: RowLikelihood,
+    y: TensorVariable,
+    inputs: Sequence[TensorVariable],
+) -> LaplaceInputs:
+    """Return the inputs of a search for the mode that starts at the mean."""
+    parameters = rows.parameters(y, inputs)
+    total = pt.atleast_1d(variance + prior.noise.mean())
+    return LaplaceInputs(y, prior.mean, prior.noise, total, np.zeros(0), prior.slots, parameters)
 
 
 @dataclass(frozen=True)
@@ -159,16 +179,20 @@ class _AtMode:
             raise InvalidKernelError(NOT_FOUND)
         return terms
 
-    def score(self, wanted: frozenset[int]) -> tuple[Array, Gradients]:
+    def skew(self, solver: Solver) -> tuple[Array, Array]:
+        """Return the evidence's slope in W, which is −diag(Σ)/2, and the column v."""
         mode, S = self.mode, self.S
         [weight_slope] = self.evaluate(self.likelihood.weight_slope, mode.f)
+        by_weight = 0.5 * S * (S * solver.precision_diagonal() - 1)
+        is_own = abs(mode.weight) if self.rough else mode.weight
+        by_weight = np.where(is_own == self.weight, by_weight * np.sign(mode.weight), 0.0)
+        return by_weight, S * by_weight * weight_slope
+
+    def score(self, wanted: frozenset[int]) -> tuple[Array, Gradients]:
+        mode, S = self.mode, self.S
 
         def work(solver: Solver) -> Any:
-            # The evidence's slope in W is −1/2 of the posterior variance, S (1 − S P).
-            by_weight = 0.5 * S * (S * solver.precision_diagonal() - 1)
-            is_own = abs(mode.weight) if self.rough else mode.weight
-            by_weight = np.where(is_own == self.weight, by_weight * np.sign(mode.weight), 0.0)
-            v = S * by_weight * weight_slope
+            by_weight, v = self.skew(solver)
             columns = self.residuals + v, v
             return by_weight, v, *score_difference(solver, self.every, self.slots, *columns, 1.0)
 
@@ -204,22 +228,30 @@ class Sites(NamedTuple):
 
     values: Any
     variances: Any
-    mode: Any
-    slope: Any
+    mean: Any  # of the posterior of f
+    weights: Any  # K⁻¹ times that mean less the prior's
     evidence_terms: Any
 
 
 @dataclass(frozen=True)
 class LaplaceSites(Approximation, Formula):
+    """The sites, centred on the corrected mean. Rough ones are centred on the mode."""
+
     def shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
         return [*[shapes[0]] * 4, (2,)]
 
     def values(self, *arrays: Array) -> Sequence[Array]:
         at = _AtMode(self, arrays, frozenset())
+
+        def corrected(solver: Solver) -> tuple[Array, Array, Array]:
+            v = np.zeros(len(at.S)) if self.rough else at.skew(solver)[1]
+            return v, solver.solve(v[:, None])[:, 0], solver.evidence(at.residuals[:, None])[1]
+
+        v, solved, log_determinant = at.solved(corrected)
         return Sites(
-            at.filled(at.mean + at.residuals, np.nan),
+            at.filled(at.mean + at.residuals + v, np.nan),
             at.filled(at.S, 1.0),
-            at.filled(at.mode.f, at.inputs.mean[0]),
-            at.filled(at.mode.a),
-            at.terms(),
+            at.filled(at.mode.f + v - at.S * solved, at.inputs.mean[0]),
+            at.filled(at.mode.a + solved),
+            at.terms(log_determinant),
         )

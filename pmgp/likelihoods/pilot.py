@@ -138,9 +138,9 @@ def pilot_sites(
     """Return sites from the Laplace fit at the most probable hyperparameters."""
     sites = Sites(*LaplaceSites(options, likelihood, rough=True)(*inputs.flat()))
     sd = pt.sqrt(inputs.variance + 1e-200)
-    widest = _WIDEST * sd / pt.maximum(abs(sites.slope), 1 / (_WIDEST * sd))
+    widest = _WIDEST * sd / pt.maximum(abs(sites.weights), 1 / (_WIDEST * sd))
     S = pt.switch(pt.isnan(sites.values), widest, pt.minimum(sites.variances, widest))
-    results = [sites.mode + shift, sites.mode + shift + S * sites.slope, S]
+    results = [sites.mean + shift, sites.mean + shift + S * sites.weights, S]
     evidence = LaplaceEvidence(options, likelihood, rough=True)(*inputs.flat())[0]
 
     above = set(ancestors([evidence, shift]))

@@ -15,7 +15,7 @@ from pmgp.posterior import Posterior, results
 from pmgp.posterior.execution import Execution
 from pmgp.posterior.predict import mixture
 from pmgp.posterior.terms import levels
-from pmgp.posterior.validation import cavities, reweighting
+from pmgp.posterior.validation import replicated, reweighting
 
 Array = np.ndarray
 
@@ -52,17 +52,17 @@ def likelihood_name(post: Posterior) -> str:
 
 def has_likelihood(post: Posterior) -> bool:
     """Whether the observations are anything but f with Gaussian noise."""
-    return post._fit.regression.link is not None
+    return not post._fit.regression.observation.noise_is_additive
 
 
 def is_discrete(post: Posterior) -> bool:
-    outcome = post._fit.regression.outcome
+    outcome = post._fit.regression.observation.outcome
     return outcome is not None and outcome.rows.is_discrete
 
 
 def replicates(post: Posterior, parts: Parts, count: int, rng: Any) -> Iterator[tuple[int, Array]]:
     """Yield draws' numbers with replicates of the observed rows, given each draw's f there."""
-    return cavities.replicates(post._fit, parts.means, parts.scales, count, rng)
+    return replicated.replicates(post._fit, parts.means, parts.scales, count, rng)
 
 
 def is_derivative(post: Posterior) -> bool:
@@ -77,10 +77,6 @@ def input_column(post: Posterior, dim: int | str) -> Array:
 def at_point(post: Posterior, point: Mapping[str, Any] | None) -> Posterior:
     """Return the same quantity, given the same data, at `point` or else at the draws' mean."""
     fit, quantity = post._fit, post._quantity
-    if (link := fit.regression.link) is not None and not link.is_laplace:
-        raise ValueError(
-            "A LatentGP's f was sampled with its hyperparameters. Use LaplaceGP to fix them."
-        )
     if point is not None:
         read = read_source(fit.regression, point)
         values, others = dict(read.fixed), read.others
@@ -96,6 +92,7 @@ def at_point(post: Posterior, point: Mapping[str, Any] | None) -> Posterior:
         own = {each: v.mean(axis=0, keepdims=True) for each, v in quantity.new_groups.items()}
         quantity = replace(quantity, new_groups=own)
     fixed = type(fit)(fit.regression, Draws(values | dict(fit.draws.fixed), others=others))
+    fit.regression.observation.check_draws(fixed.draws)
     fixed.check()
     return Posterior(fixed, quantity)
 

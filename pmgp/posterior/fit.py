@@ -23,8 +23,7 @@ from pmgp.errors import JitterWarning, warn
 from pmgp.graphs.evaluator import Evaluator
 from pmgp.jit.cores import usable_cores
 from pmgp.jit.threads import one_blas_thread
-from pmgp.likelihoods.colour import describe_jitter
-from pmgp.likelihoods.link import LAPLACE_COST
+from pmgp.posterior.accuracy import Accuracy
 from pmgp.posterior.execution import Execution, in_order
 from pmgp.solvers.choice import Choice
 from pmgp.solvers.observations import EvidenceInputs, Observations
@@ -37,6 +36,7 @@ type Task = tuple[Any, ...]
 type PerDraw[T] = Callable[..., T]
 
 _THREADS_MEMORY = 2**28
+_JUDGED_DRAWS, _JUDGED_ROWS = 8, 100_000
 # Rough costs, to decide when threads are worth having.
 _SECONDS_AN_ENTRY, _SECONDS_A_DRAW = 2e-8, 3e-4
 
@@ -52,7 +52,7 @@ class Fit:
         self.planner = Planner(
             self.structure.form, regression.solver, self.varying, draws.count, data_may_change=False
         )
-        self.planner.of_sites = regression.link is not None
+        self.planner.of_sites = not regression.observation.noise_is_additive
         self.first = self.observations(0)
         self.k, self.n = self.first.y.shape
         self.y_varies, self.reported_jitter = moves.y, 0.0
@@ -68,13 +68,19 @@ class Fit:
     @cached_property
     def observed(self) -> Array:
         """The first draw's y, (k, n). Under a likelihood, `first` has sites or f in its place."""
-        if self.regression.outcome is None:
+        if self.regression.observation.outcome is None:
             return self.first.y
         return Evaluator([self.regression.y], self.draws.fixed, self.draws.drawn)(0)[0][None]
 
-    def require_gaussian(self, job: str, way_out: str) -> None:
-        if (link := self.regression.link) is not None:
-            raise ValueError(f"{job} needs Gaussian noise, and this is a {link.name}. {way_out}")
+    @cached_property
+    def accuracy(self) -> Accuracy | None:
+        """The error of an approximate observation model, at a few evenly spaced draws."""
+        job = self.regression.observation.error(self.regression, self.draws)
+        if job is None:
+            return None
+        count = min(self.draws.count, _JUDGED_DRAWS, -(-_JUDGED_ROWS // self.n))
+        tasks = [((2 * i + 1) * self.draws.count // (2 * count),) for i in range(count)]
+        return Accuracy.of(self.run(job, tasks)[0])
 
     @property
     def inputs(self) -> Array:
@@ -106,11 +112,9 @@ class Fit:
         return self.planner.choice(*self._hardest())
 
     def explain(self) -> str:
-        solver, link = self.planner.explain(*self._hardest()), self.regression.link
-        if link is None or link.is_laplace:
-            return solver if link is None else f"{LAPLACE_COST}\n{solver}"
-        jitter = describe_jitter(self.structure, link.jitter)
-        return f"Each draw of f, which has {jitter}, is conditioned on by the\n{solver}"
+        solver = self.planner.explain(*self._hardest())
+        text = self.regression.observation.explain(self.regression, solver)
+        return text if self.accuracy is None else f"{text}\n{self.accuracy.explain()}"
 
     def _hardest(self) -> tuple[Points, Array]:
         """Return the points and the noise of the draw that costs the most."""
@@ -157,13 +161,26 @@ class Fit:
                 jitter = max(jitter, conditioned.jitter)
         return results, jitter
 
-    def each_draw[T](self, job: PerDraw[T], execution: Execution, entries: int) -> Iterator[T]:
-        return self.map(job, [(draw,) for draw in range(self.draws.count)], execution, entries)
+    def each_draw[T](
+        self, job: PerDraw[T], execution: Execution, entries: int, about_f: bool = True
+    ) -> Iterator[T]:
+        tasks = [(draw,) for draw in range(self.draws.count)]
+        return self.map(job, tasks, execution, entries, about_f)
 
     def map[T](
-        self, job: PerDraw[T], tasks: Sequence[Task], execution: Execution, entries: int
+        self,
+        job: PerDraw[T],
+        tasks: Sequence[Task],
+        execution: Execution,
+        entries: int,
+        about_f: bool = True,
     ) -> Iterator[T]:
-        """Yield `job(conditioned, *task)` for each task in order. A result has about `entries`."""
+        """Yield `job(conditioned, *task)` for each task in order. A result has about `entries`.
+
+        A result `about_f` is refused if an approximation would make it misleading.
+        """
+        if about_f and self.accuracy is not None:
+            self.accuracy.require()
         plan = self.choice.plan
         seconds = plan.seconds + _SECONDS_AN_ENTRY * entries
         # A thread holds a solver, and temporaries that are at their largest for a full block.

@@ -63,9 +63,10 @@ class Posterior:
             values += f", reweighted and worth {draws.origin.effective:,.0f}"
         if not self._fit.has_data:
             return f"<Posterior: no data, hyperparameters: {values}>"
-        note, link = self._fit.choice.plan.approximation, self._fit.regression.link
-        if link is not None:
-            note = ", ".join(filter(None, [note, link.note(self._fit.structure)]))
+        fit = self._fit
+        method = fit.regression.observation.note(fit.regression)
+        method += "" if fit.accuracy is None else f": {fit.accuracy}"
+        note = ", ".join(filter(None, [fit.choice.plan.approximation, method]))
         solver = f"{self.solver} solver" + f" ({note})" * bool(note)
         return f"<Posterior: {self._fit.n:,} rows, {solver}, hyperparameters: {values}>"
 
@@ -118,9 +119,11 @@ class Posterior:
         fit, y = self._fit, self._fit.observed.copy()
         if not fit.has_data:
             return results.label(fit, y, results.data_coordinates(fit)).rename("y")[:0]
-        if fit.y_varies and fit.regression.outcome is None:
+        if fit.y_varies and fit.regression.observation.outcome is None:
             y = np.array([fit.observations(draw).y for draw in range(fit.draws.count)])
-        return results.label(fit, y, results.data_coordinates(fit)).rename("y")
+        return (
+            results.label(fit, y, results.data_coordinates(fit)).rename("y").drop_attrs(deep=False)
+        )
 
     @property
     def terms(self) -> list[str]:
@@ -147,7 +150,9 @@ class Posterior:
     ) -> tuple[Query, Inputs]:
         fit, quantities = self._fit, quantities or [self._quantity]
         if noise:
-            fit.require_gaussian("This, with noise=True,", "Use post.draw(Xnew, noise=True).")
+            fit.regression.observation.require_additive_noise(
+                "This, with noise=True,", "Use post.draw(Xnew, noise=True)."
+            )
         check_request(fit.regression, noise, sigma_new)
         if noise and self._quantity.order:
             raise ValueError("noise=True has no meaning for a derivative: noise has none.")

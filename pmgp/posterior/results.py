@@ -43,9 +43,8 @@ def check_replicate(fit: Fit, replicate: Any) -> int:
     return int(replicate or 0)
 
 
-def _provenance(fit: Fit) -> dict[str, str]:
-    link = fit.regression.link
-    return {"approximation": "Laplace"} if link is not None and link.is_laplace else {}
+def _provenance(fit: Fit) -> dict[str, str | float]:
+    return {**fit.regression.observation.attrs, **(fit.accuracy.attrs if fit.accuracy else {})}
 
 
 def label(

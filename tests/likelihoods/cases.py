@@ -111,7 +111,20 @@ class DenseLaplace:
     def log_evidence(self):
         return self.height(self.a) - np.linalg.slogdet(self.B)[1] / 2
 
-    def predict(self, cross, prior):
-        """Return the mean less the mean function, and the covariance."""
+    @property
+    def sites(self):
+        """Pseudo-observations, moved so that they give the mean to first order in the skew."""
+        W = [self.rows(self.mode + step * 1e-3, self.y)[2] for step in (-2, -1, 1, 2)]
+        third = (8 * (W[1] - W[2]) - (W[0] - W[3])) / 12e-3
+        variances = np.diag(self.covariance(self.K, self.K))
+        return self.mode + (self.a + third * variances / 2) / self.W
+
+    def covariance(self, cross, prior):
         scaled = cross * np.sqrt(self.W)
-        return cross @ self.a, prior - scaled @ np.linalg.solve(self.B, scaled.T)
+        return prior - scaled @ np.linalg.solve(self.B, scaled.T)
+
+    def predict(self, cross, prior):
+        """Return the corrected mean less the mean function, and the covariance."""
+        root = np.sqrt(self.W)
+        weights = root * np.linalg.solve(self.B, root * (self.sites - self.mean))
+        return cross @ weights, self.covariance(cross, prior)

@@ -103,6 +103,7 @@ HARD = {
         ]
     },
 }
+MISLEADING = {"no counts", "no counts, dispersed", "separated, logit", "separated, probit"}
 
 
 @pytest.mark.parametrize("name", HARD)
@@ -119,9 +120,15 @@ def test_extreme_data(name):
     )
     assert_allclose(gradient * (abs(at) + 1e-3), scaled, rtol=1e-5, atol=1e-5)
     post = model.gp.posterior({"x": at})
-    found = post.predict(X)
-    assert_allclose(found["mean"], exact.mode, rtol=1e-6, atol=1e-7)
-    assert_allclose(found["sd"] ** 2, np.diag(exact.predict(exact.K, exact.K)[1]), rtol=1e-5)
+    if name in MISLEADING:
+        assert post.log_evidence() == pytest.approx(value)
+        for call in (lambda: post.band(X), lambda: post.draw(X), lambda: pmgp.loo(post)):
+            with pytest.raises(ValueError, match=r"would mislead.*LatentGP"):
+                call()
+        return
+    found, (mean, covariance) = post.predict(X), exact.predict(exact.K, exact.K)
+    assert_allclose(found["mean"], mean, rtol=1e-6, atol=1e-7)
+    assert_allclose(found["sd"] ** 2, np.diag(covariance), rtol=1e-5)
     assert np.isfinite(pmgp.loo(post).elpd)
 
 

@@ -106,9 +106,11 @@ def test_the_vecchia_prior_with_all_neighbours_is_the_dense_one():
     assert_allclose(root.T @ root, kernel(points) + 2, atol=2e-6)
     z = RNG.normal(size=13)
     assert colour(0.4, z)[1] == pytest.approx(slopes(lambda ls: colour(ls, z)[0][3], 0.4))
-    post = gp.posterior({"ls": 0.4, "f_rotated_": z})
+    post = gp.posterior(
+        az.from_dict({"posterior": {"ls": [[0.4, 0.4]], "f_rotated_": [[z, 3 * z]]}})
+    )
     assert "approximate" in repr(post)
-    assert_allclose(post.predict(points)["mean"], colour(0.4, z)[0], atol=1e-4)
+    assert_allclose(post.predict(points)["mean"], colour(0.4, 2 * z)[0], atol=1e-4)
 
 
 def test_inputs_may_be_set_and_a_trace_keeps_its_own():

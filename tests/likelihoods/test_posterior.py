@@ -100,7 +100,7 @@ def test_a_closure_over_rows_is_fitted_but_refused_at_new_rows():
 def test_leave_one_out_is_the_cavitys_integral_and_near_a_refit():
     K, held = KERNEL(X), fixed().leave_one_out().isel(chain=0, draw=0)
     whole = DenseLaplace(K, COUNTS, EXACT)
-    sites = whole.mode + whole.a / whole.W
+    sites = whole.sites
     for row in (0, 7, X.argmax()):
         rest = np.arange(40) != row
         weights = np.linalg.solve(K[np.ix_(rest, rest)] + np.diag(1 / whole.W[rest]), K[row, rest])
@@ -197,9 +197,7 @@ def test_what_needs_gaussian_noise_says_so(kind):
         lambda: post.update([11.0], [3]),
         lambda: pmgp.backtest(post, [8.0], 1.0),
     ):
-        with pytest.raises(
-            ValueError, match=f"needs Gaussian noise, and this is a {kind.__name__}"
-        ):
+        with pytest.raises(ValueError, match="needs Gaussian noise"):
             call()
 
 
@@ -232,12 +230,14 @@ def test_frames_dates_labels_parts_and_coefficients(kind):
         gp = kind(cov_func=kernel, time_unit="D")
         gp.observe("y", frame, pd.Series(COUNTS), counts, {"exposure": pd.Series(EXPOSURE)})
     exact = DenseLaplace(K, COUNTS, EXACT)
-    # Given f at the mode, the mean of any part is Laplace's.
-    post = gp.posterior({"y_f": exact.mode} if kind is pmgp.LatentGP else None)
+    weights = np.linalg.solve(K + np.diag(1 / exact.W), exact.sites)
+    # Given draws of f with Laplace's mean, the mean of any part is Laplace's.
+    draws = xr.Dataset({"y_f": (("draw", "row"), np.outer([0.9, 1.1], K @ weights))})
+    post = gp.posterior(draws if kind is pmgp.LatentGP else None)
     assert post.coefficients(line)["mean"].item() == pytest.approx(
-        encoded[:, 2] @ exact.a, abs=1e-3
+        encoded[:, 2] @ weights, abs=1e-3
     )
-    gap = 0.3 * (exact.a[::2].sum() - exact.a[1::2].sum())
+    gap = 0.3 * (weights[::2].sum() - weights[1::2].sum())
     difference = post.difference("a", "b").predict(frame[["day", "dose"]][:1])["mean"].item()
     assert difference == pytest.approx(gap, abs=1e-3)
     assert np.isfinite(post.component("day").derivative().band(frame[["day"]])["upper"]).all()

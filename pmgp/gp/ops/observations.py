@@ -20,8 +20,8 @@ from pmgp.graphs.host_op import HostOp
 from pmgp.graphs.program import digest
 from pmgp.graphs.typical import at_initial_point, initial_values, typical
 from pmgp.likelihoods import suitability
-from pmgp.likelihoods.laplace import LaplaceEvidence
-from pmgp.likelihoods.link import laplace_inputs
+from pmgp.likelihoods.laplace import LaplaceEvidence, laplace_inputs
+from pmgp.likelihoods.laplace_model import inputs_at_mean
 from pmgp.likelihoods.outcome import Outcome, read_data
 from pmgp.likelihoods.pilot import PilotSites, pilot_sites
 from pmgp.likelihoods.rows import may_be_missing
@@ -76,7 +76,7 @@ def check_data(regression: Regression, outcome: Outcome, y: TensorVariable) -> N
 
 def require_suitable(regression: Regression, outcome: Outcome) -> None:
     """Raise unless Laplace's approximation can take the likelihood."""
-    inputs = regression.at_mean(outcome)
+    inputs = inputs_at_mean(regression, outcome)
     graphs = [inputs.y, inputs.mean, inputs.variance, *inputs.parameters]
     y, mean, variance, *parameters = at_initial_point(graphs, regression.model)
     rows = np.flatnonzero(~np.isnan(y))
@@ -94,7 +94,7 @@ def require_suitable(regression: Regression, outcome: Outcome) -> None:
 def pilot_of(regression: Regression, outcome: Outcome, model: Any) -> tuple[PilotSites, Any]:
     """Return the pilot's sites, and what to take from them for the present hyperparameters."""
     shift = outcome.rows.shift(regression.y, outcome.inputs)
-    inputs = regression.at_mean(outcome)
+    inputs = inputs_at_mean(regression, outcome)
     return pilot_sites(model, regression.options, outcome.rows, inputs, shift), shift
 
 

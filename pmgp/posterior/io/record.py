@@ -19,8 +19,11 @@ from pmgp.data.columns import Column, Encoding
 from pmgp.data.observed import ObservedValues
 from pmgp.graphs.evaluator import Evaluator
 from pmgp.graphs.typical import TrialValues
-from pmgp.likelihoods.link import Link
+from pmgp.likelihoods.gaussian_model import GaussianModel
+from pmgp.likelihoods.laplace_model import LaplaceModel
+from pmgp.likelihoods.observation_model import ObservationModel
 from pmgp.likelihoods.outcome import Outcome
+from pmgp.likelihoods.sampled_model import SampledModel
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.io import pickling
 from pmgp.posterior.io.matching import LoadedCopies
@@ -69,7 +72,7 @@ def describe(fit: Fit, quantity: Quantity) -> Record:
             "reported_jitter": fit.reported_jitter,
             "scale_prior": regression.scale_prior,
             "solver": regression.solver,
-            "link": _describe_link(regression.link),
+            "link": _describe_observation(regression.observation),
             "is_prior": not fit.has_data,
         },
         "draws": {
@@ -93,17 +96,20 @@ def describe(fit: Fit, quantity: Quantity) -> Record:
     }
 
 
-def _describe_link(link: Link | None) -> Record | None:
-    if link is None:
+def _describe_observation(model: ObservationModel) -> Record | None:
+    if model.noise_is_additive:
         return None
-    outcome = link.outcome and {name: getattr(link.outcome, name) for name in _OUTCOME_KEYS}
-    return {"outcome": outcome, "f": link.f, "jitter": link.jitter}
+    outcome = model.outcome and {name: getattr(model.outcome, name) for name in _OUTCOME_KEYS}
+    return {"outcome": outcome, "f": model.f, "jitter": getattr(model, "jitter", None)}
 
 
-def _link(held: Record | None) -> Link | None:
+def _observation(held: Record | None) -> ObservationModel:
     if held is None:
-        return None
-    return Link(held["outcome"] and Outcome(**held["outcome"]), held["f"], held["jitter"])
+        return GaussianModel()
+    outcome = held["outcome"] and Outcome(**held["outcome"])
+    if held["f"] is None:
+        return LaplaceModel(outcome)
+    return SampledModel(held["f"], outcome, held["jitter"])
 
 
 def _describe_origin(origin: Origin | None) -> Record | None:
@@ -189,7 +195,7 @@ def _regression(record: Record, draws: Draws) -> Regression:
         copies=copies,
         model=model,
         likelihood=likelihood,
-        link=_link(data.get("link")),
+        observation=_observation(data.get("link")),
     )
 
 

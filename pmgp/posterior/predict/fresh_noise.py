@@ -31,7 +31,9 @@ class FreshNoise:
     def __init__(self, post: Posterior, Xnew: Any) -> None:
         fit, quantity = post._fit, post._quantity
         fit.require_data("The coverage of a band")
-        fit.require_gaussian("The coverage of a band", "Simulate data and refit.")
+        fit.regression.observation.require_additive_noise(
+            "The coverage of a band", "Simulate data and refit."
+        )
         if fit.draws.count > 1 or fit.first.scale_prior.size:
             raise ValueError(
                 "post has draws of its hyperparameters, or a scale_prior, so its mean is not "

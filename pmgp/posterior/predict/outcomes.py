@@ -8,7 +8,7 @@ import numpy as np
 
 from pmgp.data.labels import row_labels
 from pmgp.graphs.evaluator import Evaluator
-from pmgp.likelihoods.outcome import Outcome, read_data
+from pmgp.likelihoods.outcome import read_data
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.predict.summaries import Query, generator
 from pmgp.solvers.memory import require_memory
@@ -18,26 +18,17 @@ Array = np.ndarray
 _HELD_ENTRIES, _FOR_MOMENTS = 2**23, 10_000
 
 
-def outcome_of(fit: Fit, job: str) -> Outcome:
-    if fit.regression.outcome is None:
-        raise ValueError(
-            f"{job} needs the likelihood, and LatentGP.prior does not know it. Use "
-            "LatentGP.observe, or pass draws of f to your own distribution."
-        )
-    return fit.regression.outcome
-
-
 def simulates(fit: Fit, noise: bool, sigma_new: Any, data: Any) -> bool:
     """Whether new observations are asked for, and come from a likelihood."""
-    if data is not None and fit.regression.link is None:
+    if data is not None and fit.regression.observation.noise_is_additive:
         raise ValueError(
             "data is for a likelihood's values by row. For Gaussian noise, pass sigma_new."
         )
     if data is not None and not noise:
         raise ValueError("data has no effect without noise=True. Pass both, or neither.")
-    if fit.regression.link is not None and sigma_new is not None:
+    if not fit.regression.observation.noise_is_additive and sigma_new is not None:
         raise ValueError("sigma_new is for Gaussian noise. Pass the likelihood's values as data=.")
-    return noise and fit.regression.link is not None
+    return noise and not fit.regression.observation.noise_is_additive
 
 
 class NewObservations:
@@ -45,7 +36,10 @@ class NewObservations:
 
     def __init__(self, query: Query, Xnew: Any, data: Any) -> None:
         fit, quantity, self.query = query.fit, query.quantities[0], query
-        self.outcome, self.draws = outcome_of(fit, "noise=True"), fit.draws
+        self.outcome, self.draws = (
+            fit.regression.observation.require_outcome("noise=True"),
+            fit.draws,
+        )
         if quantity.order or len(quantity.settings) > 1:
             raise ValueError("noise=True has no meaning for a derivative or a difference.")
         self.own = Evaluator(self.outcome.inputs, fit.draws.fixed, fit.draws.drawn)

@@ -207,7 +207,12 @@ def effects(
     with execution.showing() as shown:
         bands = _bands(fit, parts, layouts, replicate, prob, shown.part(0.9))
         partial_residuals: list[Any] = [None] * len(parts)
-        if residuals and fit.has_data and not fit.y_varies and fit.regression.link is None:
+        if (
+            residuals
+            and fit.has_data
+            and not fit.y_varies
+            and fit.regression.observation.noise_is_additive
+        ):
             partial_residuals = _residuals(fit, parts, layouts, replicate, shown.part(0.1))
     names = [column.coordinate for column in fit.regression.encoding.columns]
     return {

@@ -139,10 +139,10 @@ def table(
     parts[noise] = Quantity(frozenset([NOISE]), ())
     priors = _each_draw(fit, [_variance(fit, part.summands) for part in parts.values()])
     shown, rows, units = {*parts_within(fit.regression, within), noise}, {}, {}
-    if (link := fit.regression.link) is not None:
+    if not (observation := fit.regression.observation).noise_is_additive:
         # A likelihood's spread is not on the scale of f, and draws of f use up every row.
         shown.remove(noise)
-        variances[-1], edf = 0.0, edf if link.is_laplace else np.full_like(edf, np.nan)
+        variances[-1], edf = 0.0, edf if observation.f is None else np.full_like(edf, np.nan)
     for place, (name, part) in enumerate(parts.items()):
         if name not in shown:
             continue

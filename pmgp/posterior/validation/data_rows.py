@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,40 +9,22 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmgp.conditioning import held_out
-from pmgp.conditioning.conditioned import Conditioned
 from pmgp.data.labels import by_rows, label_array, label_index, places_of, seen_labels
 from pmgp.data.tables import as_array
-from pmgp.graphs.evaluator import Evaluator
+from pmgp.likelihoods.observation_model import DrawJob, Predicted
 from pmgp.posterior import results
 from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.terms import levels
-from pmgp.posterior.validation import cavities
 from pmgp.solvers.memory import require_memory
 
 Array = np.ndarray
 
 
-def _terms(conditioned: Conditioned, draw: int) -> Array:
-    quadratic, log_determinant, n = conditioned.evidence_terms()
-    density = conditioned.observations.log_evidence
-    constant = density(np.zeros_like(quadratic), 0.0, n)
-    fit = density(quadratic, 0.0, n) - constant
-    total = density(quadratic, log_determinant, n)
-    return np.sum([total, fit, -0.5 * log_determinant, constant], axis=1)
-
-
-def _laplace_terms(fit: Fit) -> list[Any]:
-    if fit.regression.link is not None and not fit.regression.link.is_laplace:
-        raise ValueError("LatentGP samples f, so it has no evidence. Use pmgp.loo, or LaplaceGP.")
-    terms = Evaluator([fit.regression.sites.evidence_terms], fit.draws.fixed, fit.draws.drawn)
-    return [[each.sum(), *each, 0.0] for [each] in map(terms, range(fit.draws.count))]
-
-
 def evidence_terms(fit: Fit, execution: Execution) -> xr.Dataset:
-    draws, is_gaussian = fit.draws, fit.regression.link is None
-    found = list(fit.each_draw(_terms, execution, 4)) if is_gaussian else _laplace_terms(fit)
+    draws, job = fit.draws, fit.regression.observation.evidence(fit.regression, fit.draws)
+    # The evidence is the named approximation's, however far off its Gaussian for f may be.
+    found = list(fit.each_draw(job, execution, 4, about_f=False))
     values = np.array(found).T.reshape(4, len(draws.chains), -1)
     names = "log_evidence", "fit", "complexity", "constant"
     result = xr.Dataset(
@@ -53,20 +34,14 @@ def evidence_terms(fit: Fit, execution: Execution) -> xr.Dataset:
     return result if draws.sampled else result.squeeze(drop=True)
 
 
-def _predict(
-    predict: Callable[[Conditioned], held_out.Held], conditioned: Conditioned, draw: int
-) -> Any:
-    return predict(conditioned)
-
-
 def _gather(
     fit: Fit,
-    predict: Callable[[Conditioned], held_out.Held],
+    job: DrawJob[Predicted],
     execution: Execution,
     labels: Any = None,
 ) -> xr.Dataset:
     fit.require_data("Holding out rows")
-    if fit.y_varies:
+    if fit.y_varies and fit.regression.observation.outcome is None:
         raise ValueError("y is a free variable, so there are no observations to hold out.")
     shape, student = (fit.draws.count, fit.k, fit.n), fit.first.scale_prior.size > 0
     require_memory(
@@ -77,14 +52,8 @@ def _gather(
     means, scales = np.empty(shape), np.empty(shape)
     df = np.empty(shape) if student else np.full((shape[0], 1, 1), np.inf)
     densities = np.empty(shape if labels is None else (*shape[:2], len(labels)))
-    for draw, held in enumerate(
-        fit.each_draw(partial(_predict, predict), execution, 4 * fit.k * fit.n)
-    ):
-        means[draw], scales[draw], densities[draw] = (
-            fit.first.y - held.error,
-            held.scale,
-            held.log_density,
-        )
+    for draw, held in enumerate(fit.each_draw(job, execution, 4 * fit.k * fit.n)):
+        means[draw], scales[draw], densities[draw] = held.mean, held.scale, held.log_density
         if student:
             df[draw] = held.df
     coordinates = results.data_coordinates(fit)
@@ -98,11 +67,9 @@ def _gather(
 
 
 def leave_out(fit: Fit, groups: Any, execution: Execution) -> xr.Dataset:
-    if fit.regression.link is not None and groups is None:
-        return cavities.leave_one_out(fit, execution)
-    fit.require_gaussian("Leaving out groups", "Leave out single rows, or refit without a group.")
+    leaving_out = partial(fit.regression.observation.leave_out, fit.regression, fit.draws)
     if groups is None or not fit.has_data:
-        return _gather(fit, held_out.leave_one_out, execution)
+        return _gather(fit, leaving_out(), execution)
     order = None
     if np.ndim(groups) == 0:
         column = fit.regression.encoding.columns[levels.position(fit, "groups", groups)]
@@ -118,10 +85,10 @@ def leave_out(fit: Fit, groups: Any, execution: Execution) -> xr.Dataset:
     if order is not None:
         labels = labels[np.argsort(places_of(labels, order))]
     codes = places_of(label_index(groups), labels)
-    return _gather(fit, partial(held_out.leave_groups_out, group_of=codes), execution, labels)
+    return _gather(fit, leaving_out(codes), execution, labels)
 
 
 def one_step(fit: Fit, dim: int | str, execution: Execution) -> xr.Dataset:
-    fit.require_gaussian("One-step prediction", "Use pmgp.loo, or refit on the earlier rows.")
     times = fit.first.points.values[0][:, levels.position(fit, "dim", dim)]
-    return _gather(fit, partial(held_out.one_step, times=times), execution)
+    job = fit.regression.observation.one_step(fit.regression, fit.draws, times)
+    return _gather(fit, job, execution)

@@ -104,7 +104,9 @@ def from_cutoffs(
 ) -> Forecasts:
     fit, view, origin = post._fit, post._quantity, post._fit.draws.origin
     fit.require_data("A backtest")
-    fit.require_gaussian("A backtest", "Refit on the rows up to each cut-off.")
+    fit.regression.observation.require_additive_noise(
+        "A backtest", "Refit on the rows up to each cut-off."
+    )
     whole = summands.whole(fit.regression)
     if view.summands != whole.summands or view.order or view.centred or view.settings[0][1]:
         raise ValueError("post is a part, a derivative or a group. Pass the whole posterior.")

@@ -41,7 +41,7 @@ def updated(
     new_groups: bool,
     execution: Execution,
 ) -> Fit:
-    fit.require_gaussian("An update", "Refit on all the rows.")
+    fit.regression.observation.require_additive_noise("An update", "Refit on all the rows.")
     if fit.y_varies:
         raise ValueError(f"y is a free variable, so rows cannot be added to it. {new_rows.REFIT}")
     if any(len(values) > 1 for values in (view.new_groups or {}).values()):

@@ -1,0 +1,130 @@
+"""How y arises from f. Everything that depends on the kind of GP goes through this one object."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import ClassVar, NamedTuple, Protocol
+
+import numpy as np
+from pytensor.graph.basic import Variable
+from pytensor.tensor import TensorVariable
+
+from pmgp.conditioning.conditioned import Conditioned
+from pmgp.likelihoods.outcome import Outcome
+from pmgp.solvers.observations import EvidenceInputs
+from pmgp.solvers.options import PlannerOptions
+from pmgp.structure.structure import Structure
+
+Array = np.ndarray
+# Work for one draw of the hyperparameters, given its Gaussian regression and its number.
+type DrawJob[T] = Callable[[Conditioned, int], T]
+
+
+class Problem(Protocol):
+    """A GP's prior at the data, and the data, as graphs. A `Regression` is one."""
+
+    @property
+    def structure(self) -> Structure: ...
+    @property
+    def X(self) -> Array | TensorVariable: ...
+    @property
+    def y(self) -> TensorVariable: ...
+    @property
+    def prior(self) -> EvidenceInputs[TensorVariable]: ...
+    @property
+    def options(self) -> PlannerOptions: ...
+
+
+class Values(Protocol):
+    """Values of the graphs' variables: one for all draws, or one for each. `Draws` has them."""
+
+    @property
+    def fixed(self) -> Mapping[Variable, Array]: ...
+    @property
+    def drawn(self) -> Mapping[Variable, Array]: ...
+
+
+class Predicted(NamedTuple):
+    """Rows predicted from other rows: (replicates, n), with NaN where y is not observed.
+
+    The moments are those of y under Gaussian noise, and those of f under a likelihood.
+    """
+
+    mean: Array
+    scale: Array  # the sd, or Student's scale
+    df: Array
+    log_density: Array  # of y, by row or by group
+
+
+class ApproximationError(NamedTuple):
+    """How far the Gaussian for f at each observed row is from the exact posterior."""
+
+    centre: Array  # the exact mean less the approximate one, in sds
+    width: Array  # the log of the exact sd over the approximate one
+
+
+class ObservationModel(ABC):
+    """Gaussian noise, a likelihood under Laplace's approximation, or sampled values of f.
+
+    Each gives Gaussian *sites*: pseudo-observations of f, with variances, such that ordinary GP
+    regression on them is the posterior of f at one draw. So no solver knows of a likelihood.
+    """
+
+    # The distribution of y given f, unless it is Gaussian noise or is not known.
+    outcome: Outcome | None = None
+    # The model's variable for f at the data, unless f is integrated out.
+    f: TensorVariable | None = None
+    # Whether y is f plus the noise of the regression itself, and so on the scale of f.
+    noise_is_additive: ClassVar[bool] = False
+    # What every result carries in its attributes.
+    attrs: ClassVar[Mapping[str, str]] = {}
+
+    @abstractmethod
+    def sites(self, problem: Problem) -> EvidenceInputs[TensorVariable]:
+        """Return the Gaussian regression whose posterior is that of f."""
+
+    @abstractmethod
+    def evidence(self, problem: Problem, values: Values) -> DrawJob[Array]:
+        """Return the job for the log evidence, and its fit, complexity and constant terms."""
+
+    @abstractmethod
+    def leave_out(
+        self, problem: Problem, values: Values, group_of: Array | None = None
+    ) -> DrawJob[Predicted]:
+        """Return the job that predicts each row, or each numbered group, from all the others."""
+
+    def one_step(self, problem: Problem, values: Values, times: Array) -> DrawJob[Predicted]:
+        """Return the job that predicts each row from the earlier ones."""
+        self.require_additive_noise(
+            "One-step prediction", "Use pmgp.loo, or refit on the earlier rows."
+        )
+        raise NotImplementedError
+
+    def error(self, problem: Problem, values: Values) -> DrawJob[ApproximationError] | None:
+        """Return the job that measures the sites' error, or None if they are exact."""
+        return None
+
+    def check_draws(self, values: Values) -> None:
+        """Raise if these values are not enough for a posterior of f."""
+        return
+
+    def note(self, problem: Problem) -> str:
+        """Return what a posterior's `repr` must say of the method, if anything."""
+        return ""
+
+    def explain(self, problem: Problem, solver: str) -> str:
+        """Return the account of the solver, with what this model adds to it."""
+        return solver
+
+    def require_outcome(self, job: str) -> Outcome:
+        if self.outcome is None:
+            raise ValueError(
+                f"{job} needs the likelihood, and LatentGP.prior does not know it. Use "
+                "LatentGP.observe, or pass draws of f to your own distribution."
+            )
+        return self.outcome
+
+    def require_additive_noise(self, job: str, way_out: str) -> None:
+        if not self.noise_is_additive:
+            raise ValueError(f"{job} needs Gaussian noise, as ConjugateGP has. {way_out}")

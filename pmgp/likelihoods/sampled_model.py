@@ -1,0 +1,81 @@
+"""The observation model of `LatentGP`: each draw of f is conditioned on, as noise-free data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from pytensor.tensor import TensorVariable
+
+from pmgp.conditioning import held_out
+from pmgp.conditioning.conditioned import Conditioned
+from pmgp.graphs.evaluator import Evaluator
+from pmgp.likelihoods import cavities
+from pmgp.likelihoods.colour import describe_jitter, noise_given_f
+from pmgp.likelihoods.observation_model import (
+    DrawJob,
+    ObservationModel,
+    Predicted,
+    Problem,
+    Values,
+)
+from pmgp.likelihoods.outcome import Outcome
+from pmgp.likelihoods.rows import RowLikelihood
+from pmgp.solvers.observations import EvidenceInputs
+
+Array = np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class SampledModel(ObservationModel):
+    """`outcome` is None after `LatentGP.prior`, whose f may feed anything."""
+
+    f: TensorVariable
+    outcome: Outcome | None = None
+    jitter: float | None = None  # what the user asked for in f
+
+    def sites(self, problem: Problem) -> EvidenceInputs[TensorVariable]:
+        noise = noise_given_f(problem.structure, problem.X, self.jitter)
+        return problem.prior._replace(y=self.f if self.f.ndim == 2 else self.f[None], noise=noise)
+
+    def evidence(self, problem: Problem, values: Values) -> DrawJob[Array]:
+        raise ValueError("LatentGP samples f, so it has no evidence. Use pmgp.loo, or LaplaceGP.")
+
+    def leave_out(
+        self, problem: Problem, values: Values, group_of: Array | None = None
+    ) -> DrawJob[Predicted]:
+        outcome = self.require_outcome("Leave-one-out")
+        if group_of is not None:
+            self.require_additive_noise(
+                "Leaving out groups", "Leave out single rows, or refit without a group."
+            )
+        graphs = [problem.y, *outcome.rows.parameters(problem.y, outcome.inputs)]
+        return partial(_left_out, outcome.rows, Evaluator(graphs, values.fixed, values.drawn))
+
+    def check_draws(self, values: Values) -> None:
+        f = Evaluator([self.f], values.fixed, values.drawn)
+        count = max(map(len, values.drawn.values()), default=1)
+        if all(np.array_equal(f(draw)[0], f(0)[0]) for draw in range(1, count)):
+            raise ValueError(
+                "source holds one value of f, as pm.find_MAP or a mean over draws gives. A "
+                "LatentGP's uncertainty is in how its draws of f differ, so pass the result of "
+                "pm.sample. For a posterior at fixed hyperparameters, use LaplaceGP."
+            )
+
+    def note(self, problem: Problem) -> str:
+        return f"f is sampled, and has {describe_jitter(problem.structure, self.jitter)}"
+
+    def explain(self, problem: Problem, solver: str) -> str:
+        jitter = describe_jitter(problem.structure, self.jitter)
+        return f"Each draw of f, which has {jitter}, is conditioned on by the\n{solver}"
+
+
+def _left_out(
+    likelihood: RowLikelihood, values: Evaluator, conditioned: Conditioned, draw: int
+) -> Predicted:
+    """Each row's cavity is given f at the other rows, which leaves more to importance weights."""
+    y, *parameters = values(draw)
+    f, held = conditioned.observations.y[0], held_out.leave_one_out(conditioned)
+    cavity = np.where(np.isnan(y), np.nan, [f - held.error[0], held.scale[0] ** 2])
+    return cavities.left_out(likelihood, parameters, cavities.Normal(*cavity), f)
