@@ -15,6 +15,7 @@ from pmgp.binding.regression import Likelihood, Regression
 from pmgp.data.observed import slipped_in
 from pmgp.data.traces import Trace
 from pmgp.graphs.evaluator import Evaluator, shared_values, sources, unknowns, unmasked
+from pmgp.likelihoods.latent_values import marker_of
 
 Array = np.ndarray
 type Values = dict[Variable, Array]
@@ -54,7 +55,7 @@ def fitted_data(
     found = {each: held.fixed(each) for each in shared if each.name in held.constants}
     if y not in known and likelihood.name in held.constants:
         found[y] = held.fixed(y, likelihood.name)
-    elif y not in known and not likelihood.observed:
+    elif y not in known and not likelihood.observed and not marker_of(y):
         raise ValueError(
             f"{likelihood.name} is a free variable, but source has no draws of it. {_ON_PURPOSE}"
         )

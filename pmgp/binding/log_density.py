@@ -22,7 +22,7 @@ from pmgp.binding.recorded import Recorded, reads_data
 from pmgp.binding.regression import Regression
 from pmgp.data.traces import Trace
 from pmgp.graphs.evaluator import Evaluator, sources, unknowns
-from pmgp.likelihoods.colour import is_coloured
+from pmgp.likelihoods.latent_values import marker_of
 
 Array = np.ndarray
 type Values = Mapping[Variable, Array]
@@ -82,7 +82,7 @@ class RecordedDensity:
 
     def _gives_the_same(self, f: Variable, data: Values) -> bool | None:
         """Return whether the recorded normals give the recorded f, if the trace holds both."""
-        if not is_coloured(f) or f.name not in self.held.draws:
+        if not marker_of(f) or f.name not in self.held.draws:
             return None
         known = {k: v for k, v in data.items() if k is not f}
         needed = unknowns([f], known)

@@ -19,7 +19,7 @@ from pmgp.binding.regression import Regression
 from pmgp.data.traces import Trace, is_trace
 from pmgp.errors import failure_in_sampling
 from pmgp.graphs.evaluator import Evaluator, is_random, shared_values, unknowns
-from pmgp.likelihoods.colour import is_coloured
+from pmgp.likelihoods.latent_values import marker_of
 
 Array = np.ndarray
 
@@ -141,7 +141,7 @@ def _needed(graphs: list[Variable], held: Container[Any], set_to: Container[Any]
     def is_looked_up(variable: Variable) -> bool:
         if is_random(variable) or variable.owner is None:
             return bool(unknowns([variable]))
-        if variable.name in held and is_coloured(variable):
+        if variable.name in held and marker_of(variable):
             return True
         return variable.name in set_to or (
             variable.name in held and any(each.name not in held for each in unknowns([variable]))

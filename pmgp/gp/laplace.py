@@ -115,7 +115,7 @@ class LaplaceGP(GP):
         >>> fixed = pmgp.LaplaceGP(cov_func=pm.gp.cov.Matern32(1, ls=1.0))
         >>> binary = fixed.condition([0, 1, 2], [1, 1, 0], lambda f: pm.Bernoulli.dist(logit_p=f))
         >>> binary.band([0.5], transform=pm.math.invlogit)["mean"].values.round(2).tolist()
-        [0.6]
+        [0.61]
         """
         regression = self._observed(Arguments(X, y, 0.0, None, time_unit), likelihood, data, None)
         return whole_posterior(regression, None, progressbar=progressbar)

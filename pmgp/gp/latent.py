@@ -22,6 +22,7 @@ from pmgp.gp.ops.variable import GaussianProcess
 from pmgp.gp.roots import colouring_of, explain_roots
 from pmgp.graphs.typical import typical
 from pmgp.likelihoods.colour import jitter_variance, noise_given_f
+from pmgp.likelihoods.latent_values import LatentValues
 from pmgp.likelihoods.sampled_model import SampledModel
 from pmgp.posterior.quantity import Quantity, check_predicts
 from pmgp.posterior.results import check_count
@@ -266,4 +267,4 @@ def _coloured(
         f = prior.mean[0] + colouring(z, parameters)
     else:
         f = prior.mean + pt.stack([colouring(z[i], parameters) for i in range(count)])
-    return pm.Deterministic(name, f, dims=dims)
+    return pm.Deterministic(name, LatentValues()(f), dims=dims)

@@ -12,14 +12,12 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.gradient import disconnected_grad
-from pytensor.graph.basic import Variable
-from pytensor.graph.traversal import walk
 from pytensor.tensor import TensorVariable
 
 from pmgp.algebra.form import GROUPS, NOISE, Term, leaves_of
 from pmgp.algebra.points import Gradient, Points, distinct
 from pmgp.algebra.validity import check_shapes
-from pmgp.graphs.evaluator import is_random, sources, unknowns
+from pmgp.graphs.evaluator import sources, unknowns
 from pmgp.graphs.formula import Formula, Gradients, Map, Shape
 from pmgp.graphs.tensors import as_tensor, safe_sqrt
 from pmgp.graphs.typical import typical
@@ -146,18 +144,6 @@ def describe_jitter(structure: Structure, jitter: float | None) -> str:
     if _factored(structure):
         return f"jitter of {JITTER:g} of the kernel's variance"
     return f"no jitter, but is read back with {FEATURES_JITTER:g} of the kernel's variance"
-
-
-def is_coloured(variable: Variable) -> bool:
-    """Whether it is a `LatentGP`'s f, under its name in the model."""
-
-    def parents(each: Variable) -> list[Variable]:
-        return each.owner.inputs if each.owner and (each is variable or not each.name) else []
-
-    if not variable.name or is_random(variable):
-        return False
-    own = (x.owner for x in walk([variable], parents) if x is variable or not x.name)
-    return any(isinstance(getattr(node and node.op, "formula", None), Colour) for node in own)
 
 
 def noise_given_f(structure: Structure, X: Any, jitter: float | None) -> TensorVariable:

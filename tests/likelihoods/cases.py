@@ -112,12 +112,15 @@ class DenseLaplace:
         return self.height(self.a) - np.linalg.slogdet(self.B)[1] / 2
 
     @property
-    def sites(self):
-        """Pseudo-observations, moved so that they give the mean to first order in the skew."""
+    def skew(self):
+        """Each row's third derivative times half its variance, which moves mode to mean."""
         W = [self.rows(self.mode + step * 1e-3, self.y)[2] for step in (-2, -1, 1, 2)]
         third = (8 * (W[1] - W[2]) - (W[0] - W[3])) / 12e-3
-        variances = np.diag(self.covariance(self.K, self.K))
-        return self.mode + (self.a + third * variances / 2) / self.W
+        return third * np.diag(self.covariance(self.K, self.K)) / 2
+
+    @property
+    def sites(self):
+        return self.mode + (self.a + self.skew) / self.W
 
     def covariance(self, cross, prior):
         scaled = cross * np.sqrt(self.W)
@@ -125,6 +128,7 @@ class DenseLaplace:
 
     def predict(self, cross, prior):
         """Return the corrected mean less the mean function, and the covariance."""
-        root = np.sqrt(self.W)
-        weights = root * np.linalg.solve(self.B, root * (self.sites - self.mean))
+        weights = self.a + np.linalg.solve(
+            np.eye(len(self.a)) + self.W[:, None] * self.K, self.skew
+        )
         return cross @ weights, self.covariance(cross, prior)

@@ -40,7 +40,7 @@ def one_level(likelihood, y, sd):
         (poisson, np.arange(30) < 3, 2.0),
         (poisson, np.zeros(30), 2.0),
         (binary, np.arange(20) < 2, 3.0),
-        (binary, np.ones(1), 3.0),
+        (binary, np.ones(1), 2.0),
     ],
 )
 def test_the_mean_is_close_and_the_stated_errors_are_about_the_true_ones(likelihood, y, sd):

@@ -107,7 +107,9 @@ def test_the_vecchia_prior_with_all_neighbours_is_the_dense_one():
     z = RNG.normal(size=13)
     assert colour(0.4, z)[1] == pytest.approx(slopes(lambda ls: colour(ls, z)[0][3], 0.4))
     post = gp.posterior(
-        az.from_dict({"posterior": {"ls": [[0.4, 0.4]], "f_rotated_": [[z, 3 * z]]}})
+        az.from_dict(
+            {"posterior": {"ls": np.full((1, 2), 0.4), "f_rotated_": np.array([[z, 3 * z]])}}
+        )
     )
     assert "approximate" in repr(post)
     assert_allclose(post.predict(points)["mean"], colour(0.4, 2 * z)[0], atol=1e-4)

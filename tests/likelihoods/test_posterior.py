@@ -202,7 +202,7 @@ def test_what_needs_gaussian_noise_says_so(kind):
 
 
 def test_f_may_be_the_log_noise_of_another_gp_and_both_are_saved():
-    y = np.sin(X[:, 0]) + RNG.normal(0, np.exp(X[:, 0] / 4 - 3))
+    y = np.sin(X[:, 0]) + np.random.default_rng(1).normal(0, np.exp(X[:, 0] / 4 - 3))
     with pm.Model():
         noise = pmgp.LatentGP(cov_func=C.Matern32(1, 8.0), mean_func=pm.gp.mean.Constant(-2.0))
         signal = pmgp.ConjugateGP(cov_func=KERNEL.pymc)

@@ -27,7 +27,7 @@ from pytensor.tensor import TensorType
 from pmgp.cov import constructors
 from pmgp.graphs.evaluator import is_random, unmasked
 from pmgp.graphs.interpreter import known_shape
-from pmgp.likelihoods.colour import is_coloured
+from pmgp.likelihoods.latent_values import marker_of
 from pmgp.posterior.io.variables import data_variable, random_variable
 
 Array = np.ndarray
@@ -107,7 +107,7 @@ class PublicPickler(cloudpickle.Pickler):
 
     def _variable(self, variable: Variable) -> Any:
         kind, name = variable.type, variable.name
-        drawn = variable in self.first and is_coloured(variable)
+        drawn = variable in self.first and marker_of(variable)
         if drawn or (is_random(variable) and variable not in self.whole):
             return random_variable, (kind, name, self._value_of(variable))
         if isinstance(variable, SharedVariable):
