@@ -158,15 +158,19 @@ def laplace_error() -> Iterator[Row]:
             gp = pmgp.LatentGP(cov_func=kernel)
             gp.observe("y", t, y, likelihood)
         idata = pm.sample(8000, chains=2, random_seed=1, progressbar=False, model=model)
+        mean = np.exp if "counts" in name else expit
+        totals = mean(idata.posterior["y_f"]).sum(axis=-1)
         exact = gp.posterior(idata).draw(new, random_seed=1, progressbar=False)
         quick = pmgp.LaplaceGP(cov_func=kernel).condition(t, y, likelihood, progressbar=False)
         table = pmgp.compare_bands(quick, exact, new).table
         shift = abs(table["sampled_mean"] - table["analytic_mean"]) / exact.std(("chain", "draw"))
+        total = quick.band(t, transform=mean, progressbar=False)["mean"].sum()
         widths, held = 1 / table["width_ratio"], table["inside"]
         yield Row(
             f"Laplace's error, {name}",
             f"mean off by {shift.mean():.2f} sds, at most {shift.max():.2f}; "
             f"{widths.min():.2f} to {widths.max():.2f} as wide; "
-            f"holds {held.mean():.1%}, at least {held.min():.1%}",
+            f"holds {held.mean():.1%}, at least {held.min():.1%}; "
+            f"total off by {abs(total - totals.mean()) / totals.std():.2f} sds; says {quick!r}",
             "`LatentGP`",
         )

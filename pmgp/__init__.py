@@ -21,6 +21,7 @@ from pmgp.diagnostics import (
 )
 from pmgp.errors import JitterWarning, MissingDataWarning, RefitNeededError
 from pmgp.gp import ConjugateGP, LaplaceGP, LatentGP
+from pmgp.gp.predictive import sample_posterior_predictive
 from pmgp.plots import (
     plot_backtest,
     plot_band,
@@ -76,6 +77,7 @@ __all__ = [
     "plot_groups",
     "plot_loo",
     "plot_map",
+    "sample_posterior_predictive",
     "search_kernel",
     "theory",
     "to_arviz",

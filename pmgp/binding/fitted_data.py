@@ -21,8 +21,8 @@ Array = np.ndarray
 type Values = dict[Variable, Array]
 
 _ON_PURPOSE = (
-    "To use its draws with the model's present data on purpose, call "
-    'gp.posterior(idata, data="current").'
+    "Unless it is a LatentGP, you may use its hyperparameters with the model's present data on "
+    'purpose: call gp.posterior(idata, data="current").'
 )
 _KEEP_THE_DATA = (
     "Pass the whole, unchanged result of pm.sample; when you predict with "
@@ -95,8 +95,8 @@ def fitted_data(
         )
     if verdicts == [False]:
         raise ValueError(
-            f"source does not belong to this model and its data: {density.subject} that the "
-            f"sampler recorded is {density.gap:.3g} away from this model's at the same draw. The "
+            f"source does not belong to this model and its data: {density.subject} that it "
+            f"records is {density.gap:.3g} away from this model's at the same point. The "
             f"data, their order, the kernel or a prior differ. Sample this model. {_ON_PURPOSE}"
         )
     if y in recorded:

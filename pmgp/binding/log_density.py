@@ -18,6 +18,7 @@ from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors
 from pytensor.scalar import Cast
 
+from pmgp.binding.fingerprint import SUFFIX, Fingerprint, fingerprint
 from pmgp.binding.recorded import Recorded, reads_data
 from pmgp.binding.regression import Regression
 from pmgp.data.traces import Trace
@@ -51,13 +52,31 @@ class RecordedDensity:
         self.model, self.name = regression.model, regression.likelihood.name
         self.recorded, self.picks, self.gap = trace.log_density(), held.picks(), 0.0
         self.f = None if regression.observation.outcome else regression.observation.f
-        self.subject = "the f" if self.f is not None else "the log density"
+        self.subject = "the log density"
         self.slack = np.zeros(0)  # by term, for any that is known only within a range
 
     def agrees(self, data: Values) -> bool | None:
         """Return whether these data give the recorded log density, or None if nothing can tell."""
-        if self.f is not None:
-            return self._gives_the_same(self.f, data)
+        own = self._fingerprint(data) if self.f is None else self._gives_the_same(self.f, data)
+        if own is False:
+            return False
+        whole = self._has_the_density(data)
+        return own if whole is None else whole
+
+    def _fingerprint(self, data: Values) -> bool | None:
+        """Return whether the trace has the fingerprint of this model, as built or on these data."""
+        held = self.trace.held("constant_data").get(self.name + SUFFIX)
+        if held is None or self.name + SUFFIX not in self.model.named_vars:
+            return None
+        theirs, ours = Fingerprint(*held.to_numpy()), fingerprint(self.regression, data)
+        on_these_data = ours.agrees(theirs)
+        ours = Fingerprint(*self.model[held.name].data) if on_these_data is None else ours
+        if ours.agrees(theirs) is False:
+            self.gap = float(np.nan_to_num(np.abs(np.subtract(ours, theirs))).max())
+            return False
+        return on_these_data
+
+    def _has_the_density(self, data: Values) -> bool | None:
         if self.recorded is None or self.name not in self.model.named_vars:
             return None
         if self.name in self.trace.held("constant_data"):
@@ -92,7 +111,9 @@ class RecordedDensity:
         theirs, self.gap = self.held.at(f, self.picks), np.inf
         with suppress(ValueError):
             self.gap = np.abs([ours(draw)[0] for draw in range(len(theirs))] - theirs).max()
-        return bool(self.gap <= max(10 * self.held.tolerance(needed), 1e-6) * np.abs(theirs).max())
+        same = self.gap <= max(10 * self.held.tolerance(needed), 1e-6) * np.abs(theirs).max()
+        self.subject = "the log density" if same else "the f"
+        return bool(same)
 
     @cached_property
     def _sampled(self) -> list[Variable]:
@@ -139,6 +160,7 @@ class RecordedDensity:
     def _terms(self, data: Values, picks: list[int]) -> tuple[Array, bool] | None:
         """Return each term at these draws, the GP's first, and whether that is all of them."""
         model, held, own = self.model, self.held, self.model[self.name]
+        own = model[f"{self.name}_rotated_"] if marker_of(own) else own
         names, values = {*held.draws, *held.constants}, {}
         for variable in model.named_vars.values():
             computed = variable in model.deterministics and variable.name not in held.constants
@@ -147,7 +169,7 @@ class RecordedDensity:
                 with suppress(ValueError):
                     values[variable] = held.at(variable, picks)
         values |= {variable: np.stack([value] * len(picks)) for variable, value in data.items()}
-        if self.regression.y in data:
+        if self.regression.y in data and own.name == self.name:
             values[own] = values[self.regression.y]
         rows, slacks, complete = [], [], True
         for variable in dict.fromkeys([own, *model.basic_RVs, *model.potentials]):

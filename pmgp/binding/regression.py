@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -96,10 +96,23 @@ class Regression:
         return self.inputs.flat()
 
     @property
+    def prior_graphs(self) -> list[TensorVariable]:
+        """The inputs, the mean, the kernel and the noise, without y."""
+        return self.prior.flat()[1:]
+
+    @property
+    def outcome_inputs(self) -> Sequence[TensorVariable]:
+        return () if (outcome := self.observation.outcome) is None else outcome.inputs
+
+    @property
     def all_graphs(self) -> list[TensorVariable]:
         """All that a posterior may come to evaluate at the data."""
-        outcome = self.observation.outcome
-        return [*self.graphs, *([self.y, *outcome.inputs] if outcome else ())]
+        return [*self.graphs, self.y, *self.outcome_inputs]
+
+    @property
+    def name(self) -> str:
+        """What the model calls the observations, or the f of `LatentGP.prior`."""
+        return "y" if self.likelihood is None else self.likelihood.name
 
     @property
     def options(self) -> PlannerOptions:

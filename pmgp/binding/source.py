@@ -69,7 +69,7 @@ class Draws:
         own |= {each.name: values for each, values in self.drawn.items()}
         own.pop(None, None)
         held, drawn = {**self.others, **own}, {}
-        for variable in _needed([graph], held, own):
+        for variable in looked_up([graph], held, own):
             if variable.name not in held:
                 raise ValueError(
                     f"{argument} depends on {variable.name or variable}, of which the posterior "
@@ -90,8 +90,10 @@ def read_source(
 ) -> Draws:
     """Return the values that the regression, and the graphs in `also`, need from `source`."""
     graphs = [*regression.all_graphs, *also]
+    # Draws of f belong to their data, whatever is asked for.
+    fitted = data == "fitted" or regression.observation.f is not None
     if is_trace(source):
-        draws = _read_trace(regression, Trace.of(source), graphs, data == "fitted")
+        draws = _read_trace(regression, Trace.of(source), graphs, fitted)
     elif isinstance(source, Mapping | pd.Series | None):
         draws = _read_point(regression, source, graphs)
     else:
@@ -99,8 +101,20 @@ def read_source(
             f"source is a {type(source).__name__}. Pass the DataTree that pm.sample returns, or a "
             "dict of values such as pm.find_MAP returns."
         )
+    if data == "current" and regression.observation.f is not None:
+        _require_unchanged(regression, draws)
     constants = {each: each.data.copy() for each in regression.copies.constants()}
     return replace(draws, fixed=constants | dict(draws.fixed))
+
+
+def _require_unchanged(regression: Regression, draws: Draws) -> None:
+    for shared, now in shared_values(regression.all_graphs, draws.drawn).items():
+        if not np.array_equal(now, draws.fixed.get(shared, now), equal_nan=True):
+            raise ValueError(
+                f'data="current" cannot move draws of f to other data, and {shared} has been set '
+                'since they were made. Sample again, or leave out data="current". LaplaceGP can '
+                "keep the hyperparameters and condition on new data."
+            )
 
 
 def _read_point(regression: Regression, source: Any, graphs: list[Variable]) -> Draws:
@@ -131,7 +145,9 @@ def _untransformed(model: Any, point: dict[str, Any]) -> dict[str, Any]:
     return point
 
 
-def _needed(graphs: list[Variable], held: Container[Any], set_to: Container[Any]) -> list[Variable]:
+def looked_up(
+    graphs: list[Variable], held: Container[Any], set_to: Container[Any]
+) -> list[Variable]:
     """Return the variables to look up.
 
     They are the random ones, the deterministics in `set_to`, and those that stand in for a random
@@ -158,7 +174,7 @@ def _variables(
 ) -> list[Variable]:
     """Return the variables to look up, with any deterministic that the source has otherwise."""
     names = {*held.draws, *held.constants}
-    wanted = _needed(graphs, names, set_to)
+    wanted = looked_up(graphs, names, set_to)
     if missing := sorted(str(each.name or each) for each in wanted if each.name not in names):
         raise ValueError(
             f"The GP depends on {', '.join(missing)}, but "
@@ -182,7 +198,7 @@ def _variables(
             theirs = held.at(variable, picks)
             if not np.allclose(ours, theirs, held.tolerance([variable]), atol=0):
                 changed.add(variable.name)
-    return _needed(graphs, names, changed | {x.name for x in wanted}) if changed else wanted
+    return looked_up(graphs, names, changed | {x.name for x in wanted}) if changed else wanted
 
 
 def _read_trace(

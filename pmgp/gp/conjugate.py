@@ -21,7 +21,7 @@ from pmgp.gp.base import GP, fitted, read_given, trials_of, whole_posterior
 from pmgp.gp.checks import least_jitter
 from pmgp.gp.ops.conditional import ConditionalLaw
 from pmgp.gp.ops.marginal import MarginalLaw
-from pmgp.gp.ops.variable import GaussianProcess
+from pmgp.gp.ops.variable import add_variable
 from pmgp.graphs.evaluator import unknowns
 from pmgp.graphs.typical import typical
 from pmgp.posterior import Posterior
@@ -63,7 +63,8 @@ def add_likelihood(
     if regression.y.ndim == 2 and not {"shape", "size", "dims"} & set(kwargs):
         kwargs["size"] = observed.shape[:1]
     law = MarginalLaw(regression.options, regression.y.ndim == 2, regression.likelihood.values)
-    return GaussianProcess(name, [mean, *rest], law, **kwargs), regression
+    law.regression = regression
+    return add_variable(name, [mean, *rest], law, **kwargs), regression
 
 
 def model_of(gp: ConjugateGP) -> Any:
@@ -262,7 +263,7 @@ class ConjugateGP(GP, pm.gp.Marginal):
         )
         if given:
             trials_of(regression).hardest()
-        return GaussianProcess(name, law.original, law, **kwargs)
+        return add_variable(name, law.original, law, **kwargs)
 
     def predict(
         self,

@@ -14,7 +14,7 @@ from pmgp.binding.regression import Regression
 from pmgp.gp.base import GP, whole_posterior
 from pmgp.gp.ops import observations
 from pmgp.gp.ops.conditional import ConditionalLaw
-from pmgp.gp.ops.variable import GaussianProcess
+from pmgp.gp.ops.variable import add_variable
 from pmgp.likelihoods.laplace_model import LAPLACE_COST, LaplaceModel
 from pmgp.posterior import Posterior
 from pmgp.posterior.quantity import check_predicts
@@ -92,7 +92,7 @@ class LaplaceGP(GP):
         parameters = [pilot.mode - shift, variance, *regression.prior.flat()[1:], *outcome.inputs]
         observed = observations.observed_as(regression, outcome)
         law = observations.Laplace(regression, outcome, observed.dtype)
-        variable = GaussianProcess(name, parameters, law, observed=observed, **kwargs)
+        variable = add_variable(name, parameters, law, observed=observed, **kwargs)
         self._model, self._regression, self._arguments = model.root, regression, arguments.copied()
         return variable
 
@@ -144,7 +144,7 @@ class LaplaceGP(GP):
         Xnew, now = binding.new_inputs(regression, Xnew)
         check_predicts(regression, [quantity], now)
         law = ConditionalLaw.of(name, regression, quantity, Xnew, None, None)
-        return GaussianProcess(name, law.original, law, **kwargs)
+        return add_variable(name, law.original, law, **kwargs)
 
     def explain(self, X: Any = None) -> str:
         """Say which solver runs and its time; if that is long, each obstacle and what helps.

@@ -6,19 +6,21 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
 from pmgp.binding import binding
 from pmgp.binding.binding import Arguments, bind
+from pmgp.binding.fingerprint import SUFFIX, fingerprint
 from pmgp.binding.regression import Regression
 from pmgp.gp.base import GP, read_given
 from pmgp.gp.ops import observations
 from pmgp.gp.ops.conditional import ConditionalLaw
 from pmgp.gp.ops.marginal import MarginalLaw
 from pmgp.gp.ops.shaped import ShapedInputs, ShapedLaw, Sites
-from pmgp.gp.ops.variable import GaussianProcess
+from pmgp.gp.ops.variable import add_variable
 from pmgp.gp.roots import colouring_of, explain_roots
 from pmgp.graphs.typical import typical
 from pmgp.likelihoods.colour import jitter_variance, noise_given_f
@@ -94,19 +96,20 @@ class LatentGP(GP, pm.gp.Latent):
         regression = self._bind(arguments, model.root)
         count = _outputs_in(model, kwargs.get("dims"), check_count("n_outputs", n_outputs))
         if reparameterize:
-            f = _coloured(name, regression, count, jitter, kwargs)
+            holder: Any = LatentValues()
+            f = _coloured(name, regression, count, jitter, kwargs, holder)
         else:
             colouring_of(regression, jitter)
             noise = noise_given_f(regression.structure, regression.X, jitter)
             parameters = regression.prior._replace(noise=noise).flat()[1:]
             sized = count is None or "dims" in kwargs
-            law = MarginalLaw(regression.options, count is not None, None)
-            f = GaussianProcess(
-                name, parameters, law, **kwargs | ({} if sized else {"size": count})
+            holder = MarginalLaw(regression.options, count is not None, None)
+            f = add_variable(
+                name, parameters, holder, **kwargs | ({} if sized else {"size": count})
             )
         regression = regression.observed_by(SampledModel(f, None, jitter), y=f)
         self._model, self._arguments = model.root, arguments.copied()
-        self._regression = regression.placed(model.name_for(name), observed=False)
+        self._regression = holder.regression = regression.placed(model.name_for(name), False)
         self.X, self.f, self.n_outputs, self._jitter = X, f, count or 1, jitter
         return f
 
@@ -141,7 +144,7 @@ class LatentGP(GP, pm.gp.Latent):
         arguments = Arguments(X, y, 0.0, None, time_unit)
         regression = self._bind(arguments, model.root)
         observations.require_exact_solver(regression, "LatentGP.observe")
-        for taken in (name, f"{name}_f"):
+        for taken in (name, f"{name}_f", name + SUFFIX):
             if model.name_for(taken) in model.named_vars:
                 raise ValueError(f"The model already has a variable {taken!r}. Pass another name.")
         colouring, own = colouring_of(regression, jitter)
@@ -155,14 +158,16 @@ class LatentGP(GP, pm.gp.Latent):
             own,
             prior._replace(noise=prior.noise + jitter_variance(structure, regression.X, jitter)),
         )
-        f = GaussianProcess(
+        f = add_variable(
             f"{name}_f", inputs.flat(), law, default_transform=Sites(law), dims=kwargs.get("dims")
         )
         regression = regression.observed_by(SampledModel(f, outcome, jitter))
-        regression = regression.placed(model.name_for(name))
+        law.regression = regression = regression.placed(model.name_for(name))
         observed = observations.observed_as(regression, outcome)
         given_f = observations.GivenF(regression, outcome, observed.dtype)
-        variable = GaussianProcess(name, [f, *outcome.inputs], given_f, observed=observed, **kwargs)
+        variable = add_variable(name, [f, *outcome.inputs], given_f, observed=observed, **kwargs)
+        numbers = np.array(fingerprint(regression, {}))
+        model.register_data_var(pt.constant(numbers, model.name_for(name + SUFFIX)))
         self._model, self._regression, self._arguments = model.root, regression, arguments.copied()
         self.X, self.f, self.n_outputs, self._jitter = X, f, 1, jitter
         return variable
@@ -221,7 +226,7 @@ class LatentGP(GP, pm.gp.Latent):
             variance = regression.structure.mean_variance(regression.X)
             jitter = JITTER * float(typical(variance, regression.model))
         law = ConditionalLaw.of(name, regression, quantity, Xnew, None, jitter)
-        return GaussianProcess(name, law.original, law, **kwargs)
+        return add_variable(name, law.original, law, **kwargs)
 
     def explain(self, X: Any = None) -> str:
         """Say how f is drawn, with what jitter, and in what time; if that is long, what helps.
@@ -250,7 +255,12 @@ def _outputs_in(model: Any, dims: Any, count: int) -> int | None:
 
 
 def _coloured(
-    name: str, regression: Regression, count: int | None, jitter: float | None, options: Any
+    name: str,
+    regression: Regression,
+    count: int | None,
+    jitter: float | None,
+    options: Any,
+    mark: LatentValues,
 ) -> TensorVariable:
     (colouring, own), prior = colouring_of(regression, jitter), regression.prior
     dims, size, parameters = (
@@ -267,4 +277,4 @@ def _coloured(
         f = prior.mean[0] + colouring(z, parameters)
     else:
         f = prior.mean + pt.stack([colouring(z[i], parameters) for i in range(count)])
-    return pm.Deterministic(name, LatentValues()(f), dims=dims)
+    return pm.Deterministic(name, mark(f), dims=dims)

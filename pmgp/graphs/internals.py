@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import pytensor.tensor as pt
 from pymc.distributions.distribution import _support_point
 from pymc.distributions.shape_utils import _change_dist_size
 from pymc.gp import cov as stock
 from pymc.logprob.abstract import _logprob
+from pymc.sampling import forward
+from pytensor.graph.basic import Variable
 from pytensor.graph.replace import _vectorize_node
 
 from pmgp.graphs.tensors import as_tensor, safe_sqrt
@@ -67,6 +70,39 @@ def register_distribution(
     _logprob.register(op_type)(logp)
     _support_point.register(op_type)(support_point)
     _change_dist_size.register(op_type)(resize)
+
+
+class PredictivePlan(NamedTuple):
+    """What `pm.sample_posterior_predictive` is about to do."""
+
+    model: Any
+    in_trace: set[str]
+    recorded: Mapping[Variable, np.ndarray]  # the data that the trace holds
+    recomputed: set[Variable]  # all that will be drawn or worked out again
+    reused: list[Variable]  # random variables that keep their draws, though nobody asked for that
+
+
+def before_predictive_sampling(check: Callable[[PredictivePlan], None]) -> None:
+    """Have PyMC call `check` where it warns of draws that new data have made stale.
+
+    Nothing in a graph can tell which data a trace was fitted to, nor even that there is a trace.
+    """
+    warn_of_stale_draws = forward._maybe_warn_implicit_freeze
+
+    def checked(**given: Any) -> None:
+        names = {each.name for each in given["vars_in_trace_set"]}
+        plan = (given[key] for key in ("constant_data", "volatile_closure", "auto_frozen"))
+        check(PredictivePlan(given["model"], names, *plan))
+        warn_of_stale_draws(**given)
+
+    forward._maybe_warn_implicit_freeze = checked
+
+
+def with_given(model: Any, observed: Sequence[Variable]) -> Any:
+    """Return a view of a model whose predictive sampling reads these variables from the trace."""
+    view = object.__new__(type(model))
+    vars(view).update(vars(model), deterministics=[*model.deterministics, *observed])
+    return view
 
 
 def name_op(op: Any, name: str) -> None:

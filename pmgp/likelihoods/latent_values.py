@@ -11,6 +11,8 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import node_rewriter
 from pytensor.tensor.rewriting.basic import register_canonicalize, register_useless
 
+from pmgp.graphs.internals import register_vectorising
+
 
 class LatentValues(TypeCastingOp):
     """The identity. It survives the cloning of a model, and is gone once a graph is compiled."""
@@ -20,6 +22,9 @@ class LatentValues(TypeCastingOp):
     # Each stands for its own GP.
     __eq__, __hash__ = object.__eq__, object.__hash__
     make_node, infer_shape, pullback = ViewOp.make_node, ViewOp.infer_shape, ViewOp.pullback
+
+
+register_vectorising(LatentValues, lambda op, node, values: op.make_node(values))
 
 
 @register_useless

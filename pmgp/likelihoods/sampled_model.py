@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
 from pmgp.conditioning import held_out
 from pmgp.conditioning.conditioned import Conditioned
 from pmgp.graphs.evaluator import Evaluator
+from pmgp.graphs.tensors import as_tensor
 from pmgp.likelihoods import cavities
 from pmgp.likelihoods.colour import describe_jitter, noise_given_f
 from pmgp.likelihoods.observation_model import (
@@ -37,7 +39,7 @@ class SampledModel(ObservationModel):
 
     def sites(self, problem: Problem) -> EvidenceInputs[TensorVariable]:
         noise = noise_given_f(problem.structure, problem.X, self.jitter)
-        return problem.prior._replace(y=self.f if self.f.ndim == 2 else self.f[None], noise=noise)
+        return problem.prior._replace(y=pt.atleast_2d(as_tensor("f", self.f)), noise=noise)
 
     def evidence(self, problem: Problem, values: Values) -> DrawJob[Array]:
         raise ValueError("LatentGP samples f, so it has no evidence. Use pmgp.loo, or LaplaceGP.")

@@ -201,7 +201,8 @@ def test_predictive_sampling_that_overwrites_the_record_is_seen_through(with_dat
     (model, gp), idata = build(data=True), with_data.copy(deep=True)
     with model:
         pm.set_data({"X": X + 3, "values": np.zeros(12)})
-        pm.sample_posterior_predictive(idata, extend_inferencedata=True, progressbar=False)
+        new = pmgp.sample_posterior_predictive(idata, fresh=True, progressbar=False)
+        idata.update(new)
     assert_right(gp.posterior(idata), idata)
 
 

@@ -92,8 +92,8 @@ def test_predictive_sampling_agrees_with_the_closed_form(trace):
     with model:
         gp.conditional("f", pm.Data("Xnew", XNEW[:1]))
         pm.set_data({"Xnew": XNEW})
-        sampled = pm.sample_posterior_predictive(
-            trace, var_names=["f", "y"], **QUIET
+        sampled = pmgp.sample_posterior_predictive(
+            trace, var_names=["f", "y"], fresh=True, **QUIET
         ).posterior_predictive
         prior = pm.sample_prior_predictive(500, random_seed=1, compile_kwargs={"mode": QUICK})
     assert pmgp.compare_bands(gp.posterior(trace), sampled["f"], XNEW).verdict != "differ"
@@ -146,9 +146,7 @@ def test_a_trace_whose_data_predictive_sampling_overwrote_is_still_read_rightly(
     before = gp.posterior(few).band(XNEW)
     with model:
         pm.set_data({"X": XNEW, "values": np.zeros(3)})
-        pm.sample_posterior_predictive(
-            few, extend_inferencedata=True, compile_kwargs={"mode": QUICK}, **QUIET
-        )
+        few.update(pmgp.sample_posterior_predictive(few, **QUIET))
     assert few.observed_data["y"].size == 3
     xr.testing.assert_identical(gp.posterior(few).band(XNEW), before)
     few.sample_stats["logp"] += 1

@@ -177,14 +177,39 @@ def test_it_is_saved_whole(kind, tmp_path):
 
 
 @KINDS
-@pytest.mark.parametrize(("inputs", "shape"), [(X[::-1], C.Matern52), (X, C.ExpQuad)])
-def test_the_trace_of_other_inputs_or_another_kernel_is_refused(kind, inputs, shape):
-    with pm.Model():
-        gp = kind(cov_func=shape(1, pm.LogNormal("ell", 0.4, 0.2)))
-        level = pm.Normal("level", 0, 0.2)
-        gp.observe("y", inputs, COUNTS, lambda f, e: counts(level + f, e), {"e": EXPOSURE})
+@pytest.mark.parametrize(
+    "change",
+    [{"inputs": X[::-1]}, {"inputs": 1.02 * X}, {"shape": C.ExpQuad}, {"mean": 0.1}, {"sd": 0.25}],
+)
+def test_the_trace_of_a_slightly_different_model_is_refused(kind, change):
+    def build(inputs=X, shape=C.Matern52, mean=0.0, sd=0.2):
+        with pm.Model():
+            kernel = shape(1, pm.LogNormal("ell", 0.4, sd))
+            gp = kind(cov_func=kernel, mean_func=pm.gp.mean.Constant(mean))
+            level = pm.Normal("level", 0, 0.2)
+            gp.observe("y", inputs, COUNTS, lambda f, e: counts(level + f, e), {"e": EXPOSURE})
+        return gp
+
     with pytest.raises(ValueError, match="does not belong"):
-        gp.posterior(sampled(kind)[1])
+        build(**change).posterior(sampled(kind)[1])
+    if "sd" in change:
+        assert repr(build().posterior(sampled(kind)[1])) == repr(sampled(kind)[2])
+
+
+def test_one_value_of_f_is_no_posterior_and_draws_of_f_keep_their_data():
+    idata = sampled(pmgp.LatentGP)[1]
+    with pm.Model():
+        gp = pmgp.LatentGP(cov_func=C.Matern52(1, pm.LogNormal("ell", 0.4, 0.2)))
+        level, data = pm.Normal("level", 0, 0.2), {"e": EXPOSURE}
+        gp.observe("y", X, pm.Data("counts", COUNTS), lambda f, e: counts(level + f, e), data)
+        mean = idata.posterior.to_dataset().mean(("chain", "draw"))
+        for one in (mean, dict(mean), idata.isel(chain=[0], draw=[0])):
+            with pytest.raises(ValueError, match="one value of f"):
+                gp.posterior(one)
+        assert_allclose(gp.posterior(idata, data="current").data, COUNTS)
+        pm.set_data({"counts": 5 * COUNTS})
+        with pytest.raises(ValueError, match="cannot move draws of f"):
+            gp.posterior(idata, data="current")
 
 
 @KINDS

@@ -82,7 +82,7 @@ class ConditionalDraws(DrawOp):
         return [np.ascontiguousarray(values + mean)]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class ConditionalLaw(Law):
     """Its parameters are the `ConditionalInputs`."""
 
@@ -93,6 +93,7 @@ class ConditionalLaw(Law):
     jitter: float | None  # what the user asked to add at the new inputs
     original: Tensors  # the parameters as the model has them
     initial: Any  # the model's initial values
+    conditions_on: Regression
 
     @classmethod
     def of(
@@ -133,7 +134,16 @@ class ConditionalLaw(Law):
         options = PlannerOptions(form, regression.solver, tuple(sorted(random)))
         selection = tuple(sorted(quantity.selection(structure)))
         initial = initial_values(regression.model)
-        return cls(name, options, selection, regression.y.ndim == 2, jitter, parameters, initial)
+        return cls(
+            name,
+            options,
+            selection,
+            regression.y.ndim == 2,
+            jitter,
+            parameters,
+            initial,
+            regression,
+        )
 
     @property
     def never_scored(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -67,13 +67,13 @@ class PriorDraws(DrawOp):
         return [np.ascontiguousarray(draws.T[None])]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class MarginalLaw(Law):
     """Its parameters are the `EvidenceInputs` after y."""
 
     options: PlannerOptions
     replicated: bool
-    values: ObservedValues | None = field(compare=False)  # if it is of observations
+    values: ObservedValues | None  # if it is of observations
 
     def shape(self, parameters: Tensors) -> tuple[Any, Any]:
         inputs: EvidenceInputs[Any] = EvidenceInputs.of([None, *parameters])

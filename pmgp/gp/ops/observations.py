@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -118,11 +118,11 @@ class OutcomeDraws(HostOp):
         return [self.outcome.draw(f, inputs, np.random.default_rng([int(seed), 1]))]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _Observations(Law):
     """Its last parameters are the outcome's inputs."""
 
-    regression: Regression
+    regression: Regression = field()
     outcome: Outcome
     dtype: str
     replicated = False
@@ -141,7 +141,7 @@ class _Observations(Law):
         return y
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class GivenF(_Observations):
     """The first parameter is f. The density goes by row, as an ordinary distribution's does."""
 
@@ -162,7 +162,7 @@ class GivenF(_Observations):
         return self.outcome.rows.logp(f, self._checked(value), inputs)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Laplace(_Observations):
     """The first parameters are where the search starts, the prior's variance and the prior's."""
 

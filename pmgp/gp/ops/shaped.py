@@ -16,17 +16,26 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import pytensor
 import pytensor.tensor as pt
 from pymc.logprob.transform_value import TransformedValue
 from pymc.logprob.transforms import Transform
+from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import TensorVariable
 
 from pmgp.gp.ops.evidence import Evidence
 from pmgp.gp.ops.marginal import MarginalLaw
 from pmgp.gp.ops.variable import Law, Tensors
+from pmgp.graphs.evaluator import is_random
 from pmgp.likelihoods.colour import Colouring
 from pmgp.likelihoods.solve import Solve
 from pmgp.solvers.observations import EvidenceInputs
+
+_NO_PRIOR_DRAWS = CheckAndRaise(
+    NotImplementedError,
+    "LatentGP.observe samples f in coordinates that cannot be drawn from the prior, as SMC needs. "
+    "Use f = LatentGP.prior(...) in an ordinary distribution, or LaplaceGP.",
+)
 
 
 class ShapedInputs(NamedTuple):
@@ -40,7 +49,7 @@ class ShapedInputs(NamedTuple):
         return [*self[:3], *self.colouring, *self.prior.flat()[1:]]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class ShapedLaw(Law):
     """The prior of f. Its parameters are the `ShapedInputs`."""
 
@@ -134,7 +143,11 @@ class Sites(Transform):
         return self.law.f_of(inputs[2:], value)
 
     def forward(self, value: TensorVariable, *inputs: Any) -> TensorVariable:
-        return self.law.z_of(inputs[2:], value)
+        if is_random(value):
+            # PyMC also builds this graph just for its type, so only running it may raise.
+            value = _NO_PRIOR_DRAWS(value, pt.isnan(value).all())
+        # PyMC jitters an initial point in its own precision.
+        return pt.cast(self.law.z_of(inputs[2:], value), pytensor.config.floatX)
 
     def log_jac_det(self, value: TensorVariable, *inputs: Any) -> TensorVariable:
         return pt.constant(np.float64(0))

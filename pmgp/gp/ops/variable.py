@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.distributions.shape_utils import rv_size_is_none
@@ -17,6 +18,7 @@ from pytensor.graph.replace import vectorize_graph
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.utils import normalize_size_param
 
+from pmgp.binding.regression import Regression
 from pmgp.graphs.evaluator import read_masks_as_nan
 from pmgp.graphs.internals import name_op, register_distribution, register_vectorising
 
@@ -30,6 +32,7 @@ class Law(ABC):
 
     replicated: bool
     dtype, label = "float64", "ConjugateGP"
+    regression: Regression | None = None  # the GP with its data, if this is its own variable
 
     @abstractmethod
     def shape(self, parameters: Tensors) -> tuple[Any, Any]:
@@ -146,6 +149,13 @@ class GaussianProcess(pm.Distribution):
     @classmethod
     def dist(cls, parameters: Tensors, law: Law, **kwargs: Any) -> TensorVariable:
         return super().dist(parameters, law=law, **kwargs)
+
+
+def add_variable(name: str, parameters: Tensors, law: Law, **kwargs: Any) -> TensorVariable:
+    """Add it to the model in context. Samplers hold a free variable in PyTensor's precision."""
+    if not {"observed", "default_transform"} & set(kwargs):
+        law.dtype = pytensor.config.floatX
+    return GaussianProcess(name, parameters, law, **kwargs)
 
 
 def length_of(X: TensorVariable) -> Any:
