@@ -24,10 +24,7 @@ _ON_PURPOSE = (
     "Unless it is a LatentGP, you may use its hyperparameters with the model's present data on "
     'purpose: call gp.posterior(idata, data="current").'
 )
-_KEEP_THE_DATA = (
-    "Pass the whole, unchanged result of pm.sample; when you predict with "
-    f"pm.sample_posterior_predictive after pm.set_data, pass it predictions=True. {_ON_PURPOSE}"
-)
+_KEEP_THE_DATA = f"Pass the whole, unchanged result of pm.sample. {_ON_PURPOSE}"
 
 
 def _equal(first: Mapping[Variable, Array], second: Mapping[Variable, Array]) -> bool:

@@ -66,15 +66,10 @@ def sample_posterior_predictive(
 
     Examples
     --------
-    >>> with pm.Model():
-    ...     t = pm.Data("t", [0.0, 1, 2.5])
-    ...     gp = pmgp.ConjugateGP(cov_func=rough)
-    ...     y = gp.marginal_likelihood("y", t, [1, -0.5, 0.3], pm.HalfNormal("sigma"))
-    ...     draws = [{"sigma": 0.01}] * 10
-    ...     pm.set_data({"t": [1.0, 0.0]})
-    ...     new = pmgp.sample_posterior_predictive(draws, predictions=True, progressbar=False)
-    >>> new.predictions["y"].mean(("chain", "draw")).values.round(1).tolist()
-    [-0.5, 1.0]
+    >>> with model:
+    ...     new = pmgp.sample_posterior_predictive([{"sigma": 0.01}] * 10, progressbar=False)
+    >>> new.posterior_predictive["y"].mean(("chain", "draw")).values.round(1).tolist()
+    [1.0, -0.5, 0.3]
     """
     model, rng = pm.modelcontext(model), generator(random_seed)
     source, gps = _as_trace(trace, model), gps_in(model)
