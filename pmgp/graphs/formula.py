@@ -291,7 +291,7 @@ def share_one_pass(fgraph: FunctionGraph, node: Apply) -> Any:
     return None
 
 
-def _with_large_constants(op: FormulaOp, node: Apply) -> FormulaOp:
+def with_large_constants(op: FormulaOp, node: Apply) -> FormulaOp:
     """Return a copy of the Op whose key stands for the node's large constants."""
     large = {
         i: each.data
@@ -311,7 +311,7 @@ def _with_large_constants(op: FormulaOp, node: Apply) -> FormulaOp:
 @register_funcify_and_cache_key(FormulaOp)
 def _compile_replay(op: FormulaOp, node: Apply, **_: Any) -> tuple[Callable[..., Any], str]:
     """Return code that replays a recording, and calls Python only if none fits."""
-    op = _with_large_constants(op, node)
+    op = with_large_constants(op, node)
     in_python, label = compile_call(op, node)
     names = [f"x{i}" for i in range(len(node.inputs))]
     sizes = [

@@ -58,6 +58,15 @@ class Colour(Map):
     def shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
         return [shapes[_FIRST_SLOT][:1]]
 
+    @property
+    def is_approximate(self) -> bool:
+        """Whether the covariance of its values is not quite that of `part.terms` and the jitter."""
+        return not isinstance(self.options.solver, str)
+
+    def seconds(self, arrays: Sequence[Array]) -> float:
+        """Return the time of a gradient at these inputs."""
+        return self.root(Points(arrays[_FIRST_SLOT:], self.options.form.roles))[0].seconds
+
     def root(self, points: Points, wanted: frozenset[int] = frozenset()) -> tuple[Root, int]:
         """Return the root for these inputs, and how many normals it takes."""
         check_shapes(self.part.terms, points)

@@ -9,8 +9,8 @@ import numpy as np
 
 from pmgp.algebra.points import Gradient, Points
 from pmgp.conditioning.likelihood import without_jitter
-from pmgp.graphs.formula import Gradients, Map, Shape
-from pmgp.jit.arrays import dot
+from pmgp.graphs.formula import Formula, Gradients, Map, Shape
+from pmgp.jit.arrays import DOUBLE, contiguous, dot
 from pmgp.solvers.options import PlannerOptions, kept_planner
 from pmgp.solvers.seam import Score, Solver
 
@@ -34,6 +34,33 @@ def score_difference(
         solver.score(q[:, None], _NEXT_TO_NONE, second),
     )
     return *scores, {slot: first.slots[slot] - second.slots[slot] for slot in slots}
+
+
+@dataclass(frozen=True)
+class SolveColumns(Formula):
+    """(K + noise)⁻¹R for several columns, and the log determinant, from one factorisation.
+
+    Its inputs are R, the noise and the slots. It has no gradient.
+    """
+
+    options: PlannerOptions
+    on_failure = np.nan
+
+    def shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
+        return [shapes[0], (1,)]
+
+    def values(self, *arrays: Array) -> Sequence[Array]:
+        (R, noise, *slots), size = arrays, DOUBLE.empty(1)
+
+        def work(solver: Solver) -> Array:
+            size[0] = solver.evidence(contiguous(R[:, :1]))[1]
+            return solver.solve(R)
+
+        points, planner = (
+            Points(slots, self.options.form.roles),
+            kept_planner(self.options, frozenset()),
+        )
+        return [without_jitter(planner, points, noise, work), size]
 
 
 @dataclass(frozen=True)

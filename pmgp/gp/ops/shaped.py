@@ -81,10 +81,17 @@ class ShapedLaw(Law):
         inputs = self.inputs(parameters)
         return self._given_sites(inputs, inputs.values, inputs.prior.mean[0])[None]
 
-    def f_of(self, parameters: Tensors, z: TensorVariable) -> TensorVariable:
+    def prior_size(self, parameters: Tensors) -> TensorVariable | int:
+        """Return how many standard normals `prior_draw` takes."""
+        return self.colouring.size(self.inputs(parameters).prior.X)
+
+    def prior_draw(self, parameters: Tensors, z: TensorVariable) -> TensorVariable:
         inputs = self.inputs(parameters)
-        prior, count = inputs.prior, self.colouring.size(inputs.prior.X)
-        drawn = prior.mean[0] + self.colouring(z[:count], [*inputs.colouring, *prior.slots])
+        return inputs.prior.mean[0] + self.colouring(z, [*inputs.colouring, *inputs.prior.slots])
+
+    def f_of(self, parameters: Tensors, z: TensorVariable) -> TensorVariable:
+        inputs, count = self.inputs(parameters), self.prior_size(parameters)
+        prior, drawn = inputs.prior, self.prior_draw(parameters, z[:count])
         values = inputs.values - pt.sqrt(inputs.variances) * z[count:]
         return pt.specify_shape(self._given_sites(inputs, values, drawn), prior.X.type.shape[:1])
 

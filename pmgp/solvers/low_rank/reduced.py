@@ -158,6 +158,11 @@ class Reduced(Shortcut):
             else (fitted.quadratic, self._log_determinant())
         )
 
+    def solve(self, R: Array) -> Array:
+        if (fitted := self._fit(R)) is None:
+            return self.general.solve(R)
+        return (R - self.plan.basis(self.points) @ (fitted.z * self.s[:, None])) / self.v
+
     def score(self, R: Array, replicates: float, gradient: Gradient) -> Score:
         return self.score_less(R, np.zeros((1, 1)), replicates, gradient)
 
