@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+import math
+import uuid
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
@@ -11,6 +13,7 @@ import numpy as np
 import pytensor
 from pytensor import scalar
 from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.op import Op
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar import math as scalar_math
@@ -26,6 +29,8 @@ from pmgp.jit.arrays import is_varying
 
 Array = np.ndarray
 
+_RECURRENCE_STEPS, _BERNOULLI = 12, special.bernoulli(16)[2::2].tolist()
+
 
 def _softplus(x: Array) -> Array:
     return np.maximum(x, 0.0) + np.log1p(np.exp(-abs(x)))
@@ -33,6 +38,18 @@ def _softplus(x: Array) -> Array:
 
 def _log1mexp(x: Array) -> Array:
     return np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x)))
+
+
+def _polygamma(order: Array, x: Array) -> Array:
+    """Return a derivative of digamma at x > 0, from Stirling's series at x + 12."""
+    k, far = int(order.item()), 1.0 / (x + _RECURRENCE_STEPS)
+    series = 0.0 * far
+    for j in range(len(_BERNOULLI), 0, -1):
+        series = (series + _BERNOULLI[j - 1] * math.perm(2 * j + k - 1, k - 1)) * (far * far)
+    total = (math.factorial(k - 1) + math.factorial(k) / 2 * far + series) * far**k
+    for step in range(_RECURRENCE_STEPS):
+        total = total + math.factorial(k) / (x + step) ** (k + 1)
+    return total if k % 2 else -total
 
 
 def _chained(ufunc: np.ufunc) -> Callable[..., Array]:
@@ -57,6 +74,11 @@ _FUNCTIONS: dict[type, Callable[..., Any]] = {
     scalar.Log: np.log,
     scalar.Log1p: np.log1p,
     scalar.Tanh: np.tanh,
+    scalar.Sin: np.sin,
+    scalar.Cos: np.cos,
+    scalar.ArcTan: np.arctan,
+    scalar.Floor: np.floor,
+    scalar.Trunc: np.trunc,
     scalar.Maximum: _chained(np.maximum),
     scalar.Minimum: _chained(np.minimum),
     scalar.Identity: lambda x: x,
@@ -78,6 +100,7 @@ _FUNCTIONS: dict[type, Callable[..., Any]] = {
     scalar_math.Erfcx: special.erfcx,
     scalar_math.GammaLn: special.gammaln,
     scalar_math.Psi: special.digamma,
+    scalar_math.PolyGamma: _polygamma,
 }
 _LOGIC: dict[type, Callable[..., Any]] = {
     scalar.AND: _chained(np.multiply),
@@ -90,19 +113,34 @@ def _is_small_power(exponent: Array) -> bool:
     return not is_varying(exponent) and exponent.size == 1 and exponent.item() in (2, 3, 4)
 
 
-def _doubles(values: Any) -> Any:
+def as_doubles(values: Any) -> Any:
     return values.astype(float, copy=False) if is_varying(values) else np.asarray(values, float)
 
 
+def elementwise_function(op: scalar.ScalarOp) -> Callable[..., Any]:
+    """Return an operation as a function of arrays of doubles, which broadcast."""
+    if type(op) in _FUNCTIONS:
+        return _FUNCTIONS[type(op)]
+    if name := getattr(op, "nfunc_spec", None):
+        library = special if name[0].startswith("scipy.special.") else np
+        function = getattr(library, name[0].rpartition(".")[2])
+    else:
+        function = np.vectorize(op.impl, otypes=[float])
+    # Making plain arrays of the inputs ends a recording.
+    return lambda *arrays: function(*map(np.asarray, arrays))
+
+
 def _elementwise(node: Apply) -> Callable[..., Any] | None:
-    if not isinstance(node.op, Elemwise):
+    if not isinstance(node.op, Elemwise) or len(node.outputs) > 1:
         return None
-    kind, dtype = type(node.op.scalar_op), node.outputs[0].dtype
-    if kind is scalar.Cast and (dtype == "float64" or node.inputs[0].dtype == "bool"):
-        return _FUNCTIONS[scalar.Identity]
-    if kind is scalar.Cast and dtype == "int64":
-        return np.trunc
-    return _FUNCTIONS.get(kind) or (_LOGIC.get(kind) if dtype == "bool" else None)
+    op, dtype = node.op.scalar_op, node.outputs[0].dtype
+    if isinstance(op, scalar.Cast):
+        if dtype == "float64" or node.inputs[0].dtype == "bool":
+            return _FUNCTIONS[scalar.Identity]
+        return np.trunc if dtype == "int64" else None
+    if isinstance(op, scalar.UnaryBitOp | scalar.BinaryBitOp):
+        return _LOGIC.get(type(op)) if dtype == "bool" else None
+    return elementwise_function(op)
 
 
 def _as_call(node: Apply) -> Callable[..., Any]:
@@ -142,11 +180,13 @@ class _Interpreted:
 class Program:
     """A function from arrays of doubles to such arrays. It needs no compiler."""
 
+    is_elementwise = False  # its inputs have the graph's axes, and no others
+
     def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> None:
         self.inputs, self.outputs = list(inputs), list(outputs)
         nodes = list(toposort(outputs, blockers=inputs))
         self.constants = {
-            each: _doubles(each.data) if hasattr(each.type, "dtype") else each.data
+            each: as_doubles(each.data) if hasattr(each.type, "dtype") else each.data
             for each in ancestors(outputs, blockers=inputs)
             if isinstance(each, Constant)
         }
@@ -155,11 +195,6 @@ class Program:
             (node, _as_call(node), {each for each in node.inputs if last_use.get(each) is node})
             for node in nodes
         ]
-        # Whether its inputs may have more axes than the graph's, which then broadcast.
-        self.is_elementwise = all(
-            _elementwise(node) or (isinstance(node.op, DimShuffle) and not node.inputs[0].ndim)
-            for node in nodes
-        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Program, (self.inputs, self.outputs)
@@ -170,7 +205,7 @@ class Program:
             for node, call, finished in self.steps:
                 found = call(*(values[each] for each in node.inputs))
                 found = found if node.outputs[1:] else [found]
-                values.update(zip(node.outputs, map(_doubles, found), strict=True))
+                values.update(zip(node.outputs, map(as_doubles, found), strict=True))
                 for each in finished:
                     del values[each]
         return [values[each] for each in self.outputs]
@@ -185,9 +220,15 @@ def digest(outputs: Sequence[Variable], inputs: Sequence[Variable] = ()) -> str:
         op = each.owner and getattr(each.owner.op, "scalar_op", each.owner.op)
         if isinstance(each, Constant) and isinstance(each.data, np.ndarray):
             total.update(each.data.tobytes())
-        elif isinstance(op, HostOp):
-            total.update(op.key.encode())
-        elif op and type(op).__module__.partition(".")[0] not in ("pytensor", "pymc", "pmgp"):
-            # What a user's own Op prints need not say what it computes.
-            total.update(np.random.default_rng().bytes(16))
+        elif op:
+            total.update(fingerprint(op).encode())
     return total.hexdigest()
+
+
+def fingerprint(op: Op) -> str:
+    if isinstance(op, HostOp):
+        return op.key
+    if type(op).__module__.partition(".")[0] in ("pytensor", "pymc", "pmgp"):
+        return str(op)
+    # What a user's own Op prints need not say what it computes.
+    return uuid.uuid4().hex

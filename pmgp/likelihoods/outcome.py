@@ -14,20 +14,27 @@ import pytensor.tensor as pt
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.replace import clone_replace
-from pytensor.graph.traversal import ancestors, walk
+from pytensor.graph.traversal import ancestors, toposort, walk
+from pytensor.scalar import Cast
 from pytensor.tensor import TensorType, TensorVariable
+from pytensor.tensor.random.basic import BetaBinomialRV, BinomialRV
 from pytensor.tensor.random.type import RandomType
 
 from pmgp.data.labels import common_rows, row_labels
 from pmgp.data.tables import as_array, numbers
 from pmgp.graphs.evaluator import is_random
-from pmgp.graphs.interpreter import interpret
+from pmgp.graphs.interpreter import interpret, known_shape
 from pmgp.graphs.typical import typical
+from pmgp.likelihoods.offset import scalar_op
 from pmgp.likelihoods.rows import RowLikelihood
+from pmgp.likelihoods.symbolic.density import Shapes
+from pmgp.likelihoods.truncated import with_bounded_truncation
 
 Array = np.ndarray
 
 EXAMPLE = "lambda f: pm.Poisson.dist(pm.math.exp(f))"
+_DRAWN_AT_ONCE = 2**18
+_HAS_TRIALS = BinomialRV, BetaBinomialRV
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,12 +49,19 @@ class Outcome:
     stand_ins: Sequence[TensorVariable]
     names: Sequence[str]  # of the values by row
     inputs: Sequence[TensorVariable]
+    shapes: Shapes = ()  # of the inputs, when the function was traced
 
     @classmethod
     def of(cls, likelihood: Any, data: Mapping[str, TensorVariable], n: int) -> Outcome:
         f = pt.dvector("f")
         columns = {k: v.type.clone(shape=(None, *v.type.shape[1:]))() for k, v in data.items()}
         distribution = _traced(likelihood, f, columns)
+        for name, column in columns.items():
+            real = {**columns, name: column.type.clone(dtype="float64")()}
+            if column.dtype != "float64" and (
+                own := _in_reals(likelihood, f, real, name, distribution)
+            ):
+                columns, distribution = real, own[0]
         closed = _closed_over(distribution, [f, *columns.values()], n)
         stand_ins = {each: each.type() for each in closed}
         # A constant may share its memory with the user's array.
@@ -58,17 +72,20 @@ class Outcome:
             [*columns.values(), *stand_ins.values()],
             list(data),
             [*data.values(), *own],
+            [known_shape(each) for each in (*data.values(), *own)],
         )
 
     @cached_property
     def rows(self) -> RowLikelihood:
-        return RowLikelihood(self.distribution, self.f, self.stand_ins, len(self.names))
+        return RowLikelihood(
+            self.distribution, self.f, self.stand_ins, len(self.names), self.shapes
+        )
 
     @cached_property
     def _sampler(self) -> tuple[Callable[..., Array], int]:
         states = [x for x in ancestors([self.distribution]) if _is_random_state(x)]
         fresh = {each: each.type() for each in states}
-        graph = clone_replace(self.distribution, fresh)
+        graph = with_bounded_truncation(clone_replace(self.distribution, fresh))
         return interpret([self.f, *self.stand_ins, *fresh.values()], graph), len(states)
 
     def draw(self, f: Array, inputs: Sequence[Array], rng: np.random.Generator) -> Array:
@@ -76,11 +93,13 @@ class Outcome:
         (sample, states), count = self._sampler, len(self.names)
         inputs = [np.asarray(x, like.dtype) for x, like in zip(inputs, self.stand_ins, strict=True)]
         curves = f.reshape(-1, f.shape[-1])
-        if len(curves) > 1 and not self.closes_over_rows(inputs):
-            inputs[:count] = [np.concatenate([each] * len(curves)) for each in inputs[:count]]
-            curves = curves.reshape(1, -1)
-        draws = [sample(each, *inputs, *rng.spawn(states)) for each in curves]
-        return np.reshape(draws, f.shape).astype(float)
+        at_once = 1 if self.closes_over_rows(inputs) else max(_DRAWN_AT_ONCE // f.shape[-1], 1)
+        draws = np.empty(curves.shape)
+        for some in (slice(start, start + at_once) for start in range(0, len(curves), at_once)):
+            columns = [np.concatenate([each] * len(curves[some])) for each in inputs[:count]]
+            given = curves[some].ravel(), *columns, *inputs[count:], *rng.spawn(states)
+            draws[some] = sample(*given).reshape(-1, f.shape[-1])
+        return draws.reshape(f.shape)
 
     def closes_over_rows(self, inputs: Sequence[Array]) -> bool:
         """Whether it holds values by row other than through `data`, and so fits only those rows."""
@@ -128,6 +147,26 @@ def _traced(likelihood: Any, f: TensorVariable, columns: Mapping[str, Any]) -> T
     return distribution
 
 
+def _in_reals(
+    likelihood: Any, f: TensorVariable, columns: Mapping[str, Any], name: str, before: Variable
+) -> list[TensorVariable]:
+    """Return the distribution with one column in reals, unless that indexes or counts."""
+    try:
+        distribution = _traced(likelihood, f, columns)
+    except (TypeError, ValueError, IndexError, NotImplementedError):
+        return []
+    counts = []
+    for node in toposort([distribution]):
+        if isinstance(scalar_op(node.outputs[0]), Cast) and node.outputs[0].dtype.startswith("int"):
+            counts.append(node.inputs[0])
+        elif isinstance(op := getattr(node.op, "base_rv_op", node.op), _HAS_TRIALS):
+            counts.append(op.dist_params(node)[0])
+    # A size that follows from the column makes no count of its values.
+    reached = walk(counts, lambda x: x.owner.inputs if x.owner and x.ndim else [])
+    is_count = columns[name] in reached or distribution.dtype != before.dtype
+    return [] if is_count else [distribution]
+
+
 def _closed_over(distribution: Variable, own: Sequence[Variable], n: int) -> list[Variable]:
     """Return the model's variables that the graph reads, and any constants by row."""
 
@@ -146,7 +185,7 @@ def _closed_over(distribution: Variable, own: Sequence[Variable], n: int) -> lis
 
 
 def read_data(data: Any, n: int, rows: pd.Index | None, where: str) -> dict[str, TensorVariable]:
-    """Return each of the values by row as a tensor. Whole numbers stay so, to index with."""
+    """Return each of the values by row as a tensor. Whole numbers stay so, as they may index."""
     if data is not None and not isinstance(data, Mapping | pd.DataFrame):
         raise TypeError(f'data is a {type(data).__name__}. Pass a dict, such as {{"exposure": e}}.')
     found = {}

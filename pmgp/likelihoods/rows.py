@@ -1,10 +1,11 @@
-"""Each row's log likelihood and its derivatives in f, from any PyMC distribution.
+"""Each row's log likelihood and its derivatives in f, from any univariate PyMC distribution.
 
 `slope` is the first derivative, and `weight` is minus the second.
 """
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
@@ -13,72 +14,63 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.pytensorf import rewrite_pregrad
-from pytensor.graph.basic import Constant, Variable
-from pytensor.graph.replace import clone_replace, graph_replace
-from pytensor.graph.traversal import walk
+from pymc.distributions.censored import CensoredRV
+from pytensor.graph.basic import Constant
+from pytensor.graph.replace import graph_replace
 from pytensor.scalar import Cast
-from pytensor.tensor import TensorType, TensorVariable
+from pytensor.tensor import TensorVariable
 
 from pmgp.graphs.evaluator import sources
 from pmgp.graphs.interpreter import interpret
-from pmgp.graphs.program import Program, digest
-from pmgp.likelihoods import stable
+from pmgp.likelihoods.offset import scalar_op, shift_of
+from pmgp.likelihoods.symbolic.density import RowProgram, Shapes, read_density
 
 Array = np.ndarray
 type Tensors = Sequence[TensorVariable]
 
 # Chains on threads may all want a program at once, and PyTensor's rewrites share state.
 _BUILDING = threading.RLock()
-_ADJOINTS = [pt.dvector() for _ in range(3)]
 
 
 @lru_cache(maxsize=32)
-def _programs(key: str) -> dict[Any, Program]:
+def _programs(key: str) -> dict[Any, RowProgram]:
     return {}
 
 
-def _simplified(graphs: Any) -> Any:
-    # Rewrites work in place.
-    return rewrite_pregrad(clone_replace(graphs))
-
-
-def _derivative(graph: TensorVariable, f: TensorVariable) -> TensorVariable:
-    return _simplified(pt.grad(graph.sum(), f, disconnected_inputs="ignore"))
-
-
 class RowLikelihood:
-    """Its programs take f and the `parameters`: all that does not depend on f, worked out before.
+    """log p(yᵢ | fᵢ) for each row i, as graphs and as programs that a recording can repeat.
 
-    The first `columns` of the `inputs` go by row.
+    The programs take f and the `parameters`: the parts that do not depend on f, worked out before.
+    The first `columns` of the `inputs` go by row, and `shapes` has the shape of each input.
     """
 
     def __init__(
-        self, distribution: TensorVariable, f: TensorVariable, inputs: Tensors, columns: int
+        self,
+        distribution: TensorVariable,
+        f: TensorVariable,
+        inputs: Tensors,
+        columns: int,
+        shapes: Shapes = (),
     ) -> None:
+        self._arguments = distribution, f, inputs, columns, shapes
         self.f, self.y, self.inputs, self.columns = f, pt.dvector("y"), list(inputs), columns
-        self.dtype, self.is_discrete = distribution.dtype, distribution.dtype[:5] != "float"
-        self._shift = stable.shift_of(distribution, f)
+        self.dtype, self.is_discrete = distribution.dtype, _is_discrete(distribution)
+        self._shift = shift_of(distribution, f)
         if distribution.ndim == 1:
-            law = stable.with_logistic_probits(distribution, f)
-            self._logp = _simplified(pm.logp(law, pt.cast(self.y, self.dtype), warn_rvs=False))
-        if distribution.ndim != 1 or self._logp.ndim != 1:
+            logp = pm.logp(distribution, pt.cast(self.y, self.dtype), warn_rvs=False)
+        if distribution.ndim != 1 or logp.ndim != 1:
             raise ValueError(
                 "likelihood must give one number for each row, with a density of its own. For "
                 "anything else, use f = LatentGP.prior(...) in an ordinary PyMC distribution."
             )
-        if set(sources([self._logp])) - {f, self.y, *inputs}:
+        with _BUILDING:
+            self._density = density = read_density(logp, f, self.y, inputs, columns, shapes)
+        if set(sources(density.parameters)) - {self.y, *inputs}:
             raise ValueError(
                 "likelihood has a parameter that is an unnamed random variable. Give it a name in "
                 "the model, before the call."
             )
-        forms = stable.with_checks_as_values(self._logp, f), stable.without_edges(self._logp, f)
-        self._hoisted = _independent_of(f, forms)
-        self.stand_ins = [pt.tensor(dtype="float64", shape=x.type.shape) for x in self._hoisted]
-        self._checked, self._inside = clone_replace(
-            forms, dict(zip(self._hoisted, map(_as, self._hoisted, self.stand_ins), strict=True))
-        )
-        self.key = digest([self._checked, self._inside], [f, *self.stand_ins])
+        self.key = density.key
 
     def __repr__(self) -> str:
         return self.key
@@ -89,110 +81,105 @@ class RowLikelihood:
     def __hash__(self) -> int:
         return hash(self.key)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: each for name, each in vars(self).items() if name != "_unchecked"}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowLikelihood, self._arguments, {"key": self.key}
 
     # As graphs
 
-    def _at(self, graphs: Any, y: TensorVariable, inputs: Tensors, f: Any = None) -> Any:
+    def _at(self, graphs: Any, y: TensorVariable, inputs: Tensors) -> Any:
         """Return graphs at these values. A row with no y copies one that has, to stay valid."""
         inputs = list(inputs)
         if may_be_missing(y):
             rows = pt.switch(pt.isnan(y), pt.argmin(pt.isnan(y)), pt.arange(y.shape[0]))
             y, inputs[: self.columns] = y[rows], [each[rows] for each in inputs[: self.columns]]
-        given = zip([self.y, self.f, *self.inputs], [y, f, *inputs], strict=True)
+        given = zip([self.y, *self.inputs], [y, *inputs], strict=True)
         # Unlike clone_replace, this leaves the model's own variables as they are.
-        replacements = {k: _typed(v, k) for k, v in given if v is not None}
+        replacements = {k: _typed(v, k) for k, v in given}
         return graph_replace(graphs, replacements, strict=False)
 
     def parameters(self, y: TensorVariable, inputs: Tensors) -> list[TensorVariable]:
-        return [pt.cast(each, "float64") for each in self._at(self._hoisted, y, inputs)]
+        return self._at(self._density.parameters, y, inputs) if self._density.parameters else []
 
     def shift(self, y: TensorVariable, inputs: Tensors) -> TensorVariable:
         """Return what is added to f before anything else is done to it."""
         return self._at(self._shift, y, inputs)
 
     def logp(self, f: TensorVariable, y: TensorVariable, inputs: Tensors) -> TensorVariable:
-        logp = self._at(self._logp, y, inputs, f)
+        """Return each row's log likelihood, which is 0 where y is NaN."""
+        with _BUILDING:
+            logp = self._density.graph(pt.cast(f, "float64"), self.parameters(y, inputs))
         return pt.switch(pt.isnan(y), 0.0, logp) if may_be_missing(y) else logp
 
     # As programs
 
     @cached_property
-    def _unchecked(self) -> tuple[Callable[..., Any], Program]:
-        hoisted = _independent_of(self.f, [self._logp])
-        return interpret([self.y, *self.inputs], hoisted), Program([self.f, *hoisted], [self._logp])
+    def parameter_values(self) -> Callable[..., list[Array]]:
+        """The `parameters` as a function of arrays: y, with no NaN, and then the inputs."""
+        function = interpret([self.y, *self.inputs], self._density.parameters)
+        dtypes = ["float64", *(each.dtype for each in self.inputs)]
+        return lambda *arrays: function(*map(np.asarray, arrays, dtypes))
 
     def unchecked(self, f: Array, y: Array, inputs: Sequence[Array]) -> Array:
-        """Return the log likelihood, without the checks of parameters that take all rows as one."""
-        before, program = self._unchecked
-        own = (np.asarray(x, like.dtype) for x, like in zip(inputs, self.inputs, strict=True))
-        return program(f, *(np.asarray(each, float) for each in before(y, *own)))[0]
+        """Return the log likelihood, without PyMC's checks of the parameters."""
+        program = self._program("unchecked", lambda: self._density.value(checked=False))
+        return program(f, *self.parameter_values(y, *inputs))[0]
 
-    @cached_property
-    def _derivatives(self) -> list[TensorVariable]:
-        slope = _derivative(self._inside, self.f)
-        return [self._inside, slope, _derivative(-slope, self.f)]
-
-    def _program(self, key: Any, build: Callable[[], Any], extra: Tensors = ()) -> Program:
+    def _program(self, key: Any, build: Callable[[], RowProgram]) -> RowProgram:
         with _BUILDING:
             if key not in (kept := _programs(self.key)):
-                kept[key] = Program([self.f, *extra, *self.stand_ins], build())
+                kept[key] = build()
             return kept[key]
 
     @property
-    def inside(self) -> Program:
-        """The log likelihood, wherever it is finite."""
-        return self._program("inside", lambda: [self._inside])
+    def inside(self) -> RowProgram:
+        """The log likelihood, where y is possible and the parameters are valid."""
+        return self._program("inside", lambda: self._density.in_f(0))
 
     @property
-    def checked(self) -> Program:
-        """The log likelihood, anywhere."""
-        return self._program("checked", lambda: [self._checked])
+    def checked(self) -> RowProgram:
+        """The log likelihood anywhere: −∞ where PyMC refuses a parameter."""
+        return self._program("checked", lambda: self._density.value(checked=True))
 
     @property
-    def expansion(self) -> Program:
+    def expansion(self) -> RowProgram:
         """The log likelihood, its slope and its weight."""
-        return self._program("expansion", lambda: _simplified(self._derivatives))
+        return self._program("expansion", lambda: self._density.in_f(0, 1, 2))
 
     @property
-    def weight_slope(self) -> Program:
-        return self._program("third", lambda: [_derivative(self._derivatives[2], self.f)])
+    def weight_slope(self) -> RowProgram:
+        """The derivative of the weight in f."""
+        return self._program("third", lambda: self._density.in_f(3))
 
-    def pullback(self, wanted: tuple[int, ...]) -> Program:
+    def pullback(self, wanted: tuple[int, ...]) -> Callable[..., list[Array]]:
         """Return the gradient in some parameters. It takes the adjoints of `expansion` after f."""
+        program = self._program(wanted, lambda: self._density.pullback(wanted))
 
-        def build() -> Any:
-            total = sum((a * x).sum() for a, x in zip(_ADJOINTS, self._derivatives, strict=True))
-            wrt = [self.stand_ins[place] for place in wanted]
-            return _simplified(pt.grad(total, wrt, disconnected_inputs="ignore"))
+        def gradients(f: Array, *others: Array) -> list[Array]:
+            shapes = [others[3 + place].shape for place in wanted]
+            return list(map(_summed_to, program(f, *others), shapes))
 
-        return self._program(wanted, build, _ADJOINTS)
+        return gradients
+
+
+def _summed_to(gradient: Array, shape: tuple[int, ...]) -> Array:
+    """Return the gradient in a parameter that may be one value for all rows."""
+    if math.prod(shape) == 1:
+        return gradient.sum().reshape(shape)
+    return np.broadcast_to(gradient, shape)
+
+
+def _is_discrete(distribution: TensorVariable) -> bool:
+    """Censored counts are counts, though an infinite bound gives them the type of real numbers."""
+    if isinstance(distribution.owner.op, CensoredRV):
+        return _is_discrete(distribution.owner.inputs[0])
+    return not distribution.dtype.startswith("float")
 
 
 def may_be_missing(y: TensorVariable) -> bool:
-    if isinstance(stable.scalar_op(y), Cast):
+    if isinstance(scalar_op(y), Cast):
         return may_be_missing(y.owner.inputs[0])
     return bool(np.isnan(y.data).any()) if isinstance(y, Constant) else y.dtype[:5] == "float"
 
 
 def _typed(value: TensorVariable, like: TensorVariable) -> TensorVariable:
     return like.type.filter_variable(pt.cast(value, like.dtype), allow_convert=True)
-
-
-def _as(like: TensorVariable, doubles: TensorVariable) -> TensorVariable:
-    return pt.neq(doubles, 0) if like.dtype == "bool" else pt.cast(doubles, like.dtype)
-
-
-def _independent_of(f: Variable, graphs: Sequence[Variable]) -> list[TensorVariable]:
-    """Return the largest parts of the graphs that do not depend on f, but for single constants."""
-    moving = stable.following(graphs, f)
-
-    def is_part(each: Variable) -> bool:
-        return each not in moving and isinstance(each.type, TensorType)
-
-    def parents(each: Variable) -> list[Variable]:
-        return each.owner.inputs if each.owner and not is_part(each) else []
-
-    parts = filter(is_part, walk(graphs, parents))
-    return [each for each in parts if not (isinstance(each, Constant) and each.data.size <= 1)]

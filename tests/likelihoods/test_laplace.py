@@ -291,7 +291,7 @@ REFUSED = {
     "creates the model variable 'y'": (COUNTS, lambda f: pm.Poisson("y", exp(f)), None),
     r"likelihood\(f, e=...\) failed": (COUNTS, poisson, {"e": np.ones(50)}),
     r"data\['e'\] has shape \(3,\)": (COUNTS, lambda f, e: poisson(e * f), {"e": [1, 2, 3]}),
-    r"NaN or infinity in row 2": (COUNTS, lambda f, e: poisson(e * f), {"e": _with(2, np.nan)}),
+    r"NaN in row 2": (COUNTS, lambda f, e: poisson(e * f), {"e": _with(2, np.nan)}),
     "cannot be evaluated on 50 rows": (COUNTS, lambda f: poisson(f + np.arange(7.0)), None),
     "several replicates": (np.stack([COUNTS] * 2), poisson, None),
     "Pass a dict": (COUNTS, poisson, [1, 2]),

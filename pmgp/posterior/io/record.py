@@ -36,7 +36,7 @@ type Record = Mapping[str, Any]
 
 # Two threads that each set the warning filters aside could leave them so.
 _QUIET = threading.RLock()
-_OUTCOME_KEYS = "distribution", "f", "stand_ins", "names", "inputs"
+_OUTCOME_KEYS = "distribution", "f", "stand_ins", "names", "inputs", "shapes"
 
 
 def describe(fit: Fit, quantity: Quantity) -> Record:

@@ -60,8 +60,9 @@ class NewObservations:
         self.given = [fit.draws.evaluator(f"data[{k!r}]", given[k]) for k in names if given]
         for name, column, like in zip(names, self.given, self.outcome.stand_ins, strict=False):
             [values] = column(0)
-            if not np.isfinite(values).all() or np.any(values.astype(like.dtype) != values):
-                kind = "finite" if like.dtype.startswith("float") else "whole, as they were for X"
+            if np.isnan(values).any() or np.any(values.astype(like.dtype) != values):
+                is_real = like.dtype.startswith("float")
+                kind = "numbers, not NaN" if is_real else "whole: they count or index something"
                 raise ValueError(f"The values of data[{name!r}] must be {kind}.")
 
     def _simulated(self, f: Array, owners: Array, rows: slice, rng: np.random.Generator) -> Array:
