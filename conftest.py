@@ -10,30 +10,12 @@ from threadpoolctl import threadpool_limits
 
 import pmgp
 from pmgp.graphs.formula import FormulaOp
-from pmgp.solvers import costs
 
 matplotlib.use("Agg")
 # The tests run in two processes, and their matrices are small.
 threadpool_limits(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
-
-# The dense solver is the quickest on most of the tests' small data. Made dearer, it leaves them to
-# the solvers that users' larger data get. Docs, and tests of the choice, see the real costs.
-_REAL_DENSE_COST = costs.dense
-
-
-def _dearer_dense_cost(sizes, leaves):
-    seconds, column_seconds = _REAL_DENSE_COST(sizes, leaves)
-    return max(seconds, 4e-3), column_seconds
-
-
-costs.dense = _dearer_dense_cost
-
-
-@pytest.fixture
-def real_costs(monkeypatch):
-    monkeypatch.setattr(costs, "dense", _REAL_DENSE_COST)
 
 
 @pytest.fixture
@@ -48,7 +30,6 @@ def python_calls(monkeypatch):
 def _example_objects(request):
     if not isinstance(request.node, pytest.DoctestItem):
         return
-    request.getfixturevalue("real_costs")
     X, y = [0, 1, 2.5], [1, -0.5, 0.3]
     smooth, rough = 0.25 * pm.gp.cov.ExpQuad(1, ls=3.0), pm.gp.cov.Matern32(1, ls=1.0)
     curve = pm.gp.cov.Matern32(2, ls=1.0, active_dims=[0])

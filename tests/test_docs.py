@@ -23,8 +23,6 @@ PUBLIC = {
     if not inspect.ismodule(getattr(module, name))
 }
 
-pytestmark = pytest.mark.usefixtures("real_costs")
-
 
 @pytest.fixture
 def empty_folder(tmp_path, monkeypatch):

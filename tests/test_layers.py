@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 import pmgp
+from pmgp.solvers.choice import SOLVERS
 
 ROOT = Path(pmgp.__file__).parent
 # Each layer may import from those after it.
@@ -126,3 +127,32 @@ def test_every_imported_package_is_declared():
     declared = {re.match(r"[\w-]+", each)[0].replace("-", "_") for each in listed}
     used = {name.split(".")[0] for path in modules() for name in imports(path)}
     assert used - set(sys.stdlib_module_names) - {"pmgp"} <= declared
+
+
+SOLVER_NAMES = {*SOLVERS, "vecchia"} - {"auto"}
+
+
+def test_only_a_solvers_folder_and_the_table_know_that_solver():
+    folders = {
+        path.name for path in (ROOT / "solvers").iterdir() if (path / "__init__.py").exists()
+    }
+
+    def names_one(node):
+        if isinstance(node, ast.Compare):
+            constants = (x.value for x in ast.walk(node) if isinstance(x, ast.Constant))
+            return not SOLVER_NAMES.isdisjoint(constants)
+        is_test = isinstance(node, ast.Call) and getattr(node.func, "id", "") == "isinstance"
+        return is_test and re.search(r"(solver|plan|method),|Plan|Vecchia", ast.unparse(node))
+
+    def knows_one(path):
+        owners = {(*name.split("."), "", "")[1:3] for name in imports(path)}
+        imported = not owners.isdisjoint(("solvers", folder) for folder in folders)
+        return imported or any(map(names_one, ast.walk(ast.parse(path.read_text()))))
+
+    outside = (path for path in modules() if path.parent.parent != ROOT / "solvers")
+    assert {str(x.relative_to(ROOT)) for x in outside if knows_one(x)} == {
+        "solvers/choice.py",
+        "gp/roots.py",
+        "gp/latent.py",
+        "likelihoods/colour.py",
+    }

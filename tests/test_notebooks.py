@@ -16,8 +16,6 @@ SMALLER = {
     "8": {"[4000, ": "[400, ", "1_000_000": "10_000"},
 }
 
-pytestmark = pytest.mark.usefixtures("real_costs")
-
 
 def cells(path, kind):
     every = json.loads(path.read_text(encoding="utf-8"))["cells"]

@@ -67,3 +67,8 @@ class Form:
 def leaves_of(terms: Iterable[Term], trait: Trait | None = None) -> tuple[Leaf, ...]:
     """Return the distinct leaves of `terms`, or those with a trait."""
     return tuple(dict.fromkeys(filter(trait, (leaf for term in terms for leaf in term.leaves))))
+
+
+def shared_groups(terms: tuple[Term, ...]) -> tuple[Leaf, ...]:
+    """Return the group leaves that are in every term, and so make the matrix block diagonal."""
+    return tuple(x for x in terms[0].having(GROUPS) if all(x in term.leaves for term in terms))

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 Array = np.ndarray
 
+# The name of a leaf that is a matrix of numbers.
+ARRAY = "an array"
 # Some values, and a function of their adjoint that adds to a gradient.
 type Evaluated = tuple[Array, Callable[[Array, Gradient], None]]
 # Where each leaf's series is cut.
@@ -71,6 +73,11 @@ class Leaf(ABC):
     @classmethod
     def read(cls, kernel: Any) -> Reading:
         return Reading(cls, [getattr(kernel, name) for name in cls.parameter_names])
+
+    @property
+    def is_array(self) -> bool:
+        """Whether the user gave it as a matrix of numbers."""
+        return self.name == ARRAY
 
     def slot_of(self, name: str) -> int:
         return self.parameters[self.parameter_names.index(name)]

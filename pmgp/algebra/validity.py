@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+from scipy import linalg
 
 from pmgp.algebra.covariance import matrix
 from pmgp.algebra.form import Role, Term, leaves_of
@@ -84,3 +85,18 @@ def check_semidefinite(terms: tuple[Term, ...], points: Points, most_rows: int =
             f"{np.linalg.eigvalsh(K)[0]:.3g}. Use positive scales, and Cosine on one column only. "
             + advice
         ) from None
+
+
+def with_cholesky_factor(covariance: np.ndarray) -> np.ndarray:
+    """Return a semi-definite matrix, (m, m), with its diagonal raised past its rounding error.
+
+    The result factors even with m ε of each variance taken off, so any LAPACK will factor it.
+    """
+    covariance, rounding = (covariance + covariance.T) / 2, len(covariance) * np.finfo(float).eps
+    variances, shift = np.diag(covariance), 0.0
+    while np.isfinite(covariance).all():
+        trial = covariance + np.diag(shift - rounding * (variances + shift))
+        if not linalg.lapack.dpotrf(trial, overwrite_a=True)[1]:
+            break
+        shift = 8 * shift or 2 * rounding * variances.max() or 1e-300
+    return covariance + np.diag(np.full(len(covariance), shift))

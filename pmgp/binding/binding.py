@@ -14,10 +14,10 @@ from pymc.gp.cov import BaseCovariance, WhiteNoise
 from pytensor.graph.basic import Variable
 from scipy.linalg.lapack import dpotrf
 
-from pmgp.algebra.validity import CLEARLY_NEGATIVE
+from pmgp.algebra.points import Points
+from pmgp.algebra.validity import CLEARLY_NEGATIVE, check_shapes
 from pmgp.binding.functions import UserFunctions, mean_summands
 from pmgp.binding.groups import GroupBinder, check_positions
-from pmgp.binding.pilot import settled
 from pmgp.binding.regression import Regression, tensor_table
 from pmgp.cov.arguments import parameter
 from pmgp.cov.columns import count_dates, least_width, locate, named_columns
@@ -27,10 +27,13 @@ from pmgp.data.labels import axis_labels, common_rows, covers, row_labels
 from pmgp.data.observed import check_observed, warn_of_missing
 from pmgp.data.tables import Table, is_counted, numbers, read_table
 from pmgp.data.times import parse_time_unit
+from pmgp.errors import Declined
 from pmgp.graphs.evaluator import unknowns
 from pmgp.graphs.tensors import as_tensor
-from pmgp.graphs.typical import TrialValues, typical
+from pmgp.graphs.typical import TrialValues, at_initial_point, typical
+from pmgp.solvers.choice import Requested, method_of
 from pmgp.structure.reader import read
+from pmgp.structure.structure import Structure
 
 Array = np.ndarray
 
@@ -109,7 +112,7 @@ def bind(
         encoding,
         inputs.coordinates if X is None else None,
         UserFunctions(structure, means, inputs.values, values),
-        settled(gp.solver, structure, inputs.values, model),
+        _settled(gp.solver, structure, inputs.values, model),
         check_jitter(arguments.jitter) or 0.0,
         rows=rows,
         copies=copies,
@@ -256,6 +259,21 @@ def _check_covariance(matrix: Array) -> None:
     raise ValueError(
         f"sigma is a matrix that {fault}. Pass the covariance of the noise, not a factor of it."
     )
+
+
+def _settled(solver: Requested, structure: Structure, X: np.ndarray, model: Any) -> Requested:
+    """Return the solver with its defaults from the initial point, which all results share."""
+    method, form = method_of(solver), structure.form
+
+    def points() -> Points:
+        found = Points(at_initial_point(structure.slots(X), model), form.roles)
+        check_shapes(form.terms, found)
+        return found
+
+    try:
+        return method.settled(form.terms, points)
+    except Declined as reason:
+        raise method.refusal(reason) from None
 
 
 def check_jitter(jitter: Any) -> float | None:

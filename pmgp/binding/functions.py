@@ -76,8 +76,14 @@ def graph_makers(
         if isinstance(recipe, Rows):
             makers[slot] = partial(recipe, anchor=anchor)
         elif isinstance(recipe, Pairs):
-            makers[slot] = partial(recipe, Xs=anchor[:3], anchor=anchor)
+            makers[slot] = partial(_pairs_by_row, recipe, anchor)
     return makers
+
+
+def _pairs_by_row(recipe: Pairs, anchor: Array, X: Array) -> TensorVariable:
+    """Return each row's covariance with a few fixed inputs, and its variance."""
+    variances = recipe(X, None, anchor, diag=True)
+    return pt.concatenate([recipe(X, anchor[:3], anchor), variances[:, None]], axis=1)
 
 
 def _mean_by_row(mean: Any, X: Array) -> TensorVariable:
@@ -112,7 +118,7 @@ class UserFunctions:
         for key in self.makers.keys() - self.positional:
             if self._treats_rows_alone(key):
                 continue
-            if key not in structure.opaque_slots:
+            if key not in (*structure.opaque_slots, *structure.noise_slots):
                 raise ValueError(OTHER_ROWS.format(name=self.name(key)))
             self.positional.add(key)
 
@@ -162,14 +168,19 @@ class UserFunctions:
             self._traced[key] = whole is not None and rows_agree(whole, slice(None), traced)
         return all(self._traced.get(key, True) for key in keys)
 
-    def blank_slots(self) -> list[int]:
-        """Return the opaque slots that have no value at new inputs."""
-        return [slot for slot in self.structure.opaque_slots if slot in self.positional]
+    def blank_slots(self, with_noise: bool = True) -> list[int]:
+        """Return the slots that have no value at new inputs, or are not needed there."""
+        noise = self.structure.noise_slots
+        return [
+            slot
+            for slot in sorted({*self.structure.opaque_slots, *noise})
+            if slot in self.positional or (slot in noise and not with_noise)
+        ]
 
     def check_predicts(self, slots: Any, means: Sequence[Any], at_the_data: bool) -> None:
         """Refuse new inputs if these slots or means, or any mapped slot, are positional."""
         for key in self.positional:
-            if key in self.structure.opaque_slots:
+            if key in self.blank_slots():
                 needed = key in slots
             else:
                 used = isinstance(key, int) or any(self.means[key[1]] is each for each in means)

@@ -210,10 +210,7 @@ class Conditioned:
 
     def integrate(self, integrals: Integrals) -> tuple[Array, Array]:
         """Return the integrals' means (k, m) and their spread, as `predict` does."""
-        if self.planner.approximation:
-            raise ValueError(
-                "solver=pmgp.Vecchia gives no integrals. Average post.draw over a grid instead."
-            )
+        self.planner.method.require("integrals")
         found = {each: each.integrate(integrals) for each in self.batch_solvers}
         return self._gather(lambda solving: found[solving][0].T), self._gather(
             lambda solving: found[solving][1][None]

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from functools import partial
-from typing import Any
+from operator import methodcaller
 
 import numpy as np
 
@@ -13,9 +12,9 @@ from pmgp.conditioning.conditioned import BatchSolver, Conditioned
 from pmgp.conditioning.held_out import Held, _given_others
 from pmgp.conditioning.products import sibling, with_the_data
 from pmgp.errors import Declined
+from pmgp.solvers.choice import FILTER
 from pmgp.solvers.observations import Batch
-from pmgp.solvers.state_space.forecasts import Forecast, evidence_and_tail, in_one_pass
-from pmgp.solvers.state_space.solver import StateSpacePlan
+from pmgp.solvers.seam import Forecast
 
 Array = np.ndarray
 
@@ -54,12 +53,12 @@ def forecast(
 def evidence_before_and_after(fit: Conditioned, old: int) -> tuple[float, float]:
     """Return the log evidence of the first `old` rows, or NaN unless that is free; and of all."""
     density, before, after = fit.observations.log_evidence, 0.0, 0.0
-    if not all(isinstance(each.plan, StateSpacePlan) for each in fit.batch_solvers):
+    if not all(each.plan.is_filter for each in fit.batch_solvers):
         return np.nan, fit.log_evidence().sum()
     for solving in fit.batch_solvers:
         R, rows = solving.batch.residuals, solving.batch.rows
         first = old if rows is None else int(np.searchsorted(rows, old))
-        work: Any = partial(evidence_and_tail, R=R, first=first)
+        work = methodcaller("evidence_and_tail", R, first)
         (quadratic, log_determinant), tail = solving.run(work)
         after += density(quadratic, log_determinant, len(R)).sum()
         if tail is None or solving.jitter:
@@ -72,29 +71,26 @@ def evidence_before_and_after(fit: Conditioned, old: int) -> tuple[float, float]
 def _forecasts(solving: BatchSolver, times: Array, windows: Array) -> list[Forecast]:
     if (filtering := _filtering(solving, len(windows))) is not None:
         with suppress(Declined):
-            work: Any = partial(
-                in_one_pass, R=solving.batch.residuals, times=times, windows=windows
-            )
-            return filtering.run(work)
+            return filtering.run(methodcaller("forecasts", solving.batch.residuals, times, windows))
     _ = solving.evidence  # Settles any jitter, so that every cut-off has the same.
     return [_by_refitting(solving, times, *window) for window in windows]
 
 
 def _filtering(solving: BatchSolver, count: int) -> BatchSolver | None:
-    """Return a state-space solver, if one pass of it beats `count` refits by the chosen one."""
-    if solving.plan.name == "state_space" and isinstance(solving.plan, StateSpacePlan):
+    """Return a filtering solver, if one pass of it beats `count` refits by the chosen one."""
+    if solving.plan.is_filter and solving.plan.block_of is None:
         return solving
-    if solving.planner.requested not in ("auto", "state_space"):
+    if not solving.planner.method.is_automatic:
         return None
     try:
         plan = (
-            sibling(solving.planner, "state_space")
+            sibling(solving.planner, FILTER.setting)
             .choice(solving.batch.points, solving.batch.noise)
             .plan
         )
     except ValueError:
         return None
-    if not isinstance(plan, StateSpacePlan) or plan.seconds > count * solving.plan.seconds:
+    if not plan.is_filter or plan.seconds > count * solving.plan.seconds:
         return None
     _ = solving.evidence
     return BatchSolver(solving.planner, solving.batch, plan)
@@ -106,7 +102,7 @@ def _by_refitting(solving: BatchSolver, times: Array, cutoff: float, end: float)
     noise, R = np.broadcast_to(batch.noise, len(times)), batch.residuals
     if len(past) == len(times):
         return Forecast(rows, R[rows], noise[rows], len(past), *solving.evidence)
-    if planner.requested in ("kronecker", "toeplitz", "grouped", "low_rank"):
+    if not planner.method.takes_any_rows:
         # What the whole data have, such as a grid, their first rows may lack.
         planner = sibling(planner, "auto")
     kept = batch.noise if len(batch.noise) == 1 else noise[past]

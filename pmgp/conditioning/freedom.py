@@ -29,7 +29,7 @@ class Freedom:
             tuple(replace(t, scale=slot) for t, slot in zip(self.terms, self.slots, strict=True)),
             (*planner.form.roles, *[Role.PARAMETER] * len(self.terms)),
         )
-        self.planner = Planner(form, planner.requested, planner.varying | set(self.slots))
+        self.planner = Planner(form, planner.method.setting, planner.varying | set(self.slots))
 
     def __call__(self, fit: Conditioned) -> tuple[Array, Array]:
         """Return each term's trace, and the diagonal of K⁻¹ summed over the rows of each noise.

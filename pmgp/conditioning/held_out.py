@@ -12,7 +12,6 @@ from scipy import linalg
 from pmgp.algebra.points import Target
 from pmgp.conditioning.conditioned import BatchSolver, Conditioned
 from pmgp.errors import Declined, InvalidKernelError
-from pmgp.solvers.dense.solver import DensePlan
 from pmgp.solvers.memory import require_memory
 from pmgp.solvers.observations import Batch
 from pmgp.solvers.seam import BLOCK_ENTRIES, Plan, Solver
@@ -206,7 +205,7 @@ def _innovations(fit: Conditioned, batch: Batch) -> tuple[Array, Array]:
         try:
             return instead(fit.planner.in_turn(batch.points, batch.noise), first)
         except Declined as second:
-            return instead(DensePlan(fit.terms, len(batch.points)), second)
+            return instead(fit.planner.reference(batch.points, batch.noise), second)
 
 
 def one_step(fit: Conditioned, times: Array) -> Held:

@@ -20,7 +20,6 @@ from pmgp.conditioning.conditioned import BatchSolver, Conditioned
 from pmgp.conditioning.products import blocks, times, with_the_data
 from pmgp.conditioning.unconditioned import Unconditioned
 from pmgp.solvers.seam import Solver
-from pmgp.solvers.vecchia.nested import approximated
 
 Array = np.ndarray
 
@@ -48,9 +47,9 @@ def level_of(fit: Conditioned, selection: frozenset[int]) -> Level:
     terms = tuple(term for term in fit.terms if term.index in selection and term.summand != NOISE)
     if isinstance(fit, Unconditioned):
         return _PriorLevel(fit, terms)
-    if not fit.planner.approximation:
+    if fit.planner.method.is_exact:
         return Level(fit, terms)
-    return (_LocalLevel if approximated(terms) else _FiniteLevel)(fit, terms)
+    return (_LocalLevel if fit.planner.method.approximated(terms) else _FiniteLevel)(fit, terms)
 
 
 class Level:

@@ -78,7 +78,7 @@ def _by_solver(
     noise = np.array([_DROWNING * diagonal((term,), data).sum() or 1.0])
     batch = Batch(slice(None), None, data, noise, (noise * weights)[:, None])
     solving = BatchSolver(sibling(planner, "auto", (term,)), batch)
-    if solving.plan.name == "dense":
+    if solving.plan.is_dense:
         return None
     targets = (
         Target(x, frozenset([term.index])) for x in blocks(at, solving.plan.block_size(len(data)))

@@ -9,7 +9,7 @@ from pmgp.algebra.form import Term
 from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.conditioning.conditioned import Conditioned
 from pmgp.errors import Declined
-from pmgp.solvers.choice import Choice
+from pmgp.solvers.method import Choice
 from pmgp.solvers.observations import Batch, Observations
 from pmgp.solvers.planner import Planner
 from pmgp.solvers.seam import Plan, Score, Solver, Spread

@@ -46,9 +46,23 @@ def _is_records(X: Any) -> bool:
     return isinstance(X, np.ndarray) and bool(X.dtype.names)
 
 
+def _with_pandas_types(column: Any) -> Any:
+    """Return a Polars series as a pandas one if NumPy would drop its zone or its categories."""
+    dtype = getattr(column, "dtype", None)
+    if not type(column).__module__.startswith("polars."):
+        return column
+    if zone := getattr(dtype, "time_zone", None):
+        return pd.Series(pd.DatetimeIndex(column.to_numpy(), tz="UTC").tz_convert(zone))
+    if type(dtype).__name__ == "Enum":
+        return pd.Series(pd.Categorical(column.to_list(), dtype.categories.to_list()))  # type: ignore[union-attr]
+    return column
+
+
 def _frame(name: str, X: Any) -> pd.DataFrame:
     if isinstance(X, pd.DataFrame | pd.Series):
         return pd.DataFrame(X)
+    if (column := _with_pandas_types(X)) is not X:
+        return pd.DataFrame(column)
     if isinstance(X, pd.Index):
         return X.to_frame(index=False)
     if isinstance(X, xr.DataArray) and X.ndim < 2:
@@ -59,7 +73,9 @@ def _frame(name: str, X: Any) -> pd.DataFrame:
         arrays = xr.broadcast(*X.data_vars.values())
         return pd.DataFrame({each.name: with_zone(each) for each in arrays})
     if isinstance(X, Mapping) or hasattr(X, "columns"):
-        columns = {key: X[key] for key in (X if isinstance(X, Mapping) else X.columns)}
+        columns = {
+            key: _with_pandas_types(X[key]) for key in (X if isinstance(X, Mapping) else X.columns)
+        }
         try:
             return pd.DataFrame(columns)
         except ValueError as error:
@@ -72,6 +88,7 @@ def _frame(name: str, X: Any) -> pd.DataFrame:
 
 def as_array(name: str, values: Any) -> Array:
     """Return an array with NaN or NaT wherever `values` is masked."""
+    values = _with_pandas_types(values)
     listed = isinstance(values, list | tuple)
     try:
         masked = listed and any(isinstance(each, np.ma.MaskedArray) for each in values)

@@ -28,7 +28,7 @@ from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.quantity import Quantity
 from pmgp.posterior.terms import summands
-from pmgp.solvers.choice import Requested, check_solver
+from pmgp.solvers.choice import Requested, method_of
 
 _NO_MEAN, _NO_KERNEL = Zero(), Constant(0.0)
 
@@ -94,7 +94,7 @@ class GP(Base):
         solver: Requested = "auto",
         time_unit: Any = None,
     ) -> None:
-        check_solver(solver)
+        method_of(solver)
         if not isinstance(cov_func, BaseCovariance):
             raise TypeError(
                 f"cov_func is {cov_func!r}. Pass a PyMC covariance function; "

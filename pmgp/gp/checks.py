@@ -17,9 +17,9 @@ from pmgp.conditioning import likelihood
 from pmgp.errors import InvalidKernelError, NotPositiveDefiniteError
 from pmgp.graphs.evaluator import Evaluator, unknowns
 from pmgp.graphs.typical import central_values, prior_values
-from pmgp.solvers.choice import Choice
 from pmgp.solvers.escalation import jitter_ladder
 from pmgp.solvers.memory import require_memory
+from pmgp.solvers.method import Choice
 from pmgp.solvers.observations import EvidenceInputs, Observations
 from pmgp.solvers.options import PlannerOptions
 

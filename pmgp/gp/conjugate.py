@@ -12,6 +12,7 @@ from pymc.gp.cov import BaseCovariance
 from pytensor.tensor import TensorVariable
 
 from pmgp.algebra.form import NOISE
+from pmgp.algebra.validity import with_cholesky_factor
 from pmgp.binding import binding
 from pmgp.binding.binding import Arguments, bind
 from pmgp.binding.regression import Regression
@@ -279,7 +280,9 @@ class ConjugateGP(GP, pm.gp.Marginal):
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the mean and the covariance at one `point`, or with `diag` the variances.
 
-        The other arguments are those of `conditional`. `model` is accepted, and not needed.
+        The other arguments are those of `conditional`. `model` is accepted, and not needed. The
+        covariance has a Cholesky factor, as `pm.MvNormal` needs: where rounding would leave it
+        none, its diagonal is raised by about that rounding error.
 
         Examples
         --------
@@ -300,7 +303,7 @@ class ConjugateGP(GP, pm.gp.Marginal):
         noise = None if sigma_new is None else NewNoise(fit.draws, sigma_new, Xnew, len(X))
         query = Query(fit, [quantity], X, noise)
         mean, spread = query.moments() if diag else query.covariance()
-        spread = spread**2 if diag else spread
+        spread = spread**2 if diag else np.array([with_cholesky_factor(each) for each in spread])
         # PyMC returns one covariance for all replicates, as they share it unless their gaps differ.
         return mean if regression.y.ndim == 2 else mean[0], spread[0] if np.all(
             spread == spread[0]

@@ -43,7 +43,7 @@ class LaplaceGP(GP):
 
     def _observed(self, arguments: Arguments, likelihood: Any, data: Any, model: Any) -> Regression:
         regression = self._bind(arguments, model)
-        observations.require_exact_solver(regression, "LaplaceGP")
+        regression.options.method.require("sites")
         outcome = observations.read_outcome(regression, likelihood, data)
         observations.require_suitable(regression, outcome)
         return regression.observed_by(LaplaceModel(outcome))

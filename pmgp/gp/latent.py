@@ -143,7 +143,7 @@ class LatentGP(GP, pm.gp.Latent):
         model, jitter = pm.modelcontext(None), binding.check_jitter(jitter)
         arguments = Arguments(X, y, 0.0, None, time_unit)
         regression = self._bind(arguments, model.root)
-        observations.require_exact_solver(regression, "LatentGP.observe")
+        regression.options.method.require("sites")
         for taken in (name, f"{name}_f", name + SUFFIX):
             if model.name_for(taken) in model.named_vars:
                 raise ValueError(f"The model already has a variable {taken!r}. Pass another name.")

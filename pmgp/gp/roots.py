@@ -14,7 +14,7 @@ from pmgp.gp.checks import Trials
 from pmgp.graphs.typical import initial_values, typical
 from pmgp.likelihoods.colour import Colour, Colouring, describe_jitter
 from pmgp.solvers.advice import duration
-from pmgp.solvers.choice import refusal
+from pmgp.solvers.choice import method_of
 from pmgp.solvers.roots.choice import WAY_OUT
 
 
@@ -50,7 +50,7 @@ def _colouring_at(
     try:
         return Colouring.of(regression.structure, regression.options, points, regression.X, jitter)
     except Declined as reason:
-        raise refusal(solver, reason) from None
+        raise method_of(solver).refusal(reason) from None
 
 
 def explain_roots(regression: Regression, jitter: float | None) -> str:

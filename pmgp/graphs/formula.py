@@ -159,7 +159,7 @@ class FormulaOp(HostOp):
         return [np.full(each, failed if i < values else 0.0) for i, each in enumerate(shapes)]
 
     def _outputs(self, arrays: Sequence[Array], extras: Sequence[Array]) -> Sequence[Array]:
-        formula, wanted, first = self.formula, frozenset(self.wanted), []
+        formula, wanted, first = self.formula, frozenset(self.wanted), list[Any]()
         if wanted and isinstance(formula, Map):
             found = formula.pull(arrays, wanted, *extras)
         elif wanted and isinstance(formula, Density):

@@ -151,7 +151,8 @@ def _factors(a: Any, b: Any) -> tuple[Any, Any]:
     a, b = (each if isinstance(each, Traced) else np.asanyarray(each) for each in (a, b))
     if np.result_type(a.dtype, b.dtype).kind != "f":
         raise NotRecordable("A sum of products is not of doubles.")
-    return tuple(each if isinstance(each, Traced) else _doubles(each) for each in (a, b))
+    a, b = (each if isinstance(each, Traced) else _doubles(each) for each in (a, b))
+    return a, b
 
 
 def _einsum(subscripts: str, a: Operand, b: Operand) -> Traced:
@@ -244,7 +245,7 @@ def _is_basic(index: Any) -> bool:
     )
 
 
-def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
+def _as_method(function: Any) -> Callable[..., Any]:
     return lambda self, *arguments, **options: function(self, *arguments, **options)
 
 

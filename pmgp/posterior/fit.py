@@ -25,7 +25,7 @@ from pmgp.jit.cores import usable_cores
 from pmgp.jit.threads import one_blas_thread
 from pmgp.posterior.accuracy import Accuracy
 from pmgp.posterior.execution import Execution, in_order
-from pmgp.solvers.choice import Choice
+from pmgp.solvers.method import Choice
 from pmgp.solvers.observations import EvidenceInputs, Observations
 from pmgp.solvers.planner import Planner
 from pmgp.solvers.seam import BLOCK_ENTRIES

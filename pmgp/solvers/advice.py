@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from pmgp.algebra.form import Term, has_state, leaves_of
+from pmgp.algebra.form import GROUPS, NOISE, Term, has_state, leaves_of
 from pmgp.algebra.leaf import Leaf
+from pmgp.algebra.points import Points
 from pmgp.errors import Declined
 from pmgp.solvers import costs
-from pmgp.solvers.choice import Choice, choose
-from pmgp.solvers.memory import format_bytes
+from pmgp.solvers.choice import APPROXIMATIONS, AUTOMATIC
+from pmgp.solvers.memory import format_bytes, has_room
+from pmgp.solvers.method import Choice
 from pmgp.solvers.seam import PlanRequest
-from pmgp.solvers.vecchia.metric import check_applies
-from pmgp.solvers.vecchia.nested import approximated
-from pmgp.solvers.vecchia.option import Vecchia
 from pmgp.structure.leaves.matern import HalfIntegerMatern
 
 type Terms = tuple[Term, ...]
@@ -27,14 +27,25 @@ type Terms = tuple[Term, ...]
 _LEAST_GAIN, _LEAST_SECONDS = 3, 2e-3
 # A linear solver that takes less than this is as good as a user could hope for.
 _SECONDS_A_ROW = 5e-6
-# The sizes that gains from approximations are quoted for.
-_BASIS_FUNCTIONS, _INDUCING_POINTS = {1: 200, 2: 900, 3: 1728}, 300
+# A basis must resolve the lag at which the correlation has fallen to the first of these. Its domain
+# reaches past the data by half the lag at which it has fallen to the second.
+_RESOLVED, _DECAYED = 0.95, 1e-3
+# The number of inducing points to suggest where no lengthscale is known.
+_INDUCING_POINTS = 300
 
 
 class _Change(NamedTuple):
+    """A change to the model that keeps it exact, in words and as the planner would see it."""
+
     words: str
     terms: Terms
     request: PlanRequest
+
+
+class _Estimate(NamedTuple):
+    words: str
+    seconds: float
+    memory: float
 
 
 def duration(seconds: float) -> str:
@@ -63,116 +74,169 @@ def explain(terms: Terms, request: PlanRequest, choice: Choice) -> str:
     if plan.approximation:
         check = "Its results are approximate: pmgp.check_neighbors(post) measures their error."
         return "\n".join(filter(None, [head, check, _exact_instead(terms, request, plan.seconds)]))
-    if not (advice := way_out(terms, request, choice)) and plan.name != "dense":
+    if not (advice := way_out(terms, request, choice)) and not plan.is_dense:
         return head
     slower = [f"{name} would take {duration(seconds)}." for name, seconds in choice.slower.items()]
     return "\n".join(filter(None, [head, *obstacles(choice), *slower, advice]))
 
 
 def _exact_instead(terms: Terms, request: PlanRequest, seconds: float) -> str:
-    exact = choose(terms, request).plan
-    if _helps(exact.seconds, seconds):
+    exact = AUTOMATIC.choose(terms, request).plan
+    if _is_much_slower(exact.seconds, seconds) or not has_room(exact.memory):
         return ""
     return (
         f'The {exact.name} solver is exact and takes {duration(exact.seconds)}: pass solver="auto".'
     )
 
 
-def _helps(now: float, seconds: float) -> bool:
+def _is_much_slower(now: float, seconds: float) -> bool:
     return now > max(_LEAST_GAIN * seconds, seconds + _LEAST_SECONDS)
 
 
 def way_out(terms: Terms, request: PlanRequest, choice: Choice) -> str:
-    """Return the first change that gains enough. For scattered points, also offer `Vecchia`."""
+    """Return the first exact change that gains enough and fits in memory, and an approximation."""
     now = choice.plan.seconds
     is_fast = choice.plan.is_linear and now < _SECONDS_A_ROW * len(request.points)
     if is_fast or choice.plan.approximation:
         return ""
-    ways = [_exact_way(terms, request, now), _approximate_way(_nearest(terms, request), now)]
-    return " ".join(filter(None, ways)) or _approximate_way(_approximations(terms, request), now)
+    exact = _first(_exact_changes(terms, request), now, " with no approximation")
+    keeping, merging = _other_solvers(terms, request)
+    # A basis changes the kernel itself, so it is offered only if nothing simpler will do.
+    estimates = keeping if exact else [*keeping, *_bases(terms, request), *merging]
+    return " ".join(filter(None, [exact, _first(estimates, now, ", approximately")]))
 
 
-def _exact_way(terms: Terms, request: PlanRequest, now: float) -> str:
+def approximate_way_out(terms: Terms, request: PlanRequest, now: float) -> str:
+    """Return a basis that would be much faster than `now` seconds, if there is one."""
+    return _first(_bases(terms, request), now, ", approximately")
+
+
+def _first(estimates: Iterable[_Estimate], now: float, manner: str) -> str:
+    for words, seconds, memory in estimates:
+        if _is_much_slower(now, seconds) and has_room(memory):
+            return f"To go about {_rough(now / seconds)} times faster{manner}, {words}."
+    return ""
+
+
+def _exact_changes(terms: Terms, request: PlanRequest) -> Iterator[_Estimate]:
     for change in _changes(terms, request):
         with suppress(Declined):
-            plan = choose(change.terms, change.request).plan
-            if _helps(now, plan.seconds):
-                return (
-                    f"To go about {_rough(now / plan.seconds)} times faster with no approximation, "
-                    f"{change.words}. The {plan.name} solver then applies."
-                )
-    return ""
+            plan = AUTOMATIC.choose(change.terms, change.request).plan
+            words = f"{change.words}. The {plan.name} solver then applies"
+            yield _Estimate(words, plan.seconds, plan.memory)
 
 
-def _approximate_way(ways: Iterator[tuple[str, float]], now: float) -> str:
-    for words, seconds in ways:
-        if _helps(now, seconds):
-            return f"To go about {_rough(now / seconds)} times faster, approximately, {words}."
-    return ""
+def _with_materns(terms: Terms, leaves: list[Leaf]) -> Terms:
+    """Return the terms with a Matern52 on each column in the place of these leaves."""
 
+    def swapped(leaf: Leaf) -> list[Leaf]:
+        if leaf not in leaves:
+            return [leaf]
+        if leaf.slot and not leaf.is_opaque:
+            return [HalfIntegerMatern("Matern52", leaf.columns, leaf.slot, width=1, order=3)]
+        return [HalfIntegerMatern("Matern52", (each,), width=1, order=3) for each in leaf.columns]
 
-def _swapped(terms: Terms, swaps: dict[Leaf, list[Leaf]]) -> Terms:
     return tuple(
-        replace(term, leaves=tuple(new for x in term.leaves for new in swaps.get(x, [x])))
+        replace(term, leaves=tuple(new for leaf in term.leaves for new in swapped(leaf)))
         for term in terms
     )
-
-
-def _matern_for(leaf: Leaf) -> list[Leaf]:
-    return [HalfIntegerMatern("Matern52", (column,), width=1, order=3) for column in leaf.columns]
-
-
-def _names(leaves: list[Leaf]) -> str:
-    return " and ".join(dict.fromkeys(leaf.name for leaf in leaves))
 
 
 def _changes(terms: Terms, request: PlanRequest) -> Iterator[_Change]:
     """Yield changes to the model, the smallest first."""
     yield _Change('pass solver="auto"', terms, request)
-    if not request.noise.min() > 0:
+    if not request.of_sites and not request.noise.min() > 0:
         yield _Change("pass a sigma above 0", terms, replace(request, noise=np.ones(1)))
-    if len(request.noise) > 1 and not request.of_sites:
+    if not request.of_sites and len(request.noise) > 1:
         yield _Change("pass one sigma for all rows", terms, replace(request, noise=np.ones(1)))
-    leaves = leaves_of(terms)
-    periods = {leaf.slot_of("period") for leaf in leaves if leaf.has_series}
+    periods = {leaf.slot_of("period") for leaf in leaves_of(terms) if leaf.has_series}
     for words, slots in (("fix Periodic's period", periods), ("fix X", {0})):
         if request.varying & slots:
             yield _Change(words, terms, replace(request, varying=request.varying - slots))
-    kept = (has_state, lambda x: x.is_finite or x.splits_groups or x.reads_positions)
-    stateless = [x for x in leaves if not any(test(x) for test in kept)]
-    single = [leaf for leaf in stateless if len(leaf.columns) == 1]
+    # A matrix of numbers, a group and an output's index have no Matérn to stand for them.
+    leaves = [
+        leaf
+        for leaf in leaves_of(terms)
+        if not (leaf.is_finite or leaf.splits_groups or leaf.reads_positions or leaf.is_array)
+    ]
+    single = [x for x in leaves if not has_state(x) and (x.width or len(x.columns)) == 1]
     for chosen in [*([leaf] for leaf in single), single] if single else ():
-        swaps = {leaf: _matern_for(leaf) for leaf in chosen}
-        yield _Change(f"use Matern52 in place of {_names(chosen)}", _swapped(terms, swaps), request)
-    for leaf in (x for x in leaves if len(x.columns) > 1 and not x.is_finite):
+        names = " and ".join(dict.fromkeys(leaf.name for leaf in chosen))
+        yield _Change(f"use Matern52 in place of {names}", _with_materns(terms, chosen), request)
+    for leaf in (x for x in leaves if len(x.columns) > 1 and (x.is_opaque or not x.slot)):
         words = f"use a product of one Matern52 for each column in place of {leaf.name}"
-        yield _Change(words, _swapped(terms, {leaf: _matern_for(leaf)}), request)
+        yield _Change(words, _with_materns(terms, [leaf]), request)
 
 
-def _nearest(terms: Terms, request: PlanRequest) -> Iterator[tuple[str, float]]:
-    local = approximated(terms)
-    with suppress(Declined, ValueError):
-        check_applies(local, request.varying)
-        if len({column for leaf in leaves_of(local) for column in leaf.columns}) > 1:
-            words = "use LatentGP.prior with" if request.of_sites else "pass"
-            yield f"{words} solver=pmgp.Vecchia()", choose(terms, request, Vecchia()).plan.seconds
+def _other_solvers(terms: Terms, request: PlanRequest) -> tuple[list[_Estimate], list[_Estimate]]:
+    """Return the approximate solvers that apply: those that keep every component, and the rest."""
+    found: tuple[list[_Estimate], list[_Estimate]] = [], []
+    for method in APPROXIMATIONS:
+        own = method.approximated(terms)
+        # Along one column a basis is both quicker and closer.
+        if len({column for leaf in leaves_of(own) for column in leaf.columns}) < 2:
+            continue
+        with suppress(Declined, ValueError):
+            plan = method.choose(terms, request).plan
+            how = "use LatentGP.prior with" if request.of_sites else "pass"
+            merges = len({term.summand for term in own} - {NOISE}) > 1
+            words = f"{how} solver={method.label}" + ", which gives only the terms' sum" * merges
+            found[merges].append(_Estimate(words, plan.seconds, plan.memory))
+    return found
 
 
-def _approximations(terms: Terms, request: PlanRequest) -> Iterator[tuple[str, float]]:
-    n, inexact = len(request.points), [term for term in terms if not term.is_finite]
-    shared = tuple(term for term in inexact if not term.having(lambda leaf: leaf.splits_groups))
-    if not shared:
+def _lag_at(correlation: float, leaf: Leaf, points: Points, column: int, span: float) -> float:
+    """Return about the first lag along a column at which a stationary leaf falls this low."""
+    lags = span * np.geomspace(1e-8, 1e4, 500)
+    with np.errstate(all="ignore"):
+        is_low = leaf.at_lags(points, column, lags) < correlation
+    return lags[is_low.argmax()] if is_low.any() else lags[-1]
+
+
+def _basis(term: Term, points: Points) -> tuple[str, int]:
+    """Return the call that approximates a term closely, and its number of features."""
+    leaves = [leaf for leaf in term.leaves if not leaf.is_finite or leaf.is_stationary]
+    if any(leaf.slot or not leaf.is_stationary for leaf in leaves):
+        return f"pmgp.cov.InducingPoints with {_INDUCING_POINTS} points", _INDUCING_POINTS
+    is_spectral = len(term.leaves) == 1 and leaves[0].has_spectrum
+    sizes, domain = [], []
+    for column in dict.fromkeys(column for leaf in leaves for column in leaf.columns):
+        x, own = points.values[0][:, column], [leaf for leaf in leaves if column in leaf.columns]
+        span = float(np.ptp(x)) or 1.0
+        step = min(_lag_at(_RESOLVED, leaf, points, column, span) for leaf in own)
+        margin = _lag_at(_DECAYED, own[0], points, column, span) / 2 if is_spectral else 0.0
+        # The edges are rounded outwards, at the first digit of the margin.
+        unit = 10.0 ** math.floor(math.log10(margin or span))
+        low, high = (
+            unit * np.floor((x.min() - margin) / unit),
+            unit * np.ceil((x.max() + margin) / unit),
+        )
+        sizes.append(math.ceil((high - low if is_spectral else span) / step) + 1)
+        domain.append(f"({low:.12g}, {high:.12g})")
+    if is_spectral:
+        call = f"pmgp.cov.HilbertSpace with m={sizes}, domain=[{', '.join(domain)}]"
+    else:
+        call = f"pmgp.cov.InducingPoints with a grid of {' × '.join(map(str, sizes))} points"
+    return call, math.prod(sizes)
+
+
+def _bases(terms: Terms, request: PlanRequest) -> Iterator[_Estimate]:
+    """Yield a finite basis for each shared term. Each stays a component of its own."""
+    shared = [x for x in terms if not (x.is_finite or x.having(GROUPS) or x.summand == NOISE)]
+    if not shared or any(leaf.is_array for leaf in leaves_of(shared)):
         return
-    rest = tuple(term for term in terms if term not in shared)
-    inner, names = choose(rest, request).plan, " and ".join(dict.fromkeys(x.name for x in shared))
-    columns = len({column for leaf in leaves_of(shared) for column in leaf.columns})
-
-    def on_top(count: int) -> float:
-        return costs.latent(n, count, (inner.seconds, inner.column_seconds), False)[0]
-
-    if all(len(x.leaves) == 1 and x.leaves[0].has_spectrum for x in shared) and columns <= 3:
-        count = _BASIS_FUNCTIONS[columns]
-        seconds = on_top(count) if rest or len(request.noise) > 1 else costs.reduced(count)
-        yield f"put {names} in pmgp.cov.HilbertSpace with {count:,} basis functions", seconds
-    words = f"put {names} in pmgp.cov.InducingPoints with {_INDUCING_POINTS} points"
-    yield words, 2 * on_top(_INDUCING_POINTS)
+    rest, n = tuple(term for term in terms if term not in shared), len(request.points)
+    calls, counts = zip(*(_basis(term, request.points) for term in shared), strict=True)
+    inner, count = AUTOMATIC.choose(rest, request).plan, sum(counts)
+    seconds = costs.latent(n, count, (inner.seconds, inner.column_seconds), False)[0]
+    if not all("HilbertSpace" in call for call in calls):
+        seconds *= 2  # The features move with the lengthscale.
+    elif not rest and len(request.noise) == 1 and 0 not in request.varying:
+        seconds = costs.reduced(count)
+    parts = []
+    for term, call in zip(shared, calls, strict=True):
+        columns = sorted({column for leaf in term.leaves for column in leaf.columns})
+        where = f" on column{'s' * (len(columns) > 1)} {', '.join(map(str, columns))}"
+        parts.append(f"{term.name}{where * (len(shared) > 1)} in {call}")
+    memory = inner.memory + costs.latent_memory(n, count)
+    yield _Estimate(f"put {', and '.join(parts)}", seconds, memory)

@@ -1,11 +1,13 @@
-"""Picks the solver: of all the plans that apply, nested ones too, the one that costs the least."""
+"""The table of solvers, and the choice: of all plans that apply, nested ones too, the cheapest.
+
+This is the only module outside a solver's own folder that knows the solvers by name.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
 
@@ -18,46 +20,32 @@ from pmgp.algebra.points import distinct, keys_of
 from pmgp.errors import Declined
 from pmgp.solvers import costs
 from pmgp.solvers.banded.solver import BandedPlan
+from pmgp.solvers.banded.solver import draw as draw_bumps
+from pmgp.solvers.dense.draws import draw as draw_dense
 from pmgp.solvers.dense.solver import DensePlan
 from pmgp.solvers.grouped.panel import PanelPlan
 from pmgp.solvers.grouped.shared import SharedPlan
 from pmgp.solvers.holes.fallback import Fallback
+from pmgp.solvers.kronecker.draws import draw as draw_grid
 from pmgp.solvers.kronecker.solver import kronecker_plan
+from pmgp.solvers.low_rank.draws import draw as draw_weights
 from pmgp.solvers.low_rank.reduced import ReducedPlan
 from pmgp.solvers.low_rank.solver import LowRankPlan, check_series
+from pmgp.solvers.method import Ability, Choice, DrawRequest, Method
 from pmgp.solvers.repeats import Repeats, few_repeats
 from pmgp.solvers.seam import Plan, PlanRequest
 from pmgp.solvers.state_space.diagonal import DiagonalPlan
+from pmgp.solvers.state_space.draws import draw as draw_state
 from pmgp.solvers.state_space.solver import StateSpacePlan
 from pmgp.solvers.tied.solver import TiedPlan
+from pmgp.solvers.toeplitz.draws import draw as draw_series
 from pmgp.solvers.toeplitz.solver import toeplitz_plan
-from pmgp.solvers.vecchia.nested import vecchia_plan
+from pmgp.solvers.vecchia.method import VecchiaMethod
 from pmgp.solvers.vecchia.option import Vecchia
 
 type Terms = tuple[Term, ...]
 # What a user passes as `solver=`.
 type Requested = str | Vecchia
-
-
-@dataclass(frozen=True)
-class Choice:
-    plan: Plan
-    declined: dict[str, str]  # why each solver that does not apply does not
-    slower: dict[str, float]  # the seconds of those that do
-
-
-def choose(terms: Terms, request: PlanRequest, requested: Requested = "auto") -> Choice:
-    """Return the plan to use. Naming a solver that cannot apply raises `Declined`."""
-    if isinstance(requested, Vecchia):
-        return Choice(vecchia_plan(terms, request, requested), {}, {})
-    if requested != "auto":
-        return Choice(_BUILDERS[requested](terms, request, True), {}, {})
-    return _cheapest(terms, request, tuple(_BUILDERS))
-
-
-def refusal(requested: Requested, reason: Declined) -> ValueError:
-    name = "pmgp.Vecchia" if isinstance(requested, Vecchia) else f'"{requested}"'
-    return ValueError(f'solver={name} cannot be used. {reason} Pass solver="auto".')
 
 
 def _cheapest(
@@ -73,7 +61,7 @@ def _cheapest(
         if name == "toeplitz" and any(plan.seconds < least for plan in plans):
             continue
         try:
-            plans.append(_BUILDERS[name](terms, request, False))
+            plans.append(_EXACT[name].build(terms, request, False))
         except Declined as reason:
             declined[name] = str(reason)
     with suppress(Declined):
@@ -84,7 +72,7 @@ def _cheapest(
 
     def price(plan: Plan) -> float:
         handicap = costs.EXTENDED if request.vague else costs.PREFERENCE
-        return plan.seconds * (handicap if plan.name == "dense" else 1)
+        return plan.seconds * (handicap if plan.is_dense else 1)
 
     best = min(plans, key=price)
     if isinstance(best, Fallback):
@@ -161,9 +149,9 @@ def _low_rank(terms: Terms, request: PlanRequest, forced: bool) -> Plan:
         rest = tuple(term for term in terms if term not in top)
         if reason := _obstacle(top, rest, request):
             raise Declined(reason)
-        plan = _cheapest(rest, request, tuple(x for x in _BUILDERS if x != "low_rank")).plan
+        plan = _cheapest(rest, request, tuple(x for x in _EXACT if x != "low_rank")).plan
         if (
-            plan.name == "dense"
+            plan.is_dense
             and plan.seconds > DensePlan(terms, len(request.points)).seconds / 4
             and not (forced or request.vague)
         ):
@@ -223,21 +211,75 @@ def _grouped_by(leaves: tuple[Leaf, ...], terms: Terms, request: PlanRequest, fo
     return plan
 
 
-_BUILDERS: dict[str, Callable[[Terms, PlanRequest, bool], Plan]] = {
-    "state_space": _state_space,
-    "banded": _banded,
-    "grouped": _grouped,
-    "low_rank": _low_rank,
-    "kronecker": lambda terms, request, forced: kronecker_plan(terms, request),
-    "toeplitz": lambda terms, request, forced: toeplitz_plan(terms, request),
-    "dense": lambda terms, request, forced: DensePlan(terms, len(request.points)),
+class _Exact(Method):
+    """One exact solver, asked for by its name. `build` is told whether it was."""
+
+    takes_sites = True
+
+    def __init__(
+        self, name: str, build: Callable[[Terms, PlanRequest, bool], Plan], **traits: bool
+    ) -> None:
+        self.setting, self.label, self.build = name, f'"{name}"', build
+        vars(self).update(traits)
+
+    def choose(self, terms: Terms, request: PlanRequest) -> Choice:
+        return Choice(self.build(terms, request, True))
+
+    def require(self, ability: Ability) -> None:
+        if ability == "sites" and not self.takes_sites:
+            raise ValueError(
+                f"solver={self.label} needs the same noise along its rows, and a likelihood gives "
+                'each row its own. Pass solver="auto". LatentGP.prior can use the axes of a grid.'
+            )
+
+
+class _Automatic(Method):
+    setting, label = "auto", '"auto"'
+    is_automatic = takes_any_rows = takes_any_kernel = True
+
+    def choose(self, terms: Terms, request: PlanRequest) -> Choice:
+        return _cheapest(terms, request, tuple(_EXACT))
+
+
+_EXACT = {
+    each.setting: each
+    for each in (
+        _Exact("state_space", _state_space, takes_any_rows=True),
+        _Exact("banded", _banded, takes_any_rows=True),
+        _Exact("grouped", _grouped),
+        _Exact("low_rank", _low_rank),
+        _Exact("kronecker", lambda terms, x, _: kronecker_plan(terms, x), takes_sites=False),
+        _Exact("toeplitz", lambda terms, x, _: toeplitz_plan(terms, x), takes_sites=False),
+        _Exact(
+            "dense",
+            lambda terms, request, _: DensePlan(terms, len(request.points)),
+            takes_any_rows=True,
+            takes_any_kernel=True,
+            uses_bumps=False,
+        ),
+    )
 }
-SOLVERS = ("auto", *_BUILDERS)
+AUTOMATIC = _Automatic()
+SOLVERS = (AUTOMATIC.setting, *_EXACT)
+# The solver that applies to anything, and the one that takes the rows in one pass through time.
+REFERENCE, FILTER = _EXACT["dense"], _EXACT["state_space"]
+# What `explain()` may suggest, with their default settings.
+APPROXIMATIONS = (VecchiaMethod(Vecchia()),)
+# Each returns prior draws (n, count), or raises `Declined`. The first that applies is the quickest.
+DRAWS_OF_ONE_TERM = draw_bumps, draw_weights, draw_state, draw_grid, draw_series
 
 
-def check_solver(solver: object) -> None:
-    if not isinstance(solver, Vecchia) and not (isinstance(solver, str) and solver in SOLVERS):
+def method_of(solver: Requested) -> Method:
+    """Return what a user's `solver=` stands for."""
+    if isinstance(solver, Vecchia):
+        return VecchiaMethod(solver)
+    if not (isinstance(solver, str) and solver in SOLVERS):
         raise ValueError(
             f"solver is {solver!r}. Pass one of {', '.join(map(repr, SOLVERS))}, or to "
             "approximate, pmgp.Vecchia(neighbors=30)."
         )
+    return _EXACT.get(solver, AUTOMATIC)
+
+
+def draw_any_terms(terms: Terms, job: DrawRequest) -> np.ndarray:
+    return draw_dense(terms, job)

@@ -75,6 +75,11 @@ def latent(n: int, count: int, inner: Cost, eigenvalues: bool) -> Cost:
     return 2 * REPLAYED + around + own + square, 2 * inner[1] + 5 * PRODUCT * n * count
 
 
+def latent_memory(n: int, count: int) -> float:
+    """Return the bytes that `count` latent values add."""
+    return 8.0 * count * (7 * n + 6 * count)
+
+
 def reduced(count: int) -> float:
     return 2 * REPLAYED + PRODUCT * count**3 / 2 + 12 * PASS * count**2
 

@@ -10,6 +10,8 @@ import psutil
 
 from pmgp.errors import TooLargeError
 
+# Smaller jobs are not worth the look at the system's files.
+_ALWAYS_FITS = 2**27
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # For each version of Linux's control groups: the folder, the limit, the use, and the part of that
 # which is file cache that would be given back.
@@ -36,17 +38,34 @@ def _room_in_containers() -> Iterator[int]:
                 yield room + int(statistics.get(cached, 0))
 
 
+def _room_in_process() -> Iterator[int]:
+    """Yield what is left under `ulimit -v` and `ulimit -d`, where the system has those."""
+    process = psutil.Process()
+    for name, field in (("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")):
+        if hasattr(psutil, name):
+            limit = process.rlimit(getattr(psutil, name))[0]
+            if limit != psutil.RLIM_INFINITY:
+                yield limit - getattr(process.memory_info(), field)
+
+
 def format_bytes(size: float) -> str:
     if size >= 1e9:
         return f"{size / 1e9:,.1f} GB"
     return f"{size / 1e6:.0f} MB" if size >= 1e6 else "under 1 MB"
 
 
+def _free_bytes() -> int:
+    rooms = psutil.virtual_memory().available, *_room_in_containers(), *_room_in_process()
+    return max(min(rooms), 0)
+
+
+def has_room(size: float) -> bool:
+    """Whether the machine, its container and this process's limits all allow `size` more bytes."""
+    return size <= _ALWAYS_FITS or size <= _free_bytes()
+
+
 def require_memory(size: float, job: str, way_out: str) -> None:
-    """Refuse a job of `size` bytes that the machine or its container has no room for."""
-    if size > 2**27 and size > (
-        free := min([psutil.virtual_memory().available, *_room_in_containers()])
-    ):
-        raise TooLargeError(
-            f"{job} needs {format_bytes(size)}, but {format_bytes(free)} is free. {way_out}"
-        )
+    """Refuse a job of `size` bytes that there is no room for."""
+    if not has_room(size):
+        free = format_bytes(_free_bytes())
+        raise TooLargeError(f"{job} needs {format_bytes(size)}, but {free} is free. {way_out}")

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from pmgp.algebra.form import Form, leaves_of
-from pmgp.solvers.choice import Requested
+from pmgp.solvers.choice import Requested, method_of
 from pmgp.solvers.costs import SAMPLER_CALLS
+from pmgp.solvers.method import Method
 from pmgp.solvers.planner import Planner
-from pmgp.solvers.vecchia.nested import approximated
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,13 @@ class PlannerOptions:
     merge_repeats: bool = True
 
     @property
+    def method(self) -> Method:
+        return method_of(self.solver)
+
+    @property
     def fixed_slots(self) -> frozenset[int]:
-        """The inputs that neighbours are found by, in which there is no gradient."""
-        local = () if isinstance(self.solver, str) else approximated(self.form.terms)
+        """The inputs that an approximation rests on, in which there is no gradient."""
+        local = self.method.approximated(self.form.terms)
         return frozenset(slot for leaf in leaves_of(local) for slot in (0, leaf.slot))
 
     def planner(

@@ -23,11 +23,11 @@ from pmgp.errors import (
 from pmgp.jit.arrays import peek, pinned
 from pmgp.jit.recording import recording_by, stop_recording
 from pmgp.solvers import advice, costs
-from pmgp.solvers.choice import Choice, Requested, choose, refusal
-from pmgp.solvers.memory import require_memory
+from pmgp.solvers.choice import AUTOMATIC, REFERENCE, Requested, method_of
+from pmgp.solvers.memory import has_room, require_memory
+from pmgp.solvers.method import Choice
 from pmgp.solvers.observations import Batch, Observations
 from pmgp.solvers.seam import Plan, PlanRequest
-from pmgp.solvers.vecchia.option import Vecchia
 
 Array = np.ndarray
 
@@ -55,19 +55,15 @@ class Planner:
         merge_repeats: bool = True,
         data_may_change: bool = True,
     ) -> None:
-        self.form, self.requested, self.varying, self.evaluations = (
-            form,
-            solver,
-            varying,
-            evaluations,
-        )
+        self.form, self.method = form, method_of(solver)
+        self.varying, self.evaluations = varying, evaluations
         self.merge_repeats = merge_repeats and 0 not in varying
-        self._finite, self.adds_jitter = tuple(term for term in form.terms if term.is_finite), True
-        self.approximation = solver if isinstance(solver, Vecchia) else None
-        self._periodic = leaves_of(self._finite if self.approximation else form.terms, SERIES)
-        self.data_may_change = data_may_change
+        self.data_may_change, self.adds_jitter = data_may_change, True
+        self._finite = tuple(term for term in form.terms if term.is_finite)
+        approximated = self.method.approximated(form.terms)
+        self._periodic = leaves_of((x for x in form.terms if x not in approximated), SERIES)
         self._bells = leaves_of(
-            form.terms if solver != "dense" and not self.approximation else (),
+            form.terms if self.method.uses_bumps else (),
             lambda leaf: leaf.has_bumps and len(leaf.by_axis()) == leaf.width,
         )
         self._groups = [leaf.columns[0] for leaf in leaves_of(form.terms, GROUPS)]
@@ -84,7 +80,7 @@ class Planner:
         """Return where to cut each series, with some lengthscales `stretch` times as long."""
         cuts: dict[Leaf, int] = {}
         # With few rows, bumps cannot beat the dense solver, and each cut would be a new plan.
-        rows = len(points) if self.requested == "auto" else math.inf
+        rows = len(points) if self.method.is_automatic else math.inf
         bells = (x for x in self._bells if rows > costs.ROWS_FOR_BUMPS**x.width)
         for leaf in (*self._periodic, *bells):
             scales = (points.scale(term) for term in self.form.terms if leaf in term.leaves)
@@ -95,7 +91,7 @@ class Planner:
 
     def choice(self, points: Points, noise: Array) -> Choice:
         choice = self._choice(points, noise, vague=False)
-        if self._finite and choice.plan.name == "dense" and self.requested == "auto":
+        if self._finite and choice.plan.is_dense and self.method.is_automatic:
             vague = diagonal(self._finite, points).max() > _VAGUE * noise.min()
             return self._choice(points, noise, vague=True) if vague else choice
         return choice
@@ -140,8 +136,12 @@ class Planner:
     def in_turn(self, points: Points, noise: Array) -> Plan:
         """Return the cheapest plan that neither pools tied rows nor sorts them onto a lattice."""
         request = self._request(points, noise, self.harmonics(points, noise))
-        requested = self.approximation or "auto"
-        return choose(self.form.terms, replace(request, in_turn=True), requested).plan
+        method = AUTOMATIC if self.method.is_exact else self.method
+        return method.choose(self.form.terms, replace(request, in_turn=True)).plan
+
+    def reference(self, points: Points, noise: Array) -> Plan:
+        """Return the plan that applies to anything, and offers everything."""
+        return REFERENCE.choose(self.form.terms, self._request(points, noise, {})).plan
 
     def explain(self, points: Points, noise: Array) -> str:
         automatic = Planner(self.form, varying=self.varying)
@@ -151,9 +151,9 @@ class Planner:
     def _choose(self, points: Points, noise: Array, harmonics: Cuts, vague: bool) -> Choice:
         request = self._request(points, noise, harmonics, vague)
         try:
-            choice = choose(self.form.terms, request, self.requested)
+            choice = self.method.choose(self.form.terms, request)
         except Declined as reason:
-            raise refusal(self.requested, reason) from None
+            raise self.method.refusal(reason) from None
         self._require_room(choice, request)
         return choice
 
@@ -166,11 +166,7 @@ class Planner:
                 self._longer_lengthscale(request),
                 advice.way_out(self.form.terms, request, choice),
             )
-            otherwise = "approximate the kernel with pmgp.cov.InducingPoints"
-            way_out = (
-                " ".join(filter(None, ways))
-                or f"Use fewer rows, or {'fewer neighbors' if self.approximation else otherwise}."
-            )
+            way_out = " ".join(filter(None, ways)) or self.method.when_too_large
             raise TooLargeError(
                 "\n".join([f"{error}{way_out}", *advice.obstacles(choice)])
             ) from None
@@ -182,13 +178,10 @@ class Planner:
         def fits(leaves: list[Leaf], stretch: float) -> bool:
             cuts = self.harmonics(request.points, request.noise, dict.fromkeys(leaves, stretch))
             try:
-                plan = choose(
-                    self.form.terms, replace(request, harmonics=cuts), self.requested
-                ).plan
-                require_memory(plan.memory, "", "")
-            except (TooLargeError, Declined):
+                plan = self.method.choose(self.form.terms, replace(request, harmonics=cuts)).plan
+            except Declined:
                 return False
-            return True
+            return has_room(plan.memory)
 
         longest_first = sorted(lengths, key=request.harmonics.__getitem__, reverse=True)
         for count in range(1, len(longest_first) + 1):

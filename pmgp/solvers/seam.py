@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 Array = np.ndarray
 type Spread = Literal["none", "diagonal", "full"]
+# The diagonal of RᵀK⁻¹R, (k,), and log det K.
+type EvidenceTerms = tuple[Array, float]
 
 # Entries in the largest temporary array of any work that goes in blocks.
 BLOCK_ENTRIES = 2**21
@@ -33,6 +35,10 @@ PIVOT_FLOOR = 1e-13
 # doubles, and in double-doubles.
 DOUBLE_LOSS, EXTENDED_LOSS = 1e8, 1e20
 _LONG_SECONDS = 3.0
+MORE_NOISE = (
+    "It has room for doubles while sigma, or the sd that a likelihood leaves for one row, is over "
+    "a thousandth of the kernel's sd. Bound their priors to keep it so."
+)
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,17 @@ class Score(NamedTuple):
     by_noise: Array  # shaped like the noise
 
 
+class Forecast(NamedTuple):
+    """Some rows predicted from those up to a cut-off, and the evidence terms of those."""
+
+    rows: Array
+    errors: Array  # (rows, k)
+    variances: Array  # (rows,) with the noise
+    seen: int  # the number of rows up to the cut-off
+    quadratic: Array  # (k,)
+    log_determinant: float
+
+
 class Plan(ABC):
     """A solver for one data set, with everything that outlasts the parameter values."""
 
@@ -69,7 +86,10 @@ class Plan(ABC):
     approximation: str = ""  # what to tell the user, if the results are not exact
     block_of: Array | None = None  # for each row, if K is block diagonal
     can_extend = False  # whether double-double points give its solver more digits
+    is_dense = False  # whether it factors the whole covariance of its distinct rows
     is_linear = False  # whether it stays linear in n on any subset of the rows
+    is_filter = False  # whether its solver has `forecasts` and `evidence_and_tail`
+    stays_cheapest = False  # whether no other solver could win with more rows
     ample_jitter = 0.0  # a share of the variance that always suffices, if that is above the usual
 
     @abstractmethod
@@ -181,6 +201,14 @@ class Solver(ABC):
     def innovations(self, R: Array) -> tuple[Array, Array]:
         """Return each row's error (n, k) and variance (n,) given the rows above it."""
         raise Declined(f"{type(self).__name__} has no one-step form.")
+
+    def forecasts(self, R: Array, times: Array, windows: Array) -> list[Forecast]:
+        """Predict, in one pass, the rows with `times` in each sorted window (cut-off, end]."""
+        raise Declined(f"{type(self).__name__} does not take the rows in one pass.")
+
+    def evidence_and_tail(self, R: Array, first: int) -> tuple[EvidenceTerms, EvidenceTerms | None]:
+        """Return `evidence`, and the share in it of the rows from `first` on, if that is free."""
+        return self.evidence(R), None
 
     def integrate(self, R: Array, integrals: Integrals) -> tuple[Array, Array]:
         """Return the means cᵀK⁻¹R and the spread C − cᵀK⁻¹c, for covariances c with the data."""

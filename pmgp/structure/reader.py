@@ -18,7 +18,7 @@ from pytensor.tensor import TensorVariable
 
 from pmgp import cov
 from pmgp.algebra.form import NOISE, Form, Role, Term
-from pmgp.algebra.leaf import Leaf
+from pmgp.algebra.leaf import ARRAY, Leaf
 from pmgp.cov.approximations import Approximation
 from pmgp.cov.by_group import ByGroup, SizedByGroup
 from pmgp.cov.columns import group_means, uses_names
@@ -372,7 +372,7 @@ class _Reader:
         if isinstance(kernel, stock.BaseCovariance):
             recipe = Pairs(view, with_exact_distances(kernel))
         else:
-            recipe, name = Pairs(view, as_tensor("cov_func", kernel)), "an array"
+            recipe, name = Pairs(view, as_tensor("cov_func", kernel)), ARRAY
         leaf = Opaque(name, columns, self.parameter(recipe))
         self.diagonals[leaf] = recipe
         return [_Product((leaf,))]

@@ -61,12 +61,13 @@ class Structure:
     ) -> list[TensorVariable]:
         """Return each slot's graph at the inputs X; `anchor` is the data, if X is not.
 
-        Opaque kernels in `blank` have no value at these inputs, and are zero.
+        The slots in `blank` are not evaluated at these inputs, and are zero.
         """
         graphs, anchor = [as_tensor("X", X)], X if anchor is None else anchor
         for slot, recipe in enumerate(self.recipes[1:], 1):
             if isinstance(recipe, Rows):
-                recipe = recipe(X, anchor)
+                rows = recipe(anchor if slot in blank else X, anchor)
+                recipe = pt.zeros((X.shape[0], rows.shape[1]), "float64") if slot in blank else rows
             elif isinstance(recipe, Pairs):
                 recipe = self._pairs(slot, blank)(X, None, anchor, diag)
             graphs.append(recipe)
@@ -152,6 +153,16 @@ class Structure:
     @property
     def opaque_slots(self) -> list[int]:
         return [slot for slot, role in enumerate(self.form.roles) if role is Role.PAIRS]
+
+    @property
+    def noise_slots(self) -> list[int]:
+        """The opaque kernels and scalings that only the noise reads, and that f can do without."""
+        return [
+            slot
+            for slot in range(1, len(self.recipes))
+            if (users := self._terms_with(slot))
+            and all(term.summand == NOISE and not leaf.width for term, leaf in users)
+        ]
 
     def find(self, wanted: list[Any]) -> list[int] | None:
         """Return the places of these summands in the sum, or None if one is not in it."""

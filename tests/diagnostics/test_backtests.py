@@ -46,7 +46,7 @@ def check(result, oracle, cutoffs, horizon):
 def test_a_backtest_matches_numpy_on_every_route(name):
     route = ROUTES[name]
     t, kernel = route.X[:, 0], route.kernel()
-    post = pmgp.ConjugateGP(cov_func=kernel.pymc).condition(route.X, route.y, SIGMA)
+    post = route.gp(kernel).condition(route.X, route.y, SIGMA)
     cutoffs, horizon = np.unique(np.quantile(t, [0.3, 0.5, 0.6], method="lower")), 0.51 * np.ptp(t)
     result = pmgp.backtest(post, cutoffs[::-1], horizon, dim=0)
     check(result, Oracle(kernel, route.X, route.y, SIGMA), cutoffs, horizon)

@@ -33,7 +33,7 @@ def refitted(model, held, given):
 @pytest.mark.parametrize("name", ["products", "dense radial", "matern + linear", "nested", "grid"])
 def test_scores_and_residuals_equal_refitting_on_every_solver(name):
     route = ROUTES[name]
-    post = pmgp.ConjugateGP(cov_func=route.kernel().pymc).condition(route.X, route.y, SIGMA)
+    post = route.gp().condition(route.X, route.y, SIGMA)
     model, rows = Oracle(route.kernel(), route.X, route.y, SIGMA), np.arange(len(route.X))
     assert post.solver == route.solver
     mean, variance = np.array(

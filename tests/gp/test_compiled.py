@@ -34,7 +34,9 @@ def compiled():
     X[3] = X[9]
     with pm.Model() as model:
         t, inputs = pm.Normal("t", POINT, 0.01), pm.Data("X", X)
-        gp = pmgp.ConjugateGP(mean_func=pm.gp.mean.Linear(t[6:7]), cov_func=kernel(t).pymc)
+        gp = pmgp.ConjugateGP(
+            mean_func=pm.gp.mean.Linear(t[6:7]), cov_func=kernel(t).pymc, solver="state_space"
+        )
         sigma = t[5] * pt.exp(t[7] * pt.sin(inputs[:, 0]))
         gp.marginal_likelihood("y", inputs, pytensor.shared(np.sin(X[:, 0]), "values"), sigma)
     outputs = [model.observedlogp, pt.grad(model.observedlogp, model.value_vars[0])]
@@ -139,7 +141,9 @@ def one_term(request):
     with pm.Model() as model:
         t, X = pm.Normal("t", [1.1, 0.8, 0.3, 0.5], 0.01), pm.Data("X", np.arange(3.0)[:, None])
         cov = (Kernels().radial(request.param, t[0]) * t[1]).pymc
-        gp = pmgp.ConjugateGP(mean_func=pm.gp.mean.Constant(t[3]), cov_func=cov)
+        gp = pmgp.ConjugateGP(
+            mean_func=pm.gp.mean.Constant(t[3]), cov_func=cov, solver="state_space"
+        )
         gp.marginal_likelihood("y", X, pytensor.shared(np.zeros(3), "values"), t[2])
     outputs = [model.observedlogp, pt.grad(model.observedlogp, model.value_vars[0])]
     function = pytensor.function(model.value_vars, outputs, mode="NUMBA")
@@ -198,7 +202,7 @@ def test_replicates_gaps_an_unknown_scale_and_new_rows_need_no_python(name, stud
     route = ROUTES[name]
     with pm.Model() as model:
         t, X = pm.Normal("t", THETA, 0.01), pm.Data("X", route.X)
-        gp = pmgp.ConjugateGP(mean_func=pm.gp.mean.Constant(t[0]), cov_func=route.kernel(t).pymc)
+        gp = route.gp(route.kernel(t), mean_func=pm.gp.mean.Constant(t[0]))
         y = pytensor.shared(np.stack([route.y] * 3), "values")
         gp.marginal_likelihood("y", X, y, t[2] / 2, scale_prior=(t[3], t[4]) if student else None)
     rows = np.arange(len(route.X))[:1:-1]
@@ -242,7 +246,9 @@ def test_random_inputs_may_change_their_order_without_python(python_calls):
     kernel = Kernels(2).by_group(Kernels(2).radial("Matern32", 1.0), 1)
     with pm.Model() as model:
         X = pt.stack([pm.Normal("x", np.arange(40.0)), groups], axis=1)
-        pmgp.ConjugateGP(cov_func=kernel.pymc).marginal_likelihood("y", X, y, 0.3)
+        pmgp.ConjugateGP(cov_func=kernel.pymc, solver="state_space").marginal_likelihood(
+            "y", X, y, 0.3
+        )
     function, x = logp_and_gradient(model), RNG.uniform(0, 9, 40)
     function(RNG.uniform(0, 9, 40))
     python_calls.clear()

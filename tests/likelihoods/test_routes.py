@@ -44,9 +44,9 @@ def test_laplace_gives_the_dense_evidence_gradient_and_predictions(name, monkeyp
     at = np.r_[THETA, U, 0.2]
     with pm.Model() as model:
         x = pm.Normal("x", at, 0.01)
-        kernel, mean = route.kernel(x[:6]).pymc, pm.gp.mean.Constant(x[8])
+        kernel, mean = route.kernel(x[:6]), pm.gp.mean.Constant(x[8])
         for family in COUNTS:
-            gp = pmgp.LaplaceGP(cov_func=kernel, mean_func=mean)
+            gp = route.gp(kernel, pmgp.LaplaceGP, mean_func=mean)
             gp.observe(family, route.X, ys[family], FAMILIES[family].pymc(x[6:8]))
     function = logp_and_gradient(model)
     # Each point leaves a recording, if it needs one. Then `at` runs on theirs.
@@ -98,7 +98,7 @@ def test_shaped_coordinates_leave_f_its_prior_and_have_an_exact_gradient(name, m
     at, y = np.r_[THETA, U], family.simulate(route.y, rng)
     with pm.Model() as model:
         x = pm.Normal("x", 1.2 * at, 0.01)
-        gp = pmgp.LatentGP(cov_func=route.kernel(x[:6]).pymc)
+        gp = route.gp(route.kernel(x[:6]), pmgp.LatentGP)
         gp.observe("y", route.X, y, family.pymc(x[6:]))
     prior, likelihood = model.logp([model["y_f"], model["y"]], sum=False)
     [f], z = model.replace_rvs_by_values([model["y_f"]]), model.value_vars[1]

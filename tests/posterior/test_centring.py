@@ -30,7 +30,7 @@ def test_a_centred_part_matches_numpy_on_every_route(name, monkeypatch):
     route = ROUTES[name]
     first, *rest = route.parts()
     kernel = sum(rest, first)
-    post = pmgp.ConjugateGP(cov_func=kernel.pymc).condition(route.X, route.y, SIGMA)
+    post = route.gp(kernel).condition(route.X, route.y, SIGMA)
     assert post.solver == route.solver
     mean, covariance = centred(Oracle(kernel, route.X, route.y, SIGMA), first, route.Xnew)
     part = post.component(first.pymc, center=True)

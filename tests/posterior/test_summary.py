@@ -19,7 +19,7 @@ def test_amplitudes_and_degrees_of_freedom_match_numpy(name):
     route = ROUTES[name]
     (first, *rest), X = route.parts(), route.X
     kernel = sum(rest, first)
-    post = pmgp.ConjugateGP(cov_func=kernel.pymc).condition(X, route.y, SIGMA)
+    post = route.gp(kernel).condition(X, route.y, SIGMA)
     table = post.summary(draws=5).xs("mean", axis=1, level=1)
     matrices = [part(X) for part in (first, *rest)] + [SIGMA**2 * np.eye(len(X))]
     inverse = np.linalg.inv(sum(matrices))

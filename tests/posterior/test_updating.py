@@ -21,7 +21,7 @@ M32 = pm.gp.cov.Matern32
 def test_an_update_matches_numpy_on_every_route(name):
     route = ROUTES[name]
     kernel, X, y = route.kernel(), route.X, route.y
-    before = pmgp.ConjugateGP(cov_func=kernel.pymc).condition(X[:-4], y[:-4], SIGMA)
+    before = route.gp(kernel).condition(X[:-4], y[:-4], SIGMA)
     post, oracle = before.update(X[-4:], y[-4:]), Oracle(kernel, X, y, SIGMA)
     assert post.solver == route.solver and before.data.size == len(y) - 4
     mean, covariance = oracle.predict(route.Xnew)

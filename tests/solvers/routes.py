@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+import pmgp
 from tests.oracle import Kernels
 
 THETA = np.array([0.9, 1.3, 0.6, 2.1, 0.8, 1.6])
@@ -87,6 +88,14 @@ class Route:
     data: tuple
     summands: Callable  # of (kernels, t); the first is the one whose component is checked
     derivatives: int = 0  # along column 0
+    # Data this small are often quickest on the dense solver, so tests name the route's own.
+    is_named: bool = True
+
+    def gp(self, kernel=None, kind=pmgp.ConjugateGP, **options):
+        """Return a GP on the route's solver, with its own kernel unless given another."""
+        takes_it = kind is pmgp.ConjugateGP or self.solver not in ("kronecker", "toeplitz")
+        options.setdefault("solver", self.solver if self.is_named and takes_it else "auto")
+        return kind(cov_func=(kernel or self.kernel()).pymc, **options)
 
     @property
     def X(self):
@@ -229,7 +238,7 @@ ROUTES = {
         ],
         1,
     ),
-    "tied": Route("state_space", tied(20), lambda k, t: [m52(k, t[0]) * t[2]], 2),
+    "tied": Route("state_space", tied(20), lambda k, t: [m52(k, t[0]) * t[2]], 2, is_named=False),
     "few values + state": Route(
         "low_rank",
         (

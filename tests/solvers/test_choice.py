@@ -28,11 +28,12 @@ RNG = np.random.default_rng(7)
 
 @pytest.mark.parametrize("shift", [0, cases.FAR])
 @pytest.mark.parametrize("case", cases.CASES, ids=lambda case: case.name)
-def test_each_of_our_kernels_gets_its_solver_and_the_right_answer(case, shift):
+def test_each_of_our_kernels_runs_on_its_solver_with_the_right_answer(case, shift):
     y = np.cos(np.arange(len(cases.X)))
-    post = pmgp.ConjugateGP(cov_func=case.kernel(shift)).condition(cases.X + shift, y, 0.3)
+    post = pmgp.ConjugateGP(cov_func=case.kernel(shift), solver=case.solver).condition(
+        cases.X + shift, y, 0.3
+    )
     oracle = Oracle(Pair(None, case.matrix), cases.X, y, 0.3)
-    assert post.solver == case.solver
     assert post.log_evidence() == pytest.approx(oracle.log_evidence(), rel=1e-8)
     covariance = oracle.predict(cases.XS)[1]
     if variance := {"HilbertSpace": 1.0, "InducingPoints": 2.0}.get(case.name):
@@ -93,7 +94,7 @@ def test_memory_advice_names_the_lengthscale_at_fault_and_a_bound_that_fits(seas
 
 
 @pytest.mark.parametrize("name", ["Matern32", "ExpQuad", "with a line"])
-def test_one_step_on_tied_rows_forms_no_dense_matrix(name, real_costs, monkeypatch):
+def test_one_step_on_tied_rows_forms_no_dense_matrix(name, monkeypatch):
     t, y = RNG.integers(60, size=600).astype(float), RNG.normal(size=600)
     kernel = (C.ExpQuad if name == "ExpQuad" else C.Matern32)(1, ls=4.0)
     if name == "with a line":
@@ -112,7 +113,7 @@ def test_one_step_on_tied_rows_forms_no_dense_matrix(name, real_costs, monkeypat
     xr.testing.assert_allclose(post.one_step_ahead(), expected, rtol=1e-8, atol=1e-10)
 
 
-def test_large_groups_of_tied_rows_are_left_out_without_their_blocks(real_costs, monkeypatch):
+def test_large_groups_of_tied_rows_are_left_out_without_their_blocks(monkeypatch):
     t, y, halves = np.arange(2400) % 9.0, RNG.normal(size=2400), np.arange(2400) // 1200
     gp = pmgp.ConjugateGP(cov_func=C.RatQuad(1, alpha=2.0, ls=3.0))
     post = gp.condition(t, y, 1.0)
@@ -137,11 +138,11 @@ def test_a_shared_term_with_all_times_distinct_suggests_the_hilbert_space_form()
 
 def test_a_grid_takes_noise_along_one_axis_and_nothing_else():
     route = ROUTES["outputs"]
-    X, gp = route.X, pmgp.ConjugateGP(cov_func=route.kernel().pymc)
-    for sigma, solver in ((0.2 + X[:, 1] / 5, "kronecker"), (0.2 + X.sum(axis=1) / 5, "dense")):
-        post, oracle = gp.condition(X, route.y, sigma), Oracle(route.kernel(), X, route.y, sigma)
-        assert post.solver == solver
-        assert_allclose(post.covariance(route.Xnew), oracle.predict(route.Xnew)[1], atol=1e-9)
+    X, gp, sigma = route.X, route.gp(), 0.2 + route.X[:, 1] / 5
+    post, oracle = gp.condition(X, route.y, sigma), Oracle(route.kernel(), X, route.y, sigma)
+    assert_allclose(post.covariance(route.Xnew), oracle.predict(route.Xnew)[1], atol=1e-9)
+    with pytest.raises(ValueError, match="vary along one axis"):
+        gp.condition(X, route.y, 0.2 + X.sum(axis=1) / 5)
     assert "1 hole" in gp.condition(X[1:], route.y[1:], 0.2).explain()
 
     def expected(sd):
@@ -212,7 +213,7 @@ def test_an_evenly_spaced_axis_splits_in_two_and_matches_the_oracle(size, ls, mo
     X = pm.math.cartesian(np.linspace(0, 3, size), np.array([0, 1, 3.0]))
     kernel, y = Kernels(2).radial("ExpQuad", ls, (0, 1)), np.sin(7 * X.sum(axis=1))
     post, oracle = (
-        pmgp.ConjugateGP(cov_func=kernel.pymc).condition(X, y, 0.3),
+        pmgp.ConjugateGP(cov_func=kernel.pymc, solver="kronecker").condition(X, y, 0.3),
         Oracle(kernel, X, y, 0.3),
     )
     assert post.log_evidence() == pytest.approx(oracle.log_evidence(), rel=1e-10)

@@ -1,39 +1,39 @@
 """Every route through the solvers, and the dense solver on the same model, against NumPy."""
 
+import re
+from dataclasses import replace
+
 import numpy as np
 import pymc as pm
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
-import pmgp
 from tests.oracle import QUICK, Oracle, assert_draws_follow, logp_and_gradient, slopes
-from tests.solvers.routes import ROUTES, THETA
+from tests.solvers.routes import GAPS, ROUTES, THETA, grid, steps
 
 SIGMA = 0.3
 TIGHT = {"rtol": 1e-8, "atol": 1e-8}
 each_route = pytest.mark.parametrize("name", ROUTES)
 
 
-@pytest.fixture(params=["auto", "dense"])
+@pytest.fixture(params=[{}, {"solver": "dense"}], ids=["own", "dense"])
 def solver(request):
     return request.param
 
 
-def fit(name, solver="auto", y=None, **options):
+def fit(name, solver=None, y=None, **options):
     route = ROUTES[name]
     parts = route.parts()
     kernel, y = sum(parts[1:], parts[0]), route.y if y is None else y
-    post = pmgp.ConjugateGP(cov_func=kernel.pymc, solver=solver).condition(
-        route.X, y, SIGMA, **options
-    )
+    post = route.gp(kernel, **(solver or {})).condition(route.X, y, SIGMA, **options)
     return route, parts, post, Oracle(kernel, route.X, y, SIGMA)
 
 
 @each_route
 def test_evidence_and_predictions_match_the_oracle(name, solver):
     route, parts, post, oracle = fit(name, solver)
-    assert post.solver == (route.solver if solver == "auto" else "dense")
+    assert post.solver == solver.get("solver", route.solver)
     assert post.log_evidence() == pytest.approx(oracle.log_evidence(), rel=1e-8)
     for which, part in ((post, None), (post.component(parts[0].pymc), parts[0])):
         mean, covariance = oracle.predict(route.Xnew, part)
@@ -49,13 +49,13 @@ def test_gradient_matches_finite_differences_of_the_oracle(name, solver, python_
     with pm.Model() as model:
         t, extra = pm.Normal("t", THETA, 0.01), pm.Normal("extra", [SIGMA, 0.2], 0.01)
         mean = pm.gp.mean.Constant(extra[1])
-        gp = pmgp.ConjugateGP(mean_func=mean, cov_func=route.kernel(t).pymc, solver=solver)
+        gp = route.gp(route.kernel(t), mean_func=mean, **solver)
         gp.marginal_likelihood("y", route.X, route.y, extra[0])
 
     def expected(point):
         return Oracle(route.kernel(point[:6]), route.X, route.y - point[7], point[6]).log_evidence()
 
-    function = logp_and_gradient(model, "NUMBA" if solver == "auto" else QUICK)
+    function = logp_and_gradient(model, QUICK if solver else "NUMBA")
     start = np.r_[THETA, SIGMA, 0.2]
     factors = [2, 1.5, 0.7, 0.5, 0.6, 1.3, 2.5, -3], [0.5, 0.6, 1.5, 2.2, 1.7, 0.7, 1.4, 4]
     # The first call records the solver's steps. The others replay them, unless a guard fails.
@@ -67,7 +67,7 @@ def test_gradient_matches_finite_differences_of_the_oracle(name, solver, python_
     function(start[:6] * 1.0015, start[6:] * 1.0015)
     summary = gp.explain().splitlines()[0]
     assert bool(python_calls) == ("toeplitz" in summary or "hole" in summary)
-    assert gp.explain().startswith(route.solver if solver == "auto" else "dense")
+    assert gp.explain().startswith(solver.get("solver", route.solver))
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,8 @@ def test_gradient_in_random_inputs_and_noise_by_row_matches_the_oracle(name, sol
     point = np.array([route.X[:, 0] + 0.01 * np.cos(rows), SIGMA + 0.1 * np.sin(rows)])
     with pm.Model() as model:
         x, sigma = pm.Normal("x", point[0], 0.001), pm.Normal("sigma", point[1], 0.001)
-        gp = pmgp.ConjugateGP(cov_func=route.kernel().pymc, solver=solver)
+        # Random inputs lie on no grid.
+        gp = route.gp(**(solver or ({"solver": "auto"} if route.solver == "kronecker" else {})))
         gp.marginal_likelihood(
             "y", pm.math.concatenate([x[:, None], route.X[:, 1:]], 1), route.y, sigma
         )
@@ -143,7 +144,9 @@ def test_derivatives_match_differences_of_the_oracle(name, solver):
         # Differences of a barely differentiable kernel converge only at first order.
         assert_allclose(exact, expected, atol=0.03 * expected.max() + 1e-14 / step ** (2 * order))
         assert_allclose(found["sd"] ** 2, np.diag(exact), **TIGHT)
-        assert_allclose(exact, fit(name, "dense")[2].derivative(0, order).covariance(Xnew), **TIGHT)
+        assert_allclose(
+            exact, fit(name, {"solver": "dense"})[2].derivative(0, order).covariance(Xnew), **TIGHT
+        )
     assert_draws_follow(derivative.draw(Xnew, 4000, random_seed=2), found["mean"].values, exact)
 
 
@@ -195,7 +198,10 @@ def test_replicates_are_independent_data_sets(name):
 def test_data_containers_may_change_their_number_of_rows(name):
     route = ROUTES[name]
     with pm.Model() as model:
-        gp = pmgp.ConjugateGP(cov_func=route.kernel(pm.Normal("t", THETA, 0.01)).pymc)
+        kernel = route.kernel(pm.Normal("t", THETA, 0.01))
+        # These apply to any number of rows. For the others, the planner chooses afresh.
+        stays = route.solver in ("state_space", "banded")
+        gp = route.gp(kernel) if stays else route.gp(kernel, solver="auto")
         gp.marginal_likelihood("y", pm.Data("X", route.X), pm.Data("values", route.y), SIGMA)
     function, direction = logp_and_gradient(model), np.cos(np.arange(6))
     for rows in (slice(None), slice(3, None), slice(1)):
@@ -209,3 +215,47 @@ def test_data_containers_may_change_their_number_of_rows(name):
         assert value == pytest.approx(expected(THETA), rel=1e-8)
         along = slopes(lambda step: expected(THETA + step * direction), 0.0)
         assert gradient @ direction == pytest.approx(along, rel=1e-6, abs=1e-6)
+
+
+def scattered(n, columns=1):
+    return np.random.default_rng(n).uniform(0, 6, (n, columns))
+
+
+def in_groups(n, count):
+    return np.column_stack([scattered(n), np.arange(n) % count, np.zeros((n, 2))])
+
+
+@pytest.mark.parametrize(
+    ("name", "X", "plan"),
+    [
+        ("bell + line", 20 * scattered(500), "on top of banded"),
+        ("additive bells", scattered(400, 2), "on top of independent noise"),
+        ("own values", in_groups(300, 6), "each a state"),
+        ("mixed model", in_groups(300, 6), "on top of grouped .*each a state"),
+        ("grid + constant", grid(np.arange(16) ** 0.7, np.arange(12))[0], "on top of kronecker"),
+        ("line on steps", steps(700, GAPS)[0], "on top of toeplitz .*5 hole"),
+        ("grid with holes + constant", grid(*[np.arange(8) ** 0.7] * 3)[0][4:], "kronecker .*hole"),
+    ],
+)
+def test_the_planner_nests_solvers_on_larger_data_and_they_match_the_oracle(name, X, plan):
+    route = replace(ROUTES[name], data=(X, X[:4] + 0.1 * np.eye(X.shape[1])[0]))
+    with pm.Model() as model:
+        gp = route.gp(route.kernel(pm.Normal("t", THETA, 0.01)), solver="auto")
+        gp.marginal_likelihood("y", X, route.y, SIGMA)
+    assert re.search(plan, gp.explain().splitlines()[0])
+    function, direction = logp_and_gradient(model), np.cos(np.arange(6))
+    function(1.3 * THETA)
+    value, gradient = function(THETA)
+
+    def oracle_at(step):
+        return Oracle(route.kernel(THETA + step * direction), X, route.y, SIGMA)
+
+    oracle, post = oracle_at(0.0), gp.posterior({"t": THETA})
+    assert value == pytest.approx(oracle.log_evidence(), rel=1e-8)
+    along = slopes(lambda step: oracle_at(step).log_evidence(), 0.0, 1e-3)
+    assert gradient @ direction == pytest.approx(along, rel=1e-6, abs=1e-6)
+    mean, covariance = oracle.predict(route.Xnew)
+    assert_allclose(post.predict(route.Xnew)["mean"], mean, **TIGHT)
+    assert_allclose(post.covariance(route.Xnew), covariance, **TIGHT)
+    variances = 1 / np.diag(np.linalg.inv(oracle.K))
+    assert_allclose(post.leave_one_out()["sd"].squeeze() ** 2, variances, **TIGHT)

@@ -18,8 +18,6 @@ from tests.oracle import Kernels, Oracle, assert_draws_follow, logp_and_gradient
 C = pm.gp.cov
 RNG = np.random.default_rng(13)
 
-pytestmark = pytest.mark.usefixtures("real_costs")
-
 
 def check_gradient(kernel, X, y, theta, solver="auto", sigma=lambda t: t[-1]):
     """`kernel` is a function of t. The last two of `theta` are the mean and the noise."""

@@ -107,7 +107,7 @@ class ConditionalLaw(Law):
     ) -> ConditionalLaw:
         structure, form = regression.structure, regression.structure.form
         own = quantity.summands - ({NOISE} if sd is not None else set())
-        anchor, blank = regression.X, regression.functions.blank_slots()
+        anchor, blank = regression.X, regression.functions.blank_slots(NOISE in quantity.summands)
         whites = [white_at(structure, Xnew, anchor, each) for each in sorted(own)]
         for each in sorted(quantity.summands & structure.approximate):
             # The prior variance that an approximation leaves out.
@@ -161,11 +161,7 @@ class ConditionalLaw(Law):
         return ConditionalDraws(self.options, self.selection)(count, seed, *parameters)
 
     def log_density(self, parameters: Tensors, rows: TensorVariable) -> TensorVariable:
-        if not isinstance(self.options.solver, str):
-            raise NotImplementedError(
-                f"With solver=pmgp.Vecchia, {self.name!r} has draws but no log density. Add "
-                "gp.conditional after pm.sample, or use gp.posterior(idata).draw(Xnew)."
-            )
+        self.options.method.require("conditional density")
         # log p(new | y) = log p(y, new) − log p(y), and both are evidences.
         joint = Evidence.of(
             self._joint_options, self._joint(parameters, rows, self._relative_jitter)
@@ -193,7 +189,7 @@ class ConditionalLaw(Law):
             for mask in masks:
                 terms.append(replace(term, index=len(terms), leaves=term.leaves + mask))
         joint = Form(tuple(terms), (*form.roles, Role.ROWS, Role.ROWS))
-        solver = "dense" if self.options.solver == "dense" else "auto"
+        solver = self.options.solver if self.options.method.takes_any_kernel else "auto"
         return PlannerOptions(joint, solver, self.options.random_slots, merge_repeats=False)
 
     def _joint(self, parameters: Tensors, rows: TensorVariable, relative: float) -> list[Any]:

@@ -44,18 +44,6 @@ def read_outcome(regression: Regression, likelihood: Any, data: Any) -> Outcome:
     return outcome
 
 
-def require_exact_solver(regression: Regression, caller: str) -> None:
-    if not isinstance(regression.solver, str):
-        raise ValueError(
-            f"{caller} takes only exact solvers. With solver=pmgp.Vecchia, use LatentGP.prior."
-        )
-    if regression.solver in ("toeplitz", "kronecker"):
-        raise ValueError(
-            f'solver="{regression.solver}" needs the same noise along its rows, and {caller} gives '
-            'each row its own. Pass solver="auto". LatentGP.prior can use the axes of a grid.'
-        )
-
-
 def with_sites(regression: Regression) -> Trials:
     """Return trials of the kernel with noise that differs in every row, as that of sites does."""
     rows = pt.arange(regression.prior.X.shape[0], dtype="float64")

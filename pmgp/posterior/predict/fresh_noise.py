@@ -100,11 +100,7 @@ class FreshNoise:
 
     def covariance(self, noise: Array) -> Array:
         """Return the covariance of the mean, (m, m). It costs one solve for each new input."""
-        if self.fit.planner.approximation:
-            raise ValueError(
-                "With solver=pmgp.Vecchia the mean has no covariance over fresh noise. Ask for "
-                "pointwise results, or use an exact solver."
-            )
+        self.fit.planner.method.require("sampling covariance")
         columns = []
         for target in self._targets:
             m = len(target.points)

@@ -51,11 +51,13 @@ class AtInputs:
         X: Array,
         joint: bool,
         rows: slice = slice(None),
+        with_noise: bool = False,
     ) -> None:
         regression, self.shared = fit.regression, quantities[0]
         self.roles, self.size = structure.form.roles, len(X)
         fitted = structure is fit.structure
-        blank = regression.functions.blank_slots() if fitted else ()
+        with_noise = with_noise or any(NOISE in each.summands for each in quantities)
+        blank = regression.functions.blank_slots(with_noise) if fitted else ()
         slots = structure.slots(X, regression.X, not joint, blank)
         graphs: dict[Any, Any] = {("slot", slot): graph for slot, graph in enumerate(slots)}
         for quantity in quantities:
@@ -130,7 +132,9 @@ class NewPoints:
         self.size = len(X)
         if noise is not None:
             quantities = [replace(each, summands=each.summands - {NOISE}) for each in quantities]
-        self._at = AtInputs(fit, fit.structure, quantities, X, joint or self.contrast, rows)
+        self._at = AtInputs(
+            fit, fit.structure, quantities, X, joint or self.contrast, rows, noise is not None
+        )
         self._centres = [Centre(fit, x) if x.loses_level else None for x in self.quantities]
         self._approximate: dict[int, tuple[Any, Any]] = {}
         if parts := approximate_parts(fit, self.quantities):

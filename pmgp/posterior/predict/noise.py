@@ -10,7 +10,7 @@ import pytensor.tensor as pt
 import xarray as xr
 from pymc.gp.cov import BaseCovariance
 
-from pmgp.algebra.form import NOISE, leaves_of
+from pmgp.algebra.form import NOISE
 from pmgp.binding.binding import check_sd, noise_sd
 from pmgp.binding.regression import Regression
 from pmgp.data.labels import common_rows, row_labels
@@ -28,8 +28,7 @@ Array = np.ndarray
 def check_request(regression: Regression, noise: bool, sigma_new: Any, flag: str = "noise") -> None:
     """Refuse a request for noise that lacks its sd, or has one to no purpose."""
     structure = regression.structure
-    own = leaves_of(tuple(term for term in structure.form.terms if term.summand == NOISE))
-    known = any(leaf.slot in regression.functions.positional for leaf in own)
+    known = not regression.functions.positional.isdisjoint(structure.noise_slots)
     if sigma_new is None and noise and (known or structure.goes_by_row([NOISE])):
         raise ValueError(
             f"{flag}=True needs the noise at the new points, but sigma has values for the rows of "

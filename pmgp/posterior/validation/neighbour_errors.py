@@ -14,11 +14,9 @@ from pmgp.posterior import access
 from pmgp.posterior.posterior import Posterior
 from pmgp.posterior.predict.new_points import NewPoints
 from pmgp.posterior.terms import levels, summands
-from pmgp.solvers.choice import Requested
+from pmgp.solvers.choice import REFERENCE, Requested
 from pmgp.solvers.observations import Observations
 from pmgp.solvers.planner import Planner
-from pmgp.solvers.vecchia.metric import LagKernel, pilot_scales, scaled
-from pmgp.solvers.vecchia.nested import approximated
 
 Array = np.ndarray
 
@@ -41,16 +39,17 @@ class Moved(NamedTuple):
 
 class NeighbourErrors:
     def __init__(self, post: Posterior, Xnew: Any, fixed: Mapping[str, Any] | None) -> None:
-        if (option := post._fit.planner.approximation) is None:
+        self.method: Any = post._fit.planner.method
+        if self.method.is_exact:
             raise ValueError(
                 f"post is from the {post.solver} solver, which is exact and has no neighbors. "
                 "Pass a posterior from solver=pmgp.Vecchia()."
             )
-        self.option, self.fit = option, access.at_point(post, fixed)._fit
+        self.option, self.fit = self.method.setting, access.at_point(post, fixed)._fit
         self.whole, self.data = summands.whole(self.fit.regression), self.fit.first
         X = levels.encode(self.fit, [self.whole], Xnew).values
         self.new = NewPoints(self.fit, [self.whole], X, False).at(0)[0]
-        self.local = approximated(self.fit.structure.form.terms)
+        self.local = self.method.approximated(self.fit.structure.form.terms)
 
     def _results(self, solver: Requested, data: Observations, new: Points) -> tuple[Any, ...]:
         structure = self.fit.structure
@@ -80,8 +79,8 @@ class NeighbourErrors:
 
     def on_a_patch(self, size: int) -> Moved:
         """Take the rows nearest to the most central of the new points, and nothing else."""
-        data, kernel = self.data, LagKernel(self.local, self.data.points)
-        old, new = (scaled(kernel.inputs(x), self.option.scales) for x in (data.points, self.new))
+        data = self.data
+        old, new = (self.method.coordinates(self.local, x) for x in (data.points, self.new))
         centre = new[np.argmin(np.linalg.norm(new - np.median(new, axis=0), axis=1))]
         seen = np.flatnonzero(np.isfinite(data.y).any(axis=0))
         distances = np.linalg.norm(old[seen] - centre, axis=1)
@@ -97,8 +96,8 @@ class NeighbourErrors:
             points=data.points.take(rows),
         )
         inside = np.linalg.norm(new - centre, axis=1) <= _INNER * radius
-        return self._moved("dense", patch, np.flatnonzero(inside))
+        return self._moved(REFERENCE.setting, patch, np.flatnonzero(inside))
 
     def fitted_scales(self) -> tuple[float, ...]:
         """Return the scales that the fitted lengthscales would have given."""
-        return pilot_scales(self.local, self.data.points, self.option.neighbors)
+        return self.method.scales_at(self.local, self.data.points)

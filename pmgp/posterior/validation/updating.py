@@ -25,7 +25,7 @@ from pmgp.posterior.fit import Fit
 from pmgp.posterior.predict.noise import NewNoise
 from pmgp.posterior.quantity import Quantity
 from pmgp.posterior.validation.reweighting import relative_efficiency, resampled, reweighted
-from pmgp.solvers.state_space.solver import StateSpacePlan
+from pmgp.solvers.seam import Plan
 
 Array = np.ndarray
 
@@ -54,7 +54,7 @@ def updated(
     regression, draws = _extended(
         fit, origin.draws if origin else fit.draws, X, y, sigma_new, new_groups
     )
-    whole = _fit_by_any_solver(regression, draws, _stays_state_space(fit))
+    whole = _fit_by_any_solver(regression, draws, fit.choice.plan)
     if not whole.data.varying or draws.count == 1:
         return whole
     with execution.showing() as shown:
@@ -88,23 +88,18 @@ def _before_and_after(old: int, conditioned: Conditioned, draw: int) -> tuple[fl
     return evidence_before_and_after(conditioned, old)
 
 
-def _stays_state_space(fit: Fit) -> bool:
-    """Whether no other solver could win with more rows. Choosing again costs a fifth of a solve."""
-    plan = fit.choice.plan
-    return isinstance(plan, StateSpacePlan) and plan.name == "state_space" and not plan.harmonics
-
-
-def _fit_by_any_solver(regression: Regression, draws: Draws, state_space: bool = False) -> Fit:
+def _fit_by_any_solver(regression: Regression, draws: Draws, earlier: Plan | None = None) -> Fit:
     """A solver that was asked for by name may need a grid that the new rows spoil."""
     fit = Fit(regression, draws)
-    if state_space and fit.n > _MANY_ROWS:
-        fit.planner = sibling(fit.planner, "state_space")
+    # Choosing again would cost a fifth of a solve.
+    if earlier and earlier.stays_cheapest and fit.n > _MANY_ROWS:
+        fit.planner = sibling(fit.planner, earlier.name)
     try:
         _check(fit)
     except (InvalidKernelError, TooLargeError):
         raise
     except ValueError:
-        if regression.solver == "auto" or not isinstance(regression.solver, str):
+        if (method := regression.options.method).is_automatic or not method.is_exact:
             raise
         return _fit_by_any_solver(replace(regression, solver="auto"), draws)
     return fit

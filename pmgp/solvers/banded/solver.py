@@ -21,6 +21,7 @@ from pmgp.jit.recording import is_recording
 from pmgp.solvers import costs
 from pmgp.solvers.banded import loops
 from pmgp.solvers.memory import require_memory
+from pmgp.solvers.method import DrawRequest
 from pmgp.solvers.seam import (
     BLOCK_ENTRIES,
     DOUBLE_LOSS,
@@ -276,8 +277,8 @@ class Banded(Solver):
         return out[:, :k], out[:, k]
 
 
-def draw(term: Term, points: Points, count: int, rng: np.random.Generator) -> Array:
-    """Return prior draws of a term that `bell_of` accepts."""
+def draw(term: Term, job: DrawRequest) -> Array:
+    points = job.request.points
     timeline = Timelines(bell_of((term,)), term.having(GROUPS), points, tabulate=False)(points)
     basis = Basis(term, points, timeline)
-    return timeline.unsort(basis.load(rng.standard_normal((basis.room, count))))
+    return timeline.unsort(basis.load(job.rng.standard_normal((basis.room, job.count))))

@@ -23,6 +23,7 @@ from pmgp.solvers import costs
 from pmgp.solvers.memory import require_memory
 from pmgp.solvers.seam import (
     DOUBLE_LOSS,
+    MORE_NOISE,
     Plan,
     Score,
     Solver,
@@ -69,7 +70,8 @@ class DensePlan(Plan):
 
     def __init__(self, terms: tuple[Term, ...], n: int, block_of: Array | None = None) -> None:
         self.terms, self.block_of = terms, block_of
-        self.name = "dense" if block_of is None else "grouped"
+        self.is_dense = block_of is None
+        self.name = "dense" if self.is_dense else "grouped"
         self.sizes = np.array([n]) if block_of is None else np.bincount(block_of)
         self.order = None if block_of is None else np.argsort(block_of, kind="stable")
         entries = float(self.sizes.astype(float) @ self.sizes)
@@ -99,7 +101,7 @@ class DensePlan(Plan):
             return Dense(self, points.in_doubles(), noise)
         from pmgp.solvers.dense.extended import ExtendedDense
 
-        require_memory(7 * self.memory, "The dense solver in 32 digits", "Pass a larger sigma.")
+        require_memory(7 * self.memory, "The dense solver in 32 digits", MORE_NOISE)
         return ExtendedDense(self, points, noise)
 
     def block_size(self, n: int) -> int:

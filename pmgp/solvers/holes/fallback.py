@@ -16,7 +16,7 @@ from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.errors import NotPositiveDefiniteError
 from pmgp.solvers.dense.solver import DensePlan
 from pmgp.solvers.memory import require_memory
-from pmgp.solvers.seam import Plan, Score, Shortcut, Solver, Spread
+from pmgp.solvers.seam import MORE_NOISE, Plan, Score, Shortcut, Solver, Spread
 
 Array = np.ndarray
 
@@ -57,8 +57,7 @@ class Fallback(Plan):
         require_memory(
             self.safer.memory,
             f"The {self.name} solver loses too many digits here, and the {self.safer.name} one",
-            "Keep sigma above a thousandth of the kernel's sd, say by truncating its prior. If "
-            "evenly spaced inputs are rounded, pass whole numbers of steps as X.",
+            f"{MORE_NOISE} If evenly spaced inputs are rounded, pass whole numbers of steps as X.",
         )
         return self.safer.solver(points, noise)
 
@@ -86,7 +85,7 @@ class _EitherSolver(Shortcut):
 
     def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
         safer, new = self.plan.safer, target.points
-        if safer.name != "dense" and safer.memory <= _SPARE_BYTES:
+        if not safer.is_dense and safer.memory <= _SPARE_BYTES:
             seconds = safer.seconds + (R.shape[1] - 1) * safer.column_seconds
             seconds = seconds * (1 + len(new) / self.rows) + safer.seconds_by_point(new)
             if seconds < self.plan.seconds_by_point(new):

@@ -9,11 +9,13 @@ import numpy as np
 from pmgp.algebra.covariance import diagonal, matrix
 from pmgp.algebra.form import Term
 from pmgp.algebra.points import Points, distinct, keys_of
+from pmgp.errors import Declined
 from pmgp.jit import lapack
 from pmgp.solvers.dense.solver import DensePlan
 from pmgp.solvers.eigen import eigen
 from pmgp.solvers.kronecker.solver import along, axis_terms, contract, on_axis, separate
 from pmgp.solvers.memory import require_memory
+from pmgp.solvers.method import DrawRequest
 from pmgp.solvers.seam import BLOCK_ENTRIES
 
 Array = np.ndarray
@@ -22,17 +24,13 @@ _ROUNDING = 4 * np.finfo(float).eps
 _WAY_OUT = "Draw at fewer points, or at points on a grid."
 
 
-def on_a_grid(
-    term: Term, points: Points, data: int, count: int, rng: np.random.Generator
-) -> Array | None:
-    """Return `count` draws as columns, if a grid makes that cheaper. The data are the first rows.
-
-    The grid is the one that all the points span, or else the one that the data span.
-    """
+def draw(term: Term, job: DrawRequest) -> Array:
+    """Draw on the grid that all the points span, or on that of the data, if either is cheaper."""
+    points, data, count, rng = job.request.points, job.data_rows, job.count, job.rng
     axes, n = separate(term), len(points)
     moved = any(points.column in leaf.columns for leaf in term.leaves) or not points.order
     if len(axes) < 2 or term.having(lambda x: x.is_opaque or x.splits_groups) or not moved:
-        return None
+        raise Declined("The term is no product of kernels on separate columns.")
     own = [_Axis(terms, points, data) for terms in axis_terms(term, axes)]
     inside = np.all([axis.codes < axis.seen for axis in own], axis=0)
     m, most = n - int(inside.sum()), min(n * n / 10, 16 * BLOCK_ENTRIES)
@@ -42,7 +40,9 @@ def on_a_grid(
         scattered = 20.0 * m * m + m**3 / 3 + count * m * (m + 2.0 * math.prod(seen))
         if _operations(seen, count) + scattered < min(spanning, n**3 / 3 + count * n * n):
             return _given_the_grid(own, inside, count, rng)
-    return None if spanning == math.inf else _spanning(own, count, rng)
+    if spanning == math.inf:
+        raise Declined("The points span too large a grid.")
+    return _spanning(own, count, rng)
 
 
 def _operations(shape: list[int], count: int) -> float:

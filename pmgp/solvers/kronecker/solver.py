@@ -103,9 +103,7 @@ class KroneckerPlan(CompletePlan):
         self.shape = tuple(len(axis.first) for axis in axes)
         self.detail = "a grid of " + " × ".join(f"{size:,}" for size in self.shape)
         if sum(size > 1 for size in self.shape) < 2:
-            raise Declined(
-                "The rows differ along one axis at most. Drop the kernels on the others."
-            )
+            raise Declined("The rows differ along one axis at most.")
         if (cells := math.prod(self.shape)) > 2 * n:
             raise Declined(
                 f"The observed rows fill under half of {self.detail}. If they are meant to be on "
@@ -113,7 +111,7 @@ class KroneckerPlan(CompletePlan):
             )
         observed = np.ravel_multi_index([axis.codes for axis in axes], self.shape)
         if len(np.unique(observed)) != n:
-            raise Declined("Some rows are at the same point of the grid. Pass one row for each.")
+            raise Declined("Some rows are at the same point of the grid.")
         self.cell, self.holes = with_holes_last(observed, cells), cells - n
         self.row_of_cell = np.argsort(self.cell)
         self.axis_terms = axis_terms(terms[0], leaves)

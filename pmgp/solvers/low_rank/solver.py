@@ -73,7 +73,8 @@ class LeastSquares:
 
 
 def check_series(terms: tuple[Term, ...], request: PlanRequest) -> None:
-    if any(request.harmonics[leaf] > MOST_HARMONICS for leaf in leaves_of(terms, SERIES)):
+    cuts = (request.harmonics.get(leaf, math.inf) for leaf in leaves_of(terms, SERIES))
+    if any(x > MOST_HARMONICS for x in cuts):
         raise Declined(f"Periodic needs over {MOST_HARMONICS:,} harmonics at this lengthscale.")
 
 
@@ -97,7 +98,7 @@ class LatentPlan(Plan):
         )
         cost = inner.seconds, inner.column_seconds
         self.seconds, self.column_seconds = costs.latent(n, count, cost, eigenvalues)
-        self.memory = inner.memory + 8.0 * count * (7 * n + 6 * count)
+        self.memory = inner.memory + costs.latent_memory(n, count)
 
     def fits(self, points: Points, noise: Array) -> bool:
         return self.inner.fits(points, noise)

@@ -2,32 +2,27 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
 from pmgp.errors import Declined
-from pmgp.jit.arrays import Precision, as_doubles
+from pmgp.jit.arrays import as_doubles
+from pmgp.solvers.seam import Forecast
 from pmgp.solvers.state_space import kalman
-from pmgp.solvers.state_space.model import StateVectors
-from pmgp.solvers.state_space.solver import StateSpace
 from pmgp.solvers.state_space.sweep import Sweep
+from pmgp.solvers.timeline import Timeline
 
 Array = np.ndarray
 
 
-class Forecast(NamedTuple):
-    """Some rows given those up to a cut-off, and the evidence of those."""
-
-    rows: Array
-    errors: Array  # (rows, k)
-    variances: Array  # (rows,) with the noise
-    seen: int
-    quadratic: Array  # (k,)
-    log_determinant: float
+def spans_of(timeline: Timeline, times: Array, windows: Array) -> list[slice]:
+    """Return the sorted rows in each window (cut-off, end]."""
+    times = timeline.sort(times)
+    if len(timeline.restarts) or np.any(times[1:] < times[:-1]):
+        raise Declined("The state follows another input than the cut-offs' column.")
+    return [slice(*ends) for ends in np.searchsorted(times, windows, side="right").tolist()]
 
 
-class _Branching(Sweep):
+class BranchingSweep(Sweep):
     def filter_and_branch(self, R: Array, spans: list[slice]) -> list[tuple[Array, Array]]:
         """Filter, and return each span's errors and variances given the rows before it."""
         n, size, width, empty = self.count, self.model.size, R.shape[1], self.empty
@@ -49,41 +44,16 @@ class _Branching(Sweep):
             found.append((np.array(as_doubles(errors)), np.array(as_doubles(variances))))
         return found[:-1]
 
-
-def in_one_pass(solver: StateSpace, R: Array, times: Array, windows: Array) -> list[Forecast]:
-    """Forecast the rows with `times` in each window (cut-off, end]. Cut-offs must not decrease."""
-    timeline = solver.plan.timeline(solver.points, joined=False)
-    times, rows = timeline.sort(times), timeline.sort(np.arange(len(R)))
-    if len(timeline.restarts) or np.any(times[1:] < times[:-1]):
-        raise Declined("The state follows another input than the cut-offs' column.")
-    spans = [slice(*ends) for ends in np.searchsorted(times, windows, side="right").tolist()]
-
-    def attempt(number: Precision) -> tuple[Sweep, list[tuple[Array, Array]]] | None:
-        vectors = StateVectors(solver.model, solver.points, number, solver.model.by_row)
-        sweep = _Branching(vectors, timeline, solver.noise, solver.plan.evaluations)
-        found = sweep.filter_and_branch(R, spans)
-        return (sweep, found) if solver._is_sound(sweep) else None
-
-    sweep, found = solver._precisely(attempt)
-    errors, precisions = as_doubles(sweep.filtered.errors), as_doubles(sweep.filtered.precisions)
-    noise, forecasts = np.broadcast_to(solver.noise, len(R)), []
-    quadratic, log_determinant, done = np.zeros(R.shape[1]), 0.0, 0
-    for span, (own, variances) in zip(spans, found, strict=True):
-        fresh, done = slice(done, span.start), span.start
-        quadratic = quadratic + precisions[fresh] @ errors[fresh] ** 2
-        log_determinant -= np.log(precisions[fresh]).sum()
-        variances = variances + noise[rows[span]]
-        forecasts.append(Forecast(rows[span], own, variances, done, quadratic, log_determinant))
-    return forecasts
-
-
-def evidence_and_tail(
-    solver: StateSpace, R: Array, first: int
-) -> tuple[tuple[Array, float], tuple[Array, float] | None]:
-    """Return the evidence's terms, and the share of the rows from `first` on, if they come last."""
-    sweep = solver._filter(R)
-    order, (_, _, precisions, errors) = sweep.timeline.order, sweep.filtered
-    if order is not None and np.any(order[first:] < first):
-        return solver._evidence(sweep), None
-    errors, precisions = as_doubles(errors[first:]), as_doubles(precisions[first:])
-    return solver._evidence(sweep), (precisions @ errors**2, -np.log(precisions).sum())
+    def forecasts(self, spans: list[slice], predicted: list[tuple[Array, Array]]) -> list[Forecast]:
+        """After `filter_and_branch`: add the noise, and the evidence up to each cut-off."""
+        errors, precisions = as_doubles(self.filtered.errors), as_doubles(self.filtered.precisions)
+        rows = self.timeline.sort(np.arange(self.count))
+        noise = np.broadcast_to(as_doubles(self.system.noise), self.count)
+        quadratic, log_determinant, done, found = np.zeros(errors.shape[1]), 0.0, 0, []
+        for span, (own, variances) in zip(spans, predicted, strict=True):
+            since, done = slice(done, span.start), span.start
+            quadratic = quadratic + precisions[since] @ errors[since] ** 2
+            log_determinant -= np.log(precisions[since]).sum()
+            variances = variances + noise[span]
+            found.append(Forecast(rows[span], own, variances, done, quadratic, log_determinant))
+        return found

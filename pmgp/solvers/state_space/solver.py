@@ -19,19 +19,28 @@ from pmgp.jit.arrays import DOUBLE, EXTENDED, Precision, all_finite, as_doubles,
 from pmgp.jit.extended import as_extended
 from pmgp.jit.recording import stop_recording
 from pmgp.solvers import costs
-from pmgp.solvers.memory import require_memory
-from pmgp.solvers.seam import BLOCK_ENTRIES, Plan, PlanRequest, Score, Solver, Spread
-from pmgp.solvers.state_space import blocks, tangents
+from pmgp.solvers.memory import has_room
+from pmgp.solvers.seam import (
+    BLOCK_ENTRIES,
+    EvidenceTerms,
+    Forecast,
+    Plan,
+    PlanRequest,
+    Score,
+    Solver,
+    Spread,
+)
+from pmgp.solvers.state_space import blocks, forecasts, tangents
 from pmgp.solvers.state_space.model import StateModel, StateVectors, state_size, transition_entries
 from pmgp.solvers.state_space.sweep import PIVOT_LOSS, Sweep, unrolls
 from pmgp.solvers.timeline import Timelines
 
 Array = np.ndarray
 
-# How far rounding error may grow in doubles: in a variance, and in a prior draw.
-_VARIANCE_LOSS, _DRAW_LOSS = 1e8, 1e11
+# How far rounding error may grow in a variance, in doubles.
+_VARIANCE_LOSS = 1e8
 # What `PIVOT_FLOOR` and `_VARIANCE_LOSS` are to doubles, these are to double-doubles.
-_EXTENDED_FLOOR, _EXTENDED_LOSS = 1e-26, 1e24
+EXTENDED_FLOOR, _EXTENDED_LOSS = 1e-26, 1e24
 
 _FEWEST_INTERVALS = 16
 
@@ -45,7 +54,10 @@ def check_applies(terms: tuple[Term, ...]) -> None:
         elif leaf in timed and leaf.width != 1:
             reasons.append(f"{leaf.name} acts on {leaf.width} columns, and a state follows one.")
     if len({(leaf.slot, leaf.columns) for leaf in timed}) > 1:
-        reasons.append("The terms act on different columns or warps, and a state follows one.")
+        reasons.append(
+            "The terms act on different columns or warps, and a state follows one: no exact solver "
+            "is linear in n for such a sum."
+        )
     if len({frozenset(term.having(GROUPS)) for term in terms}) > 1:
         reasons.append("Some terms are shared between groups that others keep apart.")
     if reasons:
@@ -53,7 +65,7 @@ def check_applies(terms: tuple[Term, ...]) -> None:
 
 
 class StateSpacePlan(Plan):
-    is_linear = True
+    is_linear = is_filter = True
 
     def __init__(self, terms: tuple[Term, ...], request: PlanRequest) -> None:
         check_applies(terms)
@@ -77,10 +89,11 @@ class StateSpacePlan(Plan):
             n, self.size, entries, unrolled, by_row
         )
         self.memory = 8.0 * n * (3 * self.size + 8) + 8 * self.size**2 * min(n, n**0.5 + 10)
+        self.stays_cheapest = self.block_of is None and not cuts
         self._model: StateModel | None = None
 
     def least_jitter(self, noise: Array) -> float:
-        return _EXTENDED_FLOOR
+        return EXTENDED_FLOOR
 
     def model(self, points: Points) -> StateModel:
         # Not built until the plan is chosen: a declined one may have a huge state.
@@ -94,31 +107,6 @@ class StateSpacePlan(Plan):
     def block_size(self, n: int) -> int:
         # Each block filters all the data again, so a block is never much smaller than they are.
         return max(BLOCK_ENTRIES // (self.size + 2), n // 2)
-
-    def draw(self, points: Points, normals: Array) -> Array:
-        """Return prior draws: the values whose one-step errors are independent normals."""
-        model, timeline, n = self.model(points), self.timeline(points, joined=True), len(points)
-        by_row = model.by_row or points.orders is not None
-        # A row at the time of the last one repeats it, unless it reads the state differently.
-        fresh = timeline.gaps > 0
-        fresh[timeline.restarts] = True
-        fresh = fresh[timeline.gap_of] | by_row
-        fresh[0] = True
-        observed = timeline.unsort(fresh.astype(float))
-        for number in (DOUBLE, EXTENDED):
-            vectors = StateVectors(model, points, number, by_row)
-            prior = np.abs(
-                np.einsum("ij,ij->i", as_doubles(vectors.read), as_doubles(vectors.cross))
-            )
-            # Without this much noise, a row that earlier ones determine would divide by zero.
-            noise = np.broadcast_to(100 * _EXTENDED_FLOOR * prior + 1e-300, n)
-            sweep = Sweep(vectors, timeline, noise, self.evaluations, observed)
-            variances = as_doubles(sweep.filter(np.empty((n, 0))).variances)
-            if np.all((variances * _DRAW_LOSS >= timeline.sort(prior)) | ~fresh):
-                break
-            sweep.check_finite()
-        sd = np.sqrt(np.maximum(variances + timeline.sort(noise), 0.0)) * fresh
-        return timeline.unsort(sweep.colour(sd[:, None] * normals))
 
 
 class StateSpace(Solver):
@@ -143,7 +131,7 @@ class StateSpace(Solver):
         prior = prior if len(prior) == 1 else prior[rows]
         if sweep.number is EXTENDED:
             precisions = as_doubles(sweep.filtered.precisions)[rows]
-            return bool(np.all((precisions > 0) & (precisions * prior * _EXTENDED_FLOOR < 1)))
+            return bool(np.all((precisions > 0) & (precisions * prior * EXTENDED_FLOOR < 1)))
         if np.all(variances >= prior / PIVOT_LOSS) and all_finite(sweep.filtered.precisions[rows]):
             return True
         sweep.check_finite()
@@ -198,9 +186,8 @@ class StateSpace(Solver):
 
     def precision_blocks(self, groups: list[Array]) -> list[Array]:
         n, size = len(self.points), self.model.size
-        if size**2 > sum(map(len, groups)):
+        if size**2 > sum(map(len, groups)) or not has_room(80.0 * n * size**2):
             return super().precision_blocks(groups)
-        require_memory(80.0 * n * size**2, "Leaving out groups", "Leave out single rows.")
         return blocks.precision_blocks(self._filter(np.empty((n, 0))), groups)
 
     def integrate(self, R: Array, integrals: Integrals) -> tuple[Array, Array]:
@@ -248,6 +235,26 @@ class StateSpace(Solver):
         return sweep.timeline.unsort(as_doubles(errors)), sweep.timeline.unsort(
             1 / as_doubles(precisions)
         )
+
+    def forecasts(self, R: Array, times: Array, windows: Array) -> list[Forecast]:
+        timeline = self.plan.timeline(self.points, joined=False)
+        spans = forecasts.spans_of(timeline, times, windows)
+
+        def attempt(number: Precision) -> list[Forecast] | None:
+            vectors = StateVectors(self.model, self.points, number, self.model.by_row)
+            sweep = forecasts.BranchingSweep(vectors, timeline, self.noise, self.plan.evaluations)
+            predicted = sweep.filter_and_branch(R, spans)
+            return sweep.forecasts(spans, predicted) if self._is_sound(sweep) else None
+
+        return self._precisely(attempt)
+
+    def evidence_and_tail(self, R: Array, first: int) -> tuple[EvidenceTerms, EvidenceTerms | None]:
+        sweep = self._filter(R)
+        order, (_, _, precisions, errors) = sweep.timeline.order, sweep.filtered
+        if order is not None and np.any(order[first:] < first):
+            return self._evidence(sweep), None
+        errors, precisions = as_doubles(errors[first:]), as_doubles(precisions[first:])
+        return self._evidence(sweep), (precisions @ errors**2, -np.log(precisions).sum())
 
     def _joint_sweep(
         self, target: Target, noise: Array, number: Precision, direction: float = 1.0

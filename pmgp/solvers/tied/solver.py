@@ -43,7 +43,7 @@ class TiedPlan(Plan):
         self.terms, self.name, self.can_extend = terms, inner.name, inner.can_extend
         self.approximation = inner.approximation
         # Fewer rows have no more distinct inputs, so a dense solver of those costs no more.
-        self.is_linear = inner.is_linear or inner.name == "dense"
+        self.is_dense, self.is_linear = inner.is_dense, inner.is_linear or inner.is_dense
         self.ample_jitter = inner.ample_jitter * self.counts.max()
         self.block_of = None if inner.block_of is None else inner.block_of[self.repeats.codes]
         self.detail = ", ".join(filter(None, [inner.detail, f"at {len(points):,} distinct inputs"]))

@@ -17,6 +17,7 @@ from pmgp.algebra.covariance import diagonal, matrix
 from pmgp.algebra.form import Term
 from pmgp.algebra.points import Points
 from pmgp.errors import Declined
+from pmgp.solvers.method import DrawRequest
 from pmgp.solvers.seam import BLOCK_ENTRIES
 from pmgp.solvers.toeplitz.lattice import NUDGE, Lattice, stationary_column
 
@@ -30,22 +31,19 @@ _MOST_COLUMNS, _MOST_WAVES = 1024, 2**22
 _CELLS_A_ROW = 16
 
 
-def along_a_column(
-    term: Term, points: Points, data: int, count: int, rng: np.random.Generator
-) -> Array | None:
-    """Return `count` draws as columns, if a method here is exact. The data are the first rows."""
-    try:
-        column = stationary_column((term,))
-    except Declined:
-        return None
+def draw(term: Term, job: DrawRequest) -> Array:
+    points, data, count, rng = job.request.points, job.data_rows, job.count, job.rng
+    column = stationary_column((term,))
     if len(points) < _FEWEST_ROWS:
-        return None
+        raise Declined("There are too few rows.")
     circle = _Circle.of((term,), points, column, data)
     if circle and circle.embed(paddings=(2, 4)):
         return circle.draw(count, rng)
     if (factor := _short_factor((term,), points)) is not None:
         return factor.T @ rng.standard_normal((len(factor), count))
-    return circle.draw(count, rng) if circle and circle.embed(paddings=(16, 64)) else None
+    if circle and circle.embed(paddings=(16, 64)):
+        return circle.draw(count, rng)
+    raise Declined("No circulant embedding is exact.")
 
 
 def _negligible(points: Points) -> float:

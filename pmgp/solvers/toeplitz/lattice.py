@@ -36,7 +36,7 @@ def stationary_column(terms: tuple[Term, ...]) -> int:
             )
             raise Declined(f"{leaf.name} is not known to be stationary. {way}")
         if leaf.slot:
-            raise Declined(f"{leaf.name} sees mapped inputs. Give it an evenly spaced column of X.")
+            raise Declined(f"{leaf.name} sees warped inputs, which need not be evenly spaced.")
     columns = {column for leaf in leaves for column in leaf.columns}
     if len(columns) != 1:
         raise Declined(
@@ -83,7 +83,7 @@ class Lattice:
         if steps >= most_cells:
             raise Declined(
                 f"At their least gap of {step:.3g}, the inputs fill only {len(gaps) + 1:,} of "
-                f"{steps + 1:,.0f} places. Put them on a coarser step, or leave out stray rows."
+                f"{steps + 1:,.0f} places."
             )
         if rounding > _SHARE_OF_STEP * step:
             raise Declined(

@@ -43,12 +43,12 @@ class ToeplitzPlan(CompletePlan):
     def __init__(self, terms: tuple[Term, ...], request: PlanRequest) -> None:
         self.terms, n, column = terms, len(request.points), stationary_column(terms)
         if 0 in request.varying:
-            raise Declined("X is random, so it need not stay evenly spaced. Pass fixed inputs.")
+            raise Declined("X is random, so it need not stay evenly spaced.")
         if not self.fits(request.points, request.noise):
-            raise Declined("The noise goes by row. Pass one sigma for all rows.")
+            raise Declined("It takes one noise variance for all rows.")
         self.lattice = lattice = Lattice.of(request.points, column, most_cells=2 * n)
         if len(np.unique(lattice.cell)) < n:
-            raise Declined("Some rows have the same input. Pass one row for each.")
+            raise Declined("Some rows have the same input.")
         size = lattice.size
         self.cell, self.holes = with_holes_last(lattice.cell, size), size - n
         self.row_of_cell = np.argsort(self.cell)

@@ -1,0 +1,76 @@
+"""What `solver=` asks for. Code outside the solvers asks this object, and never which it is."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from pmgp.algebra.form import Term
+from pmgp.algebra.points import Points
+from pmgp.errors import Declined
+from pmgp.solvers.seam import Plan, PlanRequest
+
+Array = np.ndarray
+type Terms = tuple[Term, ...]
+# What not every solver can do: integrals of f, the covariance of its mean over fresh noise, the
+# log density of f at new inputs, and the sites of a likelihood, whose noise differs in every row.
+type Ability = Literal["integrals", "sampling covariance", "conditional density", "sites"]
+
+
+@dataclass(frozen=True)
+class Choice:
+    plan: Plan
+    declined: dict[str, str] = field(default_factory=dict)  # why each other solver does not apply
+    slower: dict[str, float] = field(default_factory=dict)  # the seconds of those that do
+
+
+@dataclass(frozen=True)
+class DrawRequest:
+    """What a solver needs to draw from the prior at `request.points`."""
+
+    request: PlanRequest
+    count: int
+    rng: np.random.Generator
+    data_rows: int  # the first rows are the data, and may lie on a lattice that the others do not
+    kept: dict[Hashable, Any]  # what a solver may keep for the next draw of the same kernel
+
+
+class Method(ABC):
+    """A way to solve: one exact solver, the choice among them all, or an approximation."""
+
+    setting: Any  # what the user passed as `solver=`
+    label: str  # the same, as it is typed
+    is_automatic = False
+    is_exact = True
+    takes_any_rows = False  # whether it applies to any other rows, if it does to these
+    takes_any_kernel = False
+    uses_bumps = True  # whether it may write `ExpQuad` as a sum of Gaussian bumps
+    # What to try if even it does not fit in memory.
+    when_too_large = "Use fewer rows, or approximate the kernel with pmgp.cov.InducingPoints."
+
+    @abstractmethod
+    def choose(self, terms: Terms, request: PlanRequest) -> Choice:
+        """Return the plan, or raise `Declined`."""
+
+    def refusal(self, reason: Declined) -> ValueError:
+        return ValueError(f'solver={self.label} cannot be used. {reason} Pass solver="auto".')
+
+    def require(self, ability: Ability) -> None:
+        """Raise an error with the way out, unless it has this ability."""
+        return
+
+    def approximated(self, terms: Terms) -> Terms:
+        """Return the terms that do not stay exact."""
+        return ()
+
+    def settled(self, terms: Terms, points: Callable[[], Points]) -> Any:
+        """Return the `setting`, with any default that rests on the kernel's values filled in."""
+        return self.setting
+
+    def draw(self, every: Terms, terms: Terms, job: DrawRequest) -> Array:
+        """Return prior draws (n, count) of these, among `every` term that is `approximated`."""
+        raise NotImplementedError
