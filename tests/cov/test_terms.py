@@ -140,7 +140,9 @@ def test_names_reach_pm_data_the_gradient_the_noise_and_conditional():
         data = pm.Data("X", X[:, ::-1], dims=("row", "column"))
         location = pm.Normal("location", 3)
         regimes = (Term(m32(ls), "t") for ls in (0.3, 3.0))
-        gp = pmgp.ConjugateGP(cov_func=ChangePoint(*regimes, location, 0.2, "t"))
+        gp = pmgp.ConjugateGP(
+            cov_func=ChangePoint(*regimes, location, 0.2, "t"), solver="state_space"
+        )
         gp.marginal_likelihood("y", data, FRAME["y"].to_numpy(), SIGMA)
         f = gp.conditional("f", {"t": [1.0, 2.0]})
 

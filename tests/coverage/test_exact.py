@@ -38,7 +38,7 @@ def test_bias_and_both_spreads_match_the_oracles_weights(name, by_row):
     route = ROUTES[name]
     kernel, true_sigma = route.kernel(), 0.4 + by_row * np.sin(np.arange(len(route.X))) / 3
     weights, covariance = smoother(kernel, route.X, route.Xnew, 0.3)
-    gp, expected = pmgp.ConjugateGP(cov_func=kernel.pymc), weights.T * true_sigma**2 @ weights
+    gp, expected = route.gp(kernel), weights.T * true_sigma**2 @ weights
     given = true_sigma if by_row else 0.4
     found = pmgp.band_coverage(gp, route.X, kink, 0.3, route.Xnew, true_sigma=given)
     assert_allclose(found["bias"], kink(route.X) @ weights - kink(route.Xnew), atol=1e-8)

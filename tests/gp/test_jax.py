@@ -44,9 +44,7 @@ def host_calls(monkeypatch):
 def model_of(route, y=None):
     with pm.Model() as model:
         t = pm.Normal("t", POINT, 0.01)
-        gp = pmgp.ConjugateGP(
-            mean_func=pm.gp.mean.Constant(t[7]), cov_func=route.kernel(t[:6]).pymc
-        )
+        gp = route.gp(route.kernel(t[:6]), mean_func=pm.gp.mean.Constant(t[7]))
         gp.marginal_likelihood("y", route.X, route.y if y is None else y, t[6])
     return model
 

@@ -190,7 +190,7 @@ def test_an_lkj_hierarchy_agrees_with_the_same_one_written_with_latent():
     rows, first = np.unique(X, axis=0, return_inverse=True)
     options = {"chains": 2, "tune": 500, "random_seed": 1, "progressbar": False}
     with pm.Model():
-        gp = pmgp.ConjugateGP(cov_func=SHARED.pymc + random_lines())
+        gp = pmgp.ConjugateGP(cov_func=SHARED.pymc + random_lines(), solver="grouped")
         gp.marginal_likelihood("y", X, Y, 0.6)
         post = gp.posterior(pm.sample(500, **options))
     with pm.Model():

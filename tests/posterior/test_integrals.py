@@ -57,7 +57,8 @@ def test_integrals_match_quadrature_of_the_oracle(name):
     route = ROUTES[name]
     parts, row = route.parts(), route.Xnew[0]
     kernel = sum(parts[1:], parts[0])
-    post, oracle = fit(kernel.pymc, route.X, route.y), Oracle(kernel, route.X, route.y, SIGMA)
+    post = route.gp(kernel).condition(route.X, route.y, SIGMA)
+    oracle = Oracle(kernel, route.X, route.y, SIGMA)
     where = {"dim": 0, "at": dict(list(enumerate(row))[1:])}
     found = post.integral(LOWER, UPPER, **where)
     moments = [expected(oracle, row, a, b) for a, b in zip(LOWER[:2], UPPER[:2], strict=True)]
@@ -130,13 +131,17 @@ def test_joint_draws_of_overlapping_intervals_have_the_oracles_moments(name):
     route = ROUTES[name]
     kernel, row = route.kernel(), route.Xnew[0]
     oracle = Oracle(kernel, route.X, route.y, SIGMA)
-    draws = fit(kernel.pymc, route.X, route.y).draw_integral(
-        [0, 1, 0, 2.5],
-        [1, 2.5, 2.5, 0.5],
-        4000,
-        dim=0,
-        at=dict(list(enumerate(row))[1:]),
-        random_seed=1,
+    draws = (
+        route.gp(kernel)
+        .condition(route.X, route.y, SIGMA)
+        .draw_integral(
+            [0, 1, 0, 2.5],
+            [1, 2.5, 2.5, 0.5],
+            4000,
+            dim=0,
+            at=dict(list(enumerate(row))[1:]),
+            random_seed=1,
+        )
     )
     (first, a), (second, b), (_, both) = (
         expected(oracle, row, *ends) for ends in [(0, 1), (1, 2.5), (0, 2.5)]

@@ -15,6 +15,7 @@ import pmgp
 from pmgp.errors import TooLargeError
 from pmgp.jit import lapack
 from pmgp.jit.lapack import Blocks
+from pmgp.solvers import costs
 from pmgp.solvers.dense.solver import DensePlan
 from pmgp.solvers.seam import Solver
 from pmgp.solvers.tied.solver import Tied
@@ -51,8 +52,9 @@ def test_periodics_series_is_cut_at_rounding_level(ls, count):
 
 
 @pytest.mark.parametrize("decaying", [False, True])
-def test_the_cut_follows_a_random_lengthscale_and_stays_exact(decaying):
+def test_the_cut_follows_a_random_lengthscale_and_stays_exact(decaying, monkeypatch):
     X, k = RNG.uniform(0, 9, (60, 1)), Kernels()
+    monkeypatch.setattr(costs, "PREFERENCE", 1e3)  # A series wins until it has too many harmonics.
 
     def kernel(ls):
         return k.periodic(2.0, ls) * (k.radial("Matern12", 5.0) if decaying else 1.0)

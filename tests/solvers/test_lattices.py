@@ -103,11 +103,11 @@ def test_inputs_that_are_even_but_for_rounding_need_no_dense_matrix(x, dense_row
         (rational(1.0), LINSPACE.astype(np.float32).astype(float), 0.3, "count of steps"),
         (rational(1.0), 1.7e9 + np.arange(90) / 10, 0.3, "so far from zero"),
         (rational(1.0), np.r_[np.arange(89.0), 1000], 0.3, "fill only 90 of 1,001"),
-        (rational(1.0), np.r_[np.arange(89.0), 5], 0.3, "one row for each"),
+        (rational(1.0), np.r_[np.arange(89.0), 5], 0.3, "the same input"),
         (rational(1.0), np.ones(90), 0.3, "two distinct inputs"),
-        (rational(1.0), LINSPACE, np.linspace(0.2, 0.3, 90), "one sigma"),
+        (rational(1.0), LINSPACE, np.linspace(0.2, 0.3, 90), "one noise variance"),
         (rational(1.0) * K1.linear(0.0), LINSPACE, 0.3, "Linear is not known to be stationary"),
-        (K1.warped(rational(1.0), 0.5), LINSPACE, 0.3, "mapped inputs"),
+        (K1.warped(rational(1.0), 0.5), LINSPACE, 0.3, "warped inputs"),
         (two_materns(), grid(10, 9), 0.3, "reads 2 columns"),
     ],
 )
@@ -196,7 +196,7 @@ def test_only_a_lack_of_memory_refuses_a_hard_corner(monkeypatch):
     monkeypatch.setattr("pmgp.solvers.memory._room_in_containers", lambda: [2**27])
     X = steps(5000)
     gp = pmgp.ConjugateGP(cov_func=rational(50.0).pymc, solver="toeplitz")
-    with pytest.raises(TooLargeError, match=r"loses too many digits.*Keep sigma above"):
+    with pytest.raises(TooLargeError, match=r"loses too many digits.*room for doubles while sigma"):
         gp.condition(X, wiggles(X), 1e-6).log_evidence()
 
 

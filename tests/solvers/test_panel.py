@@ -28,7 +28,7 @@ def test_replicates_with_gaps_and_noise_by_row_match_the_oracle(name, by_row, ge
     point = np.r_[THETA, 0.3 + 0.1 * np.sin(rows) if by_row else 0.3]
     with pm.Model() as model, pytest.warns(pmgp.MissingDataWarning):
         t = pm.Normal("t", point, 0.001)
-        gp = pmgp.ConjugateGP(cov_func=route.kernel(t[:6]).pymc)
+        gp = route.gp(route.kernel(t[:6]))
         gp.marginal_likelihood("y", route.X, y, t[6:] if by_row else t[6])
 
     def expected(t):
