@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ import pytensor.tensor as pt
 from pymc.gp.cov import BaseCovariance, WhiteNoise
 from pytensor.graph.basic import Variable
 
+from pmgp.algebra.points import distinct
 from pmgp.binding.binding import _observed, _rows_last
 from pmgp.binding.groups import check_positions
 from pmgp.binding.regression import Regression
@@ -80,6 +81,25 @@ def _with_new_groups(regression: Regression, X: Any, allowed: bool) -> Encoding:
             raise ValueError(f"{found}. Check the spelling, or pass new_groups=True.")
         encoding = encoding.with_column(place, labels=label_index([*column.labels, *unseen]))
     return encoding
+
+
+def refuse_repeats(
+    columns: Sequence[tuple[Array, Array]], old_y: Array, y: Array, labels: pd.Index | None
+) -> None:
+    """Raise if a new row equals an old one in y and in each of these old and new `columns`."""
+    is_repeat = ~np.isnan(y).all(axis=0)
+    for before, after in zip(old_y, y, strict=True):
+        rows = np.flatnonzero(np.isin(before, after))
+        tables = [np.concatenate([old[rows], new]) for old, new in (*columns, (before, after))]
+        codes, first = distinct(np.column_stack(tables).T, len(rows) + len(after))
+        is_repeat &= (first[codes[len(rows) :]] < len(rows)) | np.isnan(after)
+    if is_repeat.any():
+        shown = np.flatnonzero(is_repeat) if labels is None else labels[is_repeat]
+        raise ValueError(
+            f"The posterior already has {is_repeat.sum():,} of the {len(is_repeat):,} new rows, "
+            f"with the same inputs and y: {some_of(shown)}. Leave those out, or they would count "
+            "twice. If they are new observations that happen to be equal, pass repeats=True."
+        )
 
 
 def noise_for_both(regression: Regression, old: int, sd: Any) -> Any:

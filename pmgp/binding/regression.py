@@ -135,7 +135,9 @@ class Regression:
         own = self.structure
         if not own.approximate:
             return None
-        return read(own.cov_func, own.noise, own.width, self.encoding, exact=True)
+        return read(
+            own.cov_func, own.noise, own.width, self.encoding, lambda kernel: kernel.cov_func
+        )
 
     def placed(self, name: str, observed: bool = True) -> Regression:
         """Return this regression as its model's likelihood, with the very graphs that it holds."""

@@ -11,18 +11,21 @@ from scipy import linalg
 
 from pmgp.algebra.points import Target
 from pmgp.conditioning.conditioned import BatchSolver, Conditioned
+from pmgp.conditioning.products import rows_as_new_points, sibling
 from pmgp.errors import Declined, InvalidKernelError
+from pmgp.jit.arrays import DOUBLE, pinned
 from pmgp.solvers.memory import require_memory
 from pmgp.solvers.observations import Batch
-from pmgp.solvers.seam import BLOCK_ENTRIES, Plan, Solver
+from pmgp.solvers.seam import BLOCK_ENTRIES, Forecast, Plan, Solver
 
 Array = np.ndarray
 
 # A pivot of K⁻¹ below this share of what was subtracted to get it is worked out again.
 _CANCELLED = 1e-5
+_NONE = np.zeros(1)
 
 
-class Held(NamedTuple):
+class HeldOut(NamedTuple):
     """Predictions of the data from other rows, each (k, n), with NaN where nothing is observed."""
 
     error: Array  # y less its prediction
@@ -36,34 +39,46 @@ class _LeftOut(NamedTuple):
 
     errors: Array  # (rows, k)
     variances: Array  # (rows,)
-    quadratic: Array  # (k,) of the errors, in their covariance
+    removed: Array  # (k,) how much less the quadratic form is without these rows
+    quadratic: Array  # (k,) of the errors, in their covariance with any omitted variance
     log_determinant: float  # of that covariance
 
 
-def _held(fit: Conditioned, of_batch: Callable[[BatchSolver], tuple[Array, ...]]) -> Held:
-    out, seen = np.full((4, fit.k, fit.n), np.nan), ~np.isnan(fit.observations.y)
-    for solving in fit.batch_solvers:
-        replicates = np.arange(fit.k)[solving.batch.replicates]
-        if merged := set(np.flatnonzero(seen[replicates[0]]).tolist()) - set(
-            solving.rows().tolist()
-        ):
+def _by_row(
+    conditioned: Conditioned, of_batch: Callable[[BatchSolver], tuple[Array, ...]]
+) -> HeldOut:
+    """Gather each batch's fields, which are (its rows, its replicates)."""
+    out, seen = (
+        DOUBLE.empty((4, conditioned.k, conditioned.n)),
+        pinned(np.isnan(conditioned.observations.y)) == 0,
+    )
+    out[...] = np.nan
+    for system in conditioned.batch_solvers:
+        replicates, rows = np.arange(conditioned.k)[system.batch.replicates], system.rows()
+        if len(rows) < np.count_nonzero(seen[replicates[0]]):
+            row = np.setdiff1d(np.flatnonzero(seen[replicates[0]]), rows)[0]
             raise ValueError(
-                f"Row {min(merged)} repeats an earlier one and has no noise, so each predicts the "
+                f"Row {row} repeats an earlier one and has no noise, so each predicts the "
                 "other exactly and has no density. Remove the repeat, or pass a sigma above 0."
             )
-        for field, values in zip(out, of_batch(solving), strict=True):
-            field[np.ix_(replicates, solving.rows())] = values.T
-    if np.isnan(out[:, seen]).any():
-        row = np.argwhere(np.isnan(out).any(axis=0) & seen)[0, 1]
+        for field, values in zip(out, of_batch(system), strict=True):
+            field[np.ix_(replicates, rows)] = values.T
+    if np.any(failed := np.isnan(out) & seen):
         raise InvalidKernelError(
-            f"Row {row} cannot be predicted from the others in the digits that there are. Narrow "
-            "the priors of any linear terms, or rescale their inputs."
+            f"Row {np.argwhere(failed)[0, 2]} cannot be predicted from the others in the digits "
+            "that there are. Narrow the priors of any linear terms, or rescale their inputs."
         )
-    return Held(*out)
+    return HeldOut(*out)
+
+
+def _omitted_at(system: BatchSolver, omitted: Array) -> Array:
+    """Return a variance for all rows or for each as a column over the batch's rows."""
+    rows = system.rows()
+    return omitted.take(rows if len(omitted) > 1 else 0 * rows)[:, None]
 
 
 def _density(
-    fit: Conditioned,
+    conditioned: Conditioned,
     own: Array,
     log_determinant: Array | float,
     count: int,
@@ -71,19 +86,21 @@ def _density(
     seen: Array | int,
 ) -> Array:
     """Return the log density of `count` rows, given the quadratic form of the `seen` others."""
-    density = fit.observations.log_evidence
-    if not fit.observations.scale_prior.size:
+    density = conditioned.observations.log_evidence
+    if not conditioned.observations.scale_prior.size:
         return density(own, log_determinant, count)
     return density(others + own, log_determinant, seen + count) - density(others, 0, seen)
 
 
-def _given_others(
-    fit: Conditioned, errors: Array, variances: Array, others: Array, seen: Array | int
+def given_others(
+    conditioned: Conditioned, errors: Array, variances: Array, others: Array, seen: Array | int
 ) -> tuple[Array, ...]:
-    """Return `Held`'s fields, given the quadratic form and the number of the other rows."""
-    factor, df = fit.observations.scale(others, seen)
-    log_density = _density(fit, errors**2 / variances, np.log(variances), 1, others, seen)
-    return errors, np.sqrt(variances * factor), df, log_density
+    """Return `HeldOut`'s fields, given the quadratic form and the number of the other rows."""
+    factor, df = np.ones((1, 1)), np.full(errors.shape, np.inf)
+    if conditioned.observations.scale_prior.size:
+        factor, df = conditioned.observations.scale(others, seen)
+    log_density = _density(conditioned, errors**2 / variances, np.log(variances), 1, others, seen)
+    return errors, np.broadcast_to(np.sqrt(variances * factor), errors.shape), df, log_density
 
 
 def _whitened_rows(solver: Solver, R: Array, rows: Array) -> tuple[Array, Array]:
@@ -97,7 +114,10 @@ def _whitened_rows(solver: Solver, R: Array, rows: Array) -> tuple[Array, Array]
 def _solved_and_diagonal(R: Array, solver: Solver) -> tuple[Array, Array]:
     solved, precisions = solver.solve(R), solver.precision_diagonal()
     bound = solver.precision_bound()
-    levered = np.flatnonzero([] if bound is None else ~(precisions > _CANCELLED * bound))
+    if bound is None or np.all(precisions > _CANCELLED * bound):
+        return solved, precisions
+    # These rows have so much leverage that their diagonal entries lost their digits.
+    levered = np.flatnonzero(~(precisions > _CANCELLED * bound))
     step = max(BLOCK_ENTRIES // len(R), 1)
     for rows in (levered[start : start + step] for start in range(0, len(levered), step)):
         units, white = _whitened_rows(solver, R, rows)
@@ -105,17 +125,25 @@ def _solved_and_diagonal(R: Array, solver: Solver) -> tuple[Array, Array]:
     return solved, precisions
 
 
-def leave_one_out(fit: Conditioned) -> Held:
-    def of_batch(solving: BatchSolver) -> tuple[Array, ...]:
-        solved, precisions = solving.run(partial(_solved_and_diagonal, solving.batch.residuals))
+def leave_one_out(conditioned: Conditioned, omitted: Array = _NONE) -> HeldOut:
+    """Predict each row from the others (Rasmussen and Williams, eq. 5.12).
+
+    Its error is (K⁻¹r)ᵢ / K⁻¹ᵢᵢ and its variance 1 / K⁻¹ᵢᵢ, to which `omitted` is added.
+    """
+
+    def of_batch(system: BatchSolver) -> tuple[Array, ...]:
+        solved, precisions = system.settled().run(
+            partial(_solved_and_diagonal, system.batch.residuals)
+        )
         variances = 1 / precisions[:, None]
-        others = solving.evidence[0] - solved**2 * variances
-        return _given_others(fit, solved * variances, variances, others, len(solved) - 1)
+        others = system.evidence[0] - solved**2 * variances
+        wider = variances + _omitted_at(system, omitted)
+        return given_others(conditioned, solved * variances, wider, others, len(solved) - 1)
 
-    return _held(fit, of_batch)
+    return _by_row(conditioned, of_batch)
 
 
-def _from_blocks(R: Array, groups: list[Array], solver: Solver) -> list[_LeftOut]:
+def _from_blocks(R: Array, groups: list[Array], omitted: Array, solver: Solver) -> list[_LeftOut]:
     """With the block TᵀT of K⁻¹, a group's errors are (TᵀT)⁻¹ times its rows of K⁻¹R."""
     solved, bound, found = solver.solve(R), solver.precision_bound(), []
     for rows, block in zip(groups, solver.precision_blocks(groups), strict=True):
@@ -129,71 +157,104 @@ def _from_blocks(R: Array, groups: list[Array], solver: Solver) -> list[_LeftOut
             inverse = linalg.lapack.dtrtri(T)[0]
             standard = inverse.T @ solved[rows]
         variances, log_determinant = np.sum(inverse**2, axis=1), -np.log(np.diag(T) ** 2).sum()
+        errors, removed = inverse @ standard, np.sum(standard**2, axis=0)
+        if omitted[rows].any():
+            root = np.linalg.cholesky(np.eye(len(rows)) + (T * omitted[rows]) @ T.T)
+            standard = linalg.solve_triangular(root, standard, lower=True)
+            log_determinant += 2 * np.log(np.diag(root)).sum()
+        quadratic = np.sum(standard**2, axis=0)
         found.append(
-            _LeftOut(inverse @ standard, variances, np.sum(standard**2, 0), log_determinant)
+            _LeftOut(errors, variances + omitted[rows], removed, quadratic, log_determinant)
         )
     return found
 
 
-def _by_refitting(solving: BatchSolver, rows: Array) -> _LeftOut:
-    batch, rest = solving.batch, np.setdiff1d(np.arange(len(solving.batch.points)), rows)
-    noise = np.broadcast_to(batch.noise, len(batch.points))
-    kept = batch.noise if len(batch.noise) == 1 else noise[rest]
-    fewer = BatchSolver(
-        solving.planner,
-        Batch(batch.replicates, None, batch.points.take(rest), kept, batch.residuals[rest]),
+def _on_rows(system: BatchSolver, rows: Array, noise: Array) -> BatchSolver:
+    """Return the solver for some of a batch's rows, with this noise for each of the batch's."""
+    batch, planner = system.batch, system.planner
+    if not planner.method.takes_any_rows:
+        # What the whole data have, such as a grid, some of their rows may lack.
+        planner = sibling(planner, "auto")
+    noise = noise if len(noise) == 1 else noise[rows]
+    return BatchSolver(
+        planner,
+        Batch(batch.replicates, None, batch.points.take(rows), noise, batch.residuals[rows]),
     )
-    target = Target(batch.points.take(rows), frozenset(term.index for term in solving.plan.terms))
-    means, variances = fewer.run(
-        lambda solver: solver.predict(fewer.batch.residuals, target, "diagonal")
+
+
+def by_refitting(system: BatchSolver, kept: Array, rows: Array) -> Forecast:
+    """Predict some of a batch's `rows` from its `kept` rows, by solving again with those alone."""
+    batch = system.batch
+    fewer = system if len(kept) == len(batch.points) else _on_rows(system, kept, batch.noise)
+    errors, variances = batch.residuals[rows], np.broadcast_to(batch.noise, len(batch.points))[rows]
+    terms, size = (
+        frozenset(term.index for term in system.planner.form.terms),
+        fewer.plan.block_size(len(kept)),
     )
-    quadratic = solving.evidence[0] - fewer.evidence[0]
-    log_determinant = solving.evidence[1] - fewer.evidence[1]
+    for block in (slice(start, start + size) for start in range(0, len(rows), size)):
+        target = Target(rows_as_new_points(batch.points).take(rows[block]), terms)
+        means, spread = fewer.predict(target, "diagonal")
+        errors[block] -= means
+        variances[block] += np.maximum(spread, 0.0)
+    return Forecast(rows, errors, variances, len(kept), *fewer.evidence)
+
+
+def _large_group(system: BatchSolver, rows: Array, omitted: Array) -> _LeftOut:
+    """The group's density is the evidence of all the rows over that of the others."""
+    every, whole = np.arange(len(omitted)), system
+    rest = by_refitting(system, np.setdiff1d(every, rows), rows)
+    if omitted[rows].any():
+        whole = _on_rows(system, every, system.batch.noise + omitted * np.isin(every, rows))
     return _LeftOut(
-        batch.residuals[rows] - means, variances + noise[rows], quadratic, log_determinant
+        rest.errors,
+        rest.variances + omitted[rows],
+        system.evidence[0] - rest.quadratic,
+        whole.evidence[0] - rest.quadratic,
+        whole.evidence[1] - rest.log_determinant,
     )
 
 
-def leave_groups_out(fit: Conditioned, group_of: Array) -> Held:
+def leave_groups_out(conditioned: Conditioned, group_of: Array, omitted: Array = _NONE) -> HeldOut:
     """Predict each group, numbered from 0, from the others. The density is the group's."""
-    joint = np.full((fit.k, group_of.max() + 1), np.nan)
+    joint = np.full((conditioned.k, group_of.max() + 1), np.nan)
 
-    def of_batch(solving: BatchSolver) -> tuple[Array, ...]:
-        R, labels, whole = solving.batch.residuals, group_of[solving.rows()], solving.evidence[0]
+    def of_batch(system: BatchSolver) -> tuple[Array, ...]:
+        R, labels, whole = system.batch.residuals, group_of[system.rows()], system.evidence[0]
         order = np.argsort(labels, kind="stable")
         groups = np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
         # A large group's block costs its size cubed, which is more than fitting the rest again.
         most = (
-            (1e12 * solving.plan.seconds) ** (1 / 3)
-            if solving.plan.is_linear and groups[1:]
+            (1e12 * system.plan.seconds) ** (1 / 3)
+            if system.plan.is_linear and groups[1:]
             else np.inf
         )
         small, large = [x for x in groups if len(x) <= most], [x for x in groups if len(x) > most]
         require_memory(
             24.0 * sum(len(rows) ** 2 for rows in small), "Leaving out groups", "Use smaller ones."
         )
-        found = solving.run(partial(_from_blocks, R, small)) if small else []
-        found += [_by_refitting(solving, rows) for rows in large]
+        extra = _omitted_at(system, omitted)[:, 0]
+        found = system.run(partial(_from_blocks, R, small, extra)) if small else []
+        found += [_large_group(system, rows, extra) for rows in large]
         errors, others = np.empty((2, *R.shape))
         variances, seen = np.empty((2, len(R), 1))
         for rows, left in zip(small + large, found, strict=True):
-            remaining, rest = whole - left.quadratic, len(R) - len(rows)
+            remaining, rest = whole - left.removed, len(R) - len(rows)
             errors[rows], variances[rows, 0] = left.errors, left.variances
             others[rows], seen[rows] = remaining, rest
-            joint[solving.batch.replicates, labels[rows[0]]] = _density(
-                fit, left.quadratic, left.log_determinant, len(rows), remaining, rest
+            joint[system.batch.replicates, labels[rows[0]]] = _density(
+                conditioned, left.quadratic, left.log_determinant, len(rows), remaining, rest
             )
-        return _given_others(fit, errors, variances, others, seen)
+        return given_others(conditioned, errors, variances, others, seen)
 
-    return _held(fit, of_batch)._replace(log_density=joint)
+    return _by_row(conditioned, of_batch)._replace(log_density=joint)
 
 
-def _innovations(fit: Conditioned, batch: Batch) -> tuple[Array, Array]:
+def _innovations(conditioned: Conditioned, batch: Batch) -> tuple[Array, Array]:
     """Use the chosen solver, or else the cheapest that takes rows in turn, or else the dense."""
 
     def by(plan: Plan | None) -> tuple[Array, Array]:
-        solving = BatchSolver(fit.planner, batch, plan)
-        return solving.run(lambda solver: solver.innovations(batch.residuals))
+        system = BatchSolver(conditioned.planner, batch, plan)
+        return system.run(lambda solver: solver.innovations(batch.residuals))
 
     def instead(plan: Plan, reason: Declined) -> tuple[Array, Array]:
         require_memory(plan.memory, f"One-step prediction by the {plan.name} solver", str(reason))
@@ -203,23 +264,25 @@ def _innovations(fit: Conditioned, batch: Batch) -> tuple[Array, Array]:
         return by(None)
     except Declined as first:
         try:
-            return instead(fit.planner.in_turn(batch.points, batch.noise), first)
+            return instead(conditioned.planner.in_turn(batch.points, batch.noise), first)
         except Declined as second:
-            return instead(fit.planner.reference(batch.points, batch.noise), second)
+            return instead(conditioned.planner.reference(batch.points, batch.noise), second)
 
 
-def one_step(fit: Conditioned, times: Array) -> Held:
+def one_step(conditioned: Conditioned, times: Array, omitted: Array = _NONE) -> HeldOut:
     """Predict each row from those at earlier `times`, and from ties in rows above it."""
 
-    def of_batch(solving: BatchSolver) -> tuple[Array, ...]:
-        _ = solving.evidence
-        batch, order = solving.batch, np.argsort(times[solving.rows()], kind="stable")
+    def of_batch(system: BatchSolver) -> tuple[Array, ...]:
+        batch, order = system.settled().batch, np.argsort(times[system.rows()], kind="stable")
         points, R = batch.points.take(order), batch.residuals[order]
         noise = batch.noise if len(batch.noise) == 1 else batch.noise[order]
-        errors, variances = _innovations(fit, Batch(batch.replicates, None, points, noise, R))
+        errors, variances = _innovations(
+            conditioned, Batch(batch.replicates, None, points, noise, R)
+        )
         own = errors**2 / variances[:, None]
         earlier, seen = np.cumsum(own, axis=0) - own, np.arange(len(R))[:, None]
-        fields = _given_others(fit, errors, variances[:, None], earlier, seen)
+        wider = variances[:, None] + _omitted_at(system, omitted)[order]
+        fields = given_others(conditioned, errors, wider, earlier, seen)
         return tuple(field[np.argsort(order)] for field in fields)
 
-    return _held(fit, of_batch)
+    return _by_row(conditioned, of_batch)

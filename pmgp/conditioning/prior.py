@@ -11,6 +11,7 @@ from pmgp.algebra.form import GROUPS, Term
 from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.points import Points
 from pmgp.errors import Declined
+from pmgp.jit.arrays import DOUBLE
 from pmgp.solvers.choice import DRAWS_OF_ONE_TERM, draw_any_terms
 from pmgp.solvers.method import DrawRequest
 from pmgp.solvers.planner import Planner
@@ -19,42 +20,36 @@ from pmgp.solvers.seam import PlanRequest
 Array = np.ndarray
 
 
-class PriorSampler:
-    """Draws sums of terms. The planner keeps each term's sorted inputs from call to call."""
+def draw_prior(
+    planner: Planner,
+    terms: tuple[Term, ...],
+    points: Points,
+    harmonics: Mapping[Leaf, int],
+    count: int,
+    rng: np.random.Generator,
+    data: int = 0,
+) -> Array:
+    """Return `count` draws of the sum of `terms`, as columns.
 
-    def __init__(self, planner: Planner) -> None:
-        self.planner = planner
-
-    def draw(
-        self,
-        terms: tuple[Term, ...],
-        points: Points,
-        harmonics: Mapping[Leaf, int],
-        count: int,
-        rng: np.random.Generator,
-        data: int = 0,
-    ) -> Array:
-        """Return `count` draws of the sum of `terms`, as columns.
-
-        The first `data` rows may lie on a lattice that the others do not.
-        """
-        planner, method, total = self.planner, self.planner.method, np.zeros((len(points), count))
-        request = PlanRequest(points, np.zeros(1), planner.varying, planner.evaluations, harmonics)
-        job = DrawRequest(request, count, rng, data, planner.plans_for_draws)
-        if approximated := method.approximated(terms):
-            total += method.draw(method.approximated(planner.form.terms), approximated, job)
-            terms = tuple(term for term in terms if term not in approximated)
-        # A negative term is valid only together with the others.
-        if any(points.scale(term) < 0 for term in terms):
-            return total + draw_any_terms(terms, job)
-        left: dict[tuple[Leaf, ...], list[Term]] = {}
-        for term in terms:
-            for draw in DRAWS_OF_ONE_TERM:
-                with suppress(Declined):
-                    total += draw(term, job)
-                    break
-            else:
-                left.setdefault(term.having(GROUPS), []).append(term)
-        for together in left.values():
-            total += draw_any_terms(tuple(together), job)
-        return total
+    The first `data` rows may lie on a lattice that the others do not.
+    """
+    method, total = planner.method, DOUBLE.zeros((len(points), count))
+    request = PlanRequest(points, np.zeros(1), planner.varying, planner.evaluations, harmonics)
+    job = DrawRequest(request, count, rng, data, planner.plans_for_draws)
+    if approximated := method.approximated(terms):
+        total += method.draw(method.approximated(planner.form.terms), approximated, job)
+        terms = tuple(term for term in terms if term not in approximated)
+    # A negative term is valid only together with the others.
+    if any(points.scale(term) < 0 for term in terms):
+        return total + draw_any_terms(terms, job)
+    left: dict[tuple[Leaf, ...], list[Term]] = {}
+    for term in terms:
+        for draw in DRAWS_OF_ONE_TERM:
+            with suppress(Declined):
+                total += draw(term, job)
+                break
+        else:
+            left.setdefault(term.having(GROUPS), []).append(term)
+    for together in left.values():
+        total += draw_any_terms(tuple(together), job)
+    return total

@@ -21,7 +21,7 @@ Array = np.ndarray
 # With fewer pairs than the first, planning costs more than it saves. The second takes a minute.
 _FEWEST_PAIRS, _MOST_PAIRS = 40_000, 4e9
 # Noise this many times the matrix's trace leaves no other term of the inverse above rounding.
-_DROWNING = 1e17
+_DOMINANT_NOISE = 1e17
 
 
 def sibling(planner: Planner, solver: str, terms: tuple[Term, ...] | None = None) -> Planner:
@@ -35,18 +35,18 @@ def sibling(planner: Planner, solver: str, terms: tuple[Term, ...] | None = None
     return planner.plans_for_draws[key]
 
 
-def with_the_data(data: Points, new: Points | None = None) -> Points:
-    """Return the data's rows, and then any others, as new points."""
+def rows_as_new_points(data: Points, new: Points | None = None) -> Points:
+    """Return the data's rows, and then any `new` ones, in the form of points to predict at."""
     both = data if new is None else data.join(new)
     columns = slice(None if new is None else len(data))
     pairs = (slot for slot, role in enumerate(data.roles) if role is Role.PAIRS)
     return replace(both, crosses={slot: both.values[slot][:, columns] for slot in pairs})
 
 
-def times(planner: Planner, term: Term, at: Points, data: Points, weights: Array) -> Array:
+def kernel_times(planner: Planner, term: Term, at: Points, data: Points, weights: Array) -> Array:
     """Return k(at, data) @ weights."""
     if not term.leaves:
-        return np.full(len(at), data.scale(term) * weights.sum())
+        return data.scale(term) * np.full(len(at), weights.sum())
     pairs = len(at) * len(data)
     if pairs > _FEWEST_PAIRS and data.scale(term) > 0 and not term.having(OPAQUE):
         with suppress(TooLargeError):
@@ -74,13 +74,13 @@ def blocks(points: Points, size: int) -> list[Points]:
 def _by_solver(
     planner: Planner, term: Term, at: Points, data: Points, weights: Array
 ) -> Array | None:
-    """The posterior mean k(at, data) (K + λ)⁻¹ λw is k(at, data) w once λ drowns K."""
-    noise = np.array([_DROWNING * diagonal((term,), data).sum() or 1.0])
+    """The posterior mean k(at, data) (K + λ)⁻¹ λw is k(at, data) w once λ is far above K."""
+    noise = _DOMINANT_NOISE * diagonal((term,), data).sum(keepdims=True) + 1e-100
     batch = Batch(slice(None), None, data, noise, (noise * weights)[:, None])
-    solving = BatchSolver(sibling(planner, "auto", (term,)), batch)
-    if solving.plan.is_dense:
+    system = BatchSolver(sibling(planner, "auto", (term,)), batch)
+    if system.plan.is_dense:
         return None
     targets = (
-        Target(x, frozenset([term.index])) for x in blocks(at, solving.plan.block_size(len(data)))
+        Target(x, frozenset([term.index])) for x in blocks(at, system.plan.block_size(len(data)))
     )
-    return np.concatenate([solving.predict(target, "none")[0][:, 0] for target in targets])
+    return np.concatenate([system.predict(target, "none")[0][:, 0] for target in targets])

@@ -30,6 +30,10 @@ class Approximation(FiniteFeatures):
         super().__init__(cov_func.input_dim, cov_func.active_dims)
         self.cov_func = cov_func
 
+    def without_edges(self) -> FiniteFeatures:
+        """Give the kernel of the same resolution, but with no boundary that pins f to zero."""
+        return self
+
     def approximation_error(self, X: Any, point: Point = None) -> float:
         """Give the largest error in the covariance over all pairs of rows of ``X``.
 
@@ -143,6 +147,32 @@ class HilbertSpace(Approximation):
 
     def weight_factor(self) -> TensorVariable:
         return safe_sqrt(self._density)
+
+    def without_edges(self) -> FiniteFeatures:
+        return _BandLimited(self)
+
+
+class _BandLimited(FiniteFeatures):
+    """A `HilbertSpace`'s frequencies, and 0, with cosines beside the sines: a stationary kernel."""
+
+    def __init__(self, sines: HilbertSpace) -> None:
+        super().__init__(sines.input_dim, sines.active_dims)
+        self.cov_func, self.lower = sines.cov_func, sines.domain[:, 0]
+        # In each column, an order j > 0 stands for a sine and any other for a cosine.
+        orders = np.indices(2 * np.array(sines.m) + 1).reshape(self.n_dims, -1).T - sines.m
+        widths = sines.domain[:, 1] - self.lower
+        self.frequencies, self.phases = np.pi * abs(orders) / widths, np.pi / 2 * (orders > 0)
+        self.cell = np.prod(np.where(orders, 1.0, 0.5) / widths, axis=1)
+
+    def basis(self, X: Any) -> TensorVariable:
+        offsets = active_columns(self, X) - self.lower
+        columns = zip(self.frequencies.T, self.phases.T, strict=True)
+        return math.prod(
+            pt.cos(offsets[:, [i]] * w - phase) for i, (w, phase) in enumerate(columns)
+        )
+
+    def weight_factor(self) -> TensorVariable:
+        return safe_sqrt(self.cell * spectral_density(self.cov_func, self.frequencies))
 
 
 class InducingPoints(Approximation):

@@ -47,7 +47,7 @@ def half_widths(
     if len(sd) <= MOST_FOR_MATRIX:
         curves = _normals(query.covariance()[1][0], draws, rng)
     else:
-        curves = (some[0, :, 0] - mean for some in query.draws(draws, rng))
+        curves = (some[0][:, 0] - mean for some in query.draws(draws, rng))
     unit = np.ones_like(sd) if shape == "constant" else sd
     divisor = np.where(unit > _PINNED * unit.max(), unit, np.inf)
     reach = np.concatenate([np.abs(some / divisor).max(axis=1) for some in curves])

@@ -9,18 +9,27 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy import special
 
 from pmgp.diagnostics.report import Report, percent
 from pmgp.errors import warn
 from pmgp.posterior import Posterior, access
 from pmgp.posterior.execution import Execution
-from pmgp.posterior.predict import mixture
 from pmgp.posterior.results import check_count, check_prob
-from pmgp.posterior.validation.forecasts import Forecasts, FromCutoff, from_cutoffs
+from pmgp.posterior.validation.forecasts import Forecasts, from_cutoffs
+from pmgp.posterior.validation.scores import scored
 
 # An input with one of these names gets a prefix.
-_OWN_NAMES = ("cutoff", "horizon", "row", "error", "crps", "log_density", "covered", "reliable")
+_OWN_NAMES = (
+    "cutoff",
+    "horizon",
+    "step",
+    "row",
+    "error",
+    "crps",
+    "log_density",
+    "covered",
+    "reliable",
+)
 # More distinct horizons than the first are put in as many bins as the second.
 _MOST_HORIZONS, _BINS = 60, 10
 
@@ -35,6 +44,7 @@ class Backtest(Report):
         A row for each cut-off and later observation: `cutoff`, `horizon`, the inputs, its `row` in
         the data, `y`, the forecast's `mean`, `sd`, `lower` and `upper`, the `error` (y − mean),
         `crps`, `log_density`, whether the interval `covered` y, and the cut-off's `reliable`.
+        If a calendar horizon holds one time in each month or period, `step` counts those.
     cutoffs : DataFrame
         For each cut-off: the rows `seen` and `forecast`, the weights' `pareto_k`, how many
         `effective_draws` they leave, and whether they are `reliable`.
@@ -58,7 +68,7 @@ class Backtest(Report):
     prob: float
 
     def by_horizon(self, bins: int | None = None, reliable_only: bool = False) -> pd.DataFrame:
-        """Return the `count`, `bias`, `mae`, `rmse`, `crps` and `coverage` at each horizon.
+        """Return the `count`, `bias`, `mae`, `rmse`, `crps`, `log_score` and `coverage` by horizon.
 
         Parameters
         ----------
@@ -77,7 +87,8 @@ class Backtest(Report):
         if table.empty:
             raise ValueError("No cut-off is reliable. Pass later ones, or reliable_only=False.")
         # Equal horizons differ by the rounding of the times that they come from.
-        shares = (table["horizon"] / table["horizon"].max()).round(7)
+        ahead = table["step" if "step" in table else "horizon"]
+        shares = (ahead / ahead.max()).round(7)
         if bins is not None or shares.nunique() > _MOST_HORIZONS:
             shares = np.ceil(
                 (shares * check_count("bins", _BINS if bins is None else bins)).round(5)
@@ -90,6 +101,7 @@ class Backtest(Report):
             mae=("size", "mean"),
             rmse=("square", "mean"),
             crps=("crps", "mean"),
+            log_score=("log_density", "mean"),
             coverage=("covered", "mean"),
         )
         if scores["horizon"].dtype.kind == "f":
@@ -102,6 +114,7 @@ class Backtest(Report):
             ("Root mean square error", f"{scores['rmse']:.4g}"),
             ("Mean error, y − forecast", f"{scores['bias']:.4g}"),
             ("CRPS", f"{scores['crps']:.4g}"),
+            ("Mean log score", f"{scores['log_score']:.4g}"),
             (f"Inside the {percent(self.prob)} interval", f"{scores['coverage']:.1%}"),
             ("Cut-offs that need a refit", str(flagged)),
         ]
@@ -114,6 +127,7 @@ def backtest(
     *,
     dim: int | str | None = None,
     prob: float = 0.95,
+    draws: int | None = None,
     progressbar: bool = True,
     executor: Executor | None = None,
 ) -> Backtest:
@@ -131,11 +145,14 @@ def backtest(
         Numbers or dates. A row at a cut-off is before it.
     horizon
         How far past each cut-off to forecast: a number in the column's units, or for dates a
-        duration such as "28D".
+        duration such as "28D", or a calendar offset such as "3 months" or any of pandas'.
     dim
         The column of `X` that is time. By default it is the one with dates, or the only one.
     prob
         The probability of the intervals.
+    draws
+        The most draws to use, evenly spaced. By default it is all under Gaussian noise, and 400
+        under a `likelihood`, where each is fitted again at each cut-off.
 
     Examples
     --------
@@ -146,7 +163,8 @@ def backtest(
     """
     access.check_posterior(post)
     check_prob(prob)
-    found = from_cutoffs(post, cutoffs, horizon, dim, Execution(progressbar, executor))
+    most = None if draws is None else check_count("draws", draws)
+    found = from_cutoffs(post, cutoffs, horizon, dim, most, Execution(progressbar, executor))
     table = pd.DataFrame(
         {
             "seen": [each.seen for each in found.cutoffs],
@@ -157,7 +175,7 @@ def backtest(
         },
         pd.Index([each.cutoff for each in found.cutoffs], name="cutoff"),
     )
-    if len(found.cutoffs[0].means) == 1:
+    if len(found.cutoffs[0].predicted.mean) == 1:
         table[["pareto_k", "effective_draws"]] = np.nan
     _warn(table, found.at_a_point)
     return Backtest(_forecasts(found, table, prob), table, post.data, found.time, float(prob))
@@ -178,46 +196,16 @@ def _warn(cutoffs: pd.DataFrame, at_a_point: bool) -> None:
 
 
 def _forecasts(found: Forecasts, cutoffs: pd.DataFrame, prob: float) -> pd.DataFrame:
-    pieces: list[dict[str, Any]] = [
-        _scored(each, found.y, replicate, prob) | {"number": number}
-        for number, each in enumerate(found.cutoffs)
-        for replicate in range(len(found.y))
-        if not np.isnan(found.y[replicate, each.rows]).all()
-    ]
+    pieces: list[dict[str, Any]] = list(scored(found, prob))
     columns = {
         name: np.concatenate([np.broadcast_to(each[name], len(each["row"])) for each in pieces])
         for name in pieces[0]
     }
     numbers, rows = columns.pop("number"), columns["row"]
-    if len(found.y) == 1:
+    if found.fit.k == 1:
         del columns["replicate"]
     cutoff, times = cutoffs.index[numbers], found.coordinates[found.time][rows]
     inputs = {f"x_{k}" if k in _OWN_NAMES else k: v[rows] for k, v in found.coordinates.items()}
     table = pd.DataFrame({"cutoff": cutoff, "horizon": times - cutoff, **inputs, **columns})
     table["reliable"] = cutoffs["reliable"].to_numpy()[numbers]
     return table.sort_values(["cutoff", "horizon"], kind="stable", ignore_index=True)
-
-
-def _scored(own: FromCutoff, y: np.ndarray, replicate: int, prob: float) -> dict[str, Any]:
-    seen, weights = ~np.isnan(y[replicate, own.rows]), own.weights.weights
-    means, scales, df, densities = (
-        each[:, replicate, seen] for each in (own.means, own.scales, own.df, own.log_density)
-    )
-    y, mean, df = y[replicate, own.rows[seen]], weights @ means, df[:, :1]
-    variance = weights @ (scales**2 * mixture.standard_variance(df) + (means - mean) ** 2)
-    lower, upper = (
-        mixture.quantile(p, means, scales, df, weights) for p in ((1 - prob) / 2, (1 + prob) / 2)
-    )
-    return {
-        "replicate": replicate,
-        "row": own.rows[seen],
-        "y": y,
-        "mean": mean,
-        "sd": np.sqrt(variance),
-        "lower": lower,
-        "upper": upper,
-        "error": y - mean,
-        "crps": mixture.crps(y, means, scales, df, weights),
-        "log_density": special.logsumexp(densities, axis=0, b=weights[:, None]),
-        "covered": (lower <= y) & (y <= upper),
-    }

@@ -12,6 +12,7 @@ from scipy import special
 from pmgp.diagnostics._weights import Weights, smoothed_weights
 from pmgp.posterior import Posterior, access
 from pmgp.posterior.access import Parts
+from pmgp.posterior.execution import Execution
 from pmgp.posterior.predict import mixture
 from pmgp.posterior.predict.summaries import generator
 
@@ -140,13 +141,7 @@ def one_step_scores(
     True
     """
     access.check_posterior(post)
-    held = post.one_step_ahead(dim, progressbar=progressbar, executor=executor)
-    density = observed_terms(held[["log_density"]])["log_density"]
-    del held
-    # Each term's turn among the observed rows; replicates of a row share one.
-    rows, of_term = np.unique(density["row"], return_inverse=True)
-    order = np.argsort(access.input_column(post, dim)[rows], kind="stable")
-    turns = np.argsort(order)[of_term]
+    rows = access.observed_rows(post, "One-step prediction")
     if min_observations is None:
         min_observations = 0 if access.draw_shape(post) == (1, 1) else len(rows) // 2
     if not isinstance(min_observations, int | np.integer) or not 0 <= min_observations < len(rows):
@@ -154,6 +149,12 @@ def one_step_scores(
             f"min_observations is {min_observations!r}, and {len(rows)} rows are observed. Pass a "
             f"whole number from 0 to {len(rows) - 1}."
         )
+    held = access.one_step_ahead(post, dim, min_observations, Execution(progressbar, executor))
+    density = observed_terms(held[["log_density"]])["log_density"]
+    del held
+    # Each term's turn among the observed rows; replicates of a row share one.
+    order = np.argsort(access.input_column(post, dim)[rows], kind="stable")
+    turns = np.argsort(order)[np.searchsorted(rows, density["row"])]
     density, turns = density.isel(point=turns >= min_observations), turns[turns >= min_observations]
     latest_first = np.argsort(-turns, kind="stable")
     ends = np.searchsorted(-turns[latest_first], -turns, side="right") - 1

@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from pymc.logprob.abstract import MeasurableOp
+from pytensor.compile.ops import ViewOp
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable, equal_computations
-from pytensor.graph.replace import clone_replace
+from pytensor.graph.replace import clone_replace, vectorize_graph
 from pytensor.graph.traversal import ancestors, toposort, walk
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.shape import Reshape, Shape, SpecifyShape
 from pytensor.tensor.sharedvar import TensorSharedVariable
+from pytensor.tensor.subtensor import Subtensor
 
 from pmgp.graphs.interpreter import interpret
 
 Array = np.ndarray
+
+# After this many calls, a small graph of these Ops is evaluated for all the draws at once.
+_FEWEST_CALLS, _MOST_ENTRIES = 16, 2**21
+_VECTORISED = Elemwise, DimShuffle, CAReduce, Subtensor, Reshape, SpecifyShape, Shape, ViewOp
 
 
 def is_random(variable: Variable) -> bool:
@@ -138,15 +148,53 @@ class Evaluator:
         if self.varying:
             held = {each: each.type.make_constant(value) for each, value in values.items()}
             graphs = clone_replace([outputs[place] for place in self.varying], held)
-            self._function = interpret(list(inputs.values()), graphs)
+            self._graph = list(inputs.values()), graphs
+            self._function = interpret(*self._graph)
+        self._calls, self._last = 0, threading.local()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Evaluator, self._arguments
 
+    @cached_property
+    def _originals(self) -> list[int]:
+        is_new = np.zeros(len(self._draws[0]), bool)
+        for values in self._draws:
+            is_new[1:] |= (
+                (values[1:] != values[:-1]).reshape(len(values) - 1, values[0].size).any(axis=1)
+            )
+        return np.maximum.accumulate(is_new * np.arange(len(is_new))).tolist()
+
+    def original(self, draw: int) -> int:
+        """Return the first in this draw's run of equal draws, as a sampler's rejections make."""
+        return self._originals[draw] if self.varying else 0
+
+    @cached_property
+    def _table(self) -> list[Array] | None:
+        """Each varying output with a first axis over the draws, if that is quick and small."""
+        (inputs, outputs), count = self._graph, len(self._draws[0])
+        sizes = [np.size(x.data) for x in ancestors(outputs) if isinstance(x, Constant)]
+        sizes += [each[0].size for each in self._draws] + [*map(np.size, self._one_draw(0))]
+        if count * sum(sizes) > _MOST_ENTRIES:
+            return None
+        if not all(isinstance(node.op, _VECTORISED) for node in toposort(outputs)):
+            return None
+        stacked = {each: each.type.clone(shape=(count, *each.type.shape))() for each in inputs}
+        found = interpret(list(stacked.values()), vectorize_graph(outputs, stacked))(*self._draws)
+        shapes = ((count, *np.shape(each)) for each in self._one_draw(0))
+        return [np.broadcast_to(*each).copy() for each in zip(found, shapes, strict=True)]
+
+    def _one_draw(self, draw: int) -> list[Array]:
+        if getattr(self._last, "draw", None) != (draw := self.original(draw)):
+            values = self._function(*(each[draw, ...] for each in self._draws))
+            self._last.draw, self._last.values = draw, list(map(np.asarray, values))
+        return self._last.values
+
     def __call__(self, draw: int = 0) -> list[Array]:
         results: list[Any] = list(self._steady)
         if self.varying:
-            values = self._function(*(each[draw, ...] for each in self._draws))
+            self._calls += 1
+            table = self._table if self._calls > _FEWEST_CALLS else None
+            values = self._one_draw(draw) if table is None else [x[draw, ...] for x in table]
             for place, value in zip(self.varying, values, strict=True):
-                results[place] = np.asarray(value)
+                results[place] = value
         return results

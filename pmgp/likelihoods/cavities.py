@@ -19,7 +19,7 @@ Array = np.ndarray
 # The trapezoid rule, in sds of the integrand: fine at its peak, and wide enough for heavy tails.
 _STEPS = np.linspace(-3.2, 3.2, 65)
 _NODES, _LOG_WEIGHTS = 2 * np.sinh(_STEPS), np.log(0.2 * np.cosh(_STEPS))[:, None]
-_HELD_ENTRIES = 2**21
+_HELD_ENTRIES, _NEWTON_STEPS = 2**21, 60
 
 
 class Normal(NamedTuple):
@@ -36,7 +36,7 @@ def tilted(
 
     `near` is a value of f close to the integrand's peak.
     """
-    seen, log_likelihood = ~np.isnan(cavity.mean), likelihood.inside
+    seen, log_likelihood = ~np.isnan(cavity.mean), likelihood.checked
     near = np.where(seen, near, near[seen][0])
     sd = (1 / cavity.variance + np.abs(likelihood.expansion(near, *parameters)[2])) ** -0.5
     step = max(_HELD_ENTRIES // len(near), 1) if log_likelihood.is_elementwise else 1
@@ -54,10 +54,35 @@ def tilted(
     return log_integral, Normal(near + sd * first, sd**2 * (second - first**2))
 
 
+def log_predictive(likelihood: RowLikelihood, parameters: Sequence[Array], cavity: Normal) -> Array:
+    """Return log ∫ p(y | f) N(f | cavity) df for each row, however far y is from its forecast."""
+    # A variance of 0 would leave the quadrature no width.
+    cavity = Normal(cavity.mean, np.maximum(cavity.variance, 1e-18 * (1 + cavity.mean**2)))
+    peak, reach, last = cavity.mean, np.sqrt(cavity.variance), np.zeros_like(cavity.mean)
+    for _ in range(_NEWTON_STEPS):
+        _, slope, weight = likelihood.expansion(peak, *parameters)
+        precision = abs(weight) + 1 / cavity.variance
+        step = np.nan_to_num((slope - (peak - cavity.mean) / cavity.variance) / precision)
+        if not np.any(step**2 * precision > 1e-2):
+            break
+        # The longest step grows while the direction holds, and shrinks after an overshoot.
+        reach = np.where(step * last < 0, abs(last) / 2, np.where(abs(last) == reach, 2, 1) * reach)
+        peak = peak + (last := np.clip(step, -reach, reach))
+    return tilted(likelihood, parameters, cavity, peak)[0]
+
+
 def left_out(
-    likelihood: RowLikelihood, parameters: Sequence[Array], cavity: Normal, near: Array
+    likelihood: RowLikelihood,
+    parameters: Sequence[Array],
+    cavity: Normal,
+    near: Array,
+    omitted: Array,
 ) -> Predicted:
-    """Return each row's cavity, with the log density that it gives y."""
-    log_density = tilted(likelihood, parameters, cavity, near)[0]
+    """Return each row's cavity with any `omitted` variance, and the log density that it gives y."""
+    cavity = Normal(cavity.mean, cavity.variance + omitted)
+    if np.any(omitted):
+        log_density = log_predictive(likelihood, parameters, cavity)
+    else:
+        log_density = tilted(likelihood, parameters, cavity, near)[0]
     fields = cavity.mean, np.sqrt(cavity.variance), np.full_like(near, np.inf), log_density
     return Predicted(*(each[None] for each in fields))

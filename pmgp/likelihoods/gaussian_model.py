@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -10,9 +10,13 @@ from pytensor.tensor import TensorVariable
 
 from pmgp.conditioning import held_out
 from pmgp.conditioning.conditioned import Conditioned
+from pmgp.conditioning.forecasts import evidence_before_and_after, forecast
+from pmgp.conditioning.jobs import ArrayJob, OneArray
 from pmgp.likelihoods.observation_model import (
     DrawJob,
+    Extended,
     ObservationModel,
+    Omitted,
     Predicted,
     Problem,
     Values,
@@ -32,14 +36,37 @@ class GaussianModel(ObservationModel):
         return _evidence_terms
 
     def leave_out(
-        self, problem: Problem, values: Values, group_of: Array | None = None
-    ) -> DrawJob[Predicted]:
+        self, problem: Problem, values: Values, omitted: Omitted, group_of: Array | None = None
+    ) -> DrawJob[Sequence[Array]]:
         if group_of is None:
-            return partial(_predicted, held_out.leave_one_out)
-        return partial(_predicted, partial(held_out.leave_groups_out, group_of=group_of))
+            return ArrayJob(partial(_predicted, held_out.leave_one_out), [OneArray(omitted)])
+        by_group = partial(held_out.leave_groups_out, group_of=group_of)
+        return lambda conditioned, draw: _predicted(by_group, conditioned, [omitted(draw)])
 
-    def one_step(self, problem: Problem, values: Values, times: Array) -> DrawJob[Predicted]:
-        return partial(_predicted, partial(held_out.one_step, times=times))
+    def one_step(
+        self, problem: Problem, values: Values, omitted: Omitted, times: Array, skipped: int = 0
+    ) -> DrawJob[Predicted]:
+        in_turn = partial(held_out.one_step, times=times)
+        return lambda conditioned, draw: _predicted(in_turn, conditioned, [omitted(draw)])
+
+    def forecast(
+        self,
+        problem: Problem,
+        values: Values,
+        omitted: Omitted,
+        times: Array,
+        windows: Array,
+        targets: list[Array],
+    ) -> DrawJob[tuple[Predicted, Array]]:
+        def job(conditioned: Conditioned, draw: int) -> tuple[Predicted, Array]:
+            (error, *rest), evidence = forecast(conditioned, times, windows, targets, omitted(draw))
+            y = conditioned.observations.y[:, np.concatenate(targets)]
+            return Predicted(y - error, *rest), evidence
+
+        return job
+
+    def extend(self, problem: Problem, values: Values, old: int) -> DrawJob[Extended]:
+        return lambda conditioned, draw: Extended(*evidence_before_and_after(conditioned, old))
 
 
 def _evidence_terms(conditioned: Conditioned, draw: int) -> Array:
@@ -52,7 +79,7 @@ def _evidence_terms(conditioned: Conditioned, draw: int) -> Array:
 
 
 def _predicted(
-    predict: Callable[[Conditioned], held_out.Held], conditioned: Conditioned, draw: int
+    predict: Callable[..., held_out.HeldOut], conditioned: Conditioned, omitted: list[Array]
 ) -> Predicted:
-    error, *rest = predict(conditioned)
+    error, *rest = predict(conditioned, omitted=omitted[0])
     return Predicted(conditioned.observations.y - error, *rest)

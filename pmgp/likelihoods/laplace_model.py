@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
@@ -12,20 +13,22 @@ from pytensor.tensor import TensorVariable
 from pmgp.algebra.covariance import diagonal
 from pmgp.conditioning import held_out
 from pmgp.conditioning.conditioned import Conditioned
-from pmgp.conditioning.products import with_the_data
+from pmgp.conditioning.products import rows_as_new_points
 from pmgp.graphs.evaluator import Evaluator
 from pmgp.likelihoods import cavities
 from pmgp.likelihoods.cavities import Normal
 from pmgp.likelihoods.laplace import LaplaceInputs, LaplaceSites, Sites, laplace_inputs
+from pmgp.likelihoods.laplace_refits import LaplaceRefits
 from pmgp.likelihoods.observation_model import (
     ApproximationError,
     DrawJob,
-    ObservationModel,
+    Omitted,
     Predicted,
     Problem,
     Values,
 )
 from pmgp.likelihoods.outcome import Outcome
+from pmgp.likelihoods.refits import Fold, Refits, RefittedModel
 from pmgp.solvers.observations import EvidenceInputs
 
 Array = np.ndarray
@@ -47,7 +50,7 @@ def inputs_at_mean(problem: Problem, outcome: Outcome) -> LaplaceInputs:
 
 
 @dataclass(frozen=True, eq=False)
-class LaplaceModel(ObservationModel):
+class LaplaceModel(RefittedModel):
     """f is integrated out. Its posterior is the Gaussian of `LaplaceSites`."""
 
     outcome: Outcome
@@ -65,14 +68,17 @@ class LaplaceModel(ObservationModel):
         terms = Evaluator([self._sites(problem).evidence_terms], values.fixed, values.drawn)
         return partial(_evidence_terms, terms)
 
-    def leave_out(
-        self, problem: Problem, values: Values, group_of: Array | None = None
+    def leave_rows_out(
+        self, problem: Problem, values: Values, omitted: Omitted
     ) -> DrawJob[Predicted]:
-        if group_of is not None:
-            self.require_additive_noise(
-                "Leaving out groups", "Leave out single rows, or refit without a group."
-            )
-        return _ByRow(self, problem, values).left_out
+        return partial(_ByRow(self, problem, values).left_out, omitted)
+
+    def refits(self, problem: Problem, values: Values, folds: Sequence[Fold]) -> DrawJob[Refits]:
+        formula = LaplaceSites(problem.options, self.outcome.rows)
+        return LaplaceRefits(formula, inputs_at_mean(problem, self.outcome), values, folds)
+
+    def with_rows(self, outcome: Outcome | None, n: int) -> LaplaceModel:
+        return LaplaceModel(outcome or self.outcome)
 
     def error(self, problem: Problem, values: Values) -> DrawJob[ApproximationError]:
         return _ByRow(self, problem, values).error
@@ -98,10 +104,10 @@ class _ByRow:
         graphs = [sites.mean, sites.variances, sites.weights, problem.prior.noise, *parameters]
         self.values = Evaluator(graphs, values.fixed, values.drawn)
 
-    def left_out(self, conditioned: Conditioned, draw: int) -> Predicted:
+    def left_out(self, omitted: Omitted, conditioned: Conditioned, draw: int) -> Predicted:
         mean, S, weights, white, *parameters = self.values(draw)
         cavity = _SiteRegression(conditioned, white).fitted(mean, S, weights)[0]
-        return cavities.left_out(self.likelihood, parameters, cavity, mean)
+        return cavities.left_out(self.likelihood, parameters, cavity, mean, omitted(draw))
 
     def error(self, conditioned: Conditioned, draw: int) -> ApproximationError:
         """Return how far one parallel sweep of expectation propagation moves each row.
@@ -175,7 +181,7 @@ class _SiteRegression:
             return np.zeros_like(variance)
         rng, terms = np.random.default_rng(0), frozenset(term.index for term in conditioned.terms)
         count = int(np.clip(_SKEW_ENTRIES // len(S), 8, 200))
-        d = conditioned.draw(with_the_data(self.data.points), [terms], [], count, rng)[0, :, 0]
+        d = conditioned.draw(rows_as_new_points(self.data.points), [terms], [], count, rng)[0, :, 0]
         squares = third[:, None] * d.T[self.seen] ** 2 / 2
         squares -= squares.mean(axis=1, keepdims=True)
         total, own = (

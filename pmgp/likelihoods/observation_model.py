@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
@@ -19,6 +19,9 @@ from pmgp.structure.structure import Structure
 Array = np.ndarray
 # Work for one draw of the hyperparameters, given its Gaussian regression and its number.
 type DrawJob[T] = Callable[[Conditioned, int], T]
+# For a draw's number, the variance that an approximate kernel omits at the predicted rows:
+# one value for each, or one for all.
+type Omitted = Callable[[int], Array]
 
 
 class Problem(Protocol):
@@ -43,6 +46,8 @@ class Values(Protocol):
     def fixed(self) -> Mapping[Variable, Array]: ...
     @property
     def drawn(self) -> Mapping[Variable, Array]: ...
+    @property
+    def count(self) -> int: ...
 
 
 class Predicted(NamedTuple):
@@ -55,6 +60,14 @@ class Predicted(NamedTuple):
     scale: Array  # the sd, or Student's scale
     df: Array
     log_density: Array  # of y, by row or by group
+
+
+class Extended(NamedTuple):
+    """One draw's log evidence without some new rows and with them. Only their difference counts."""
+
+    before: float  # NaN unless it comes free
+    after: float
+    f: Array | None = None  # at all the rows, if it is sampled
 
 
 class ApproximationError(NamedTuple):
@@ -77,6 +90,8 @@ class ObservationModel(ABC):
     f: TensorVariable | None = None
     # Whether y is f plus the noise of the regression itself, and so on the scale of f.
     noise_is_additive: ClassVar[bool] = False
+    # How many draws a backtest takes by default, if not all.
+    backtest_draws: ClassVar[int | None] = None
     # What every result carries in its attributes.
     attrs: ClassVar[Mapping[str, str]] = {}
 
@@ -90,16 +105,42 @@ class ObservationModel(ABC):
 
     @abstractmethod
     def leave_out(
-        self, problem: Problem, values: Values, group_of: Array | None = None
-    ) -> DrawJob[Predicted]:
-        """Return the job that predicts each row, or each numbered group, from all the others."""
+        self, problem: Problem, values: Values, omitted: Omitted, group_of: Array | None = None
+    ) -> DrawJob[Sequence[Array]]:
+        """Return the job that predicts each row, or each numbered group, from all the others.
 
-    def one_step(self, problem: Problem, values: Values, times: Array) -> DrawJob[Predicted]:
-        """Return the job that predicts each row from the earlier ones."""
-        self.require_additive_noise(
-            "One-step prediction", "Use pmgp.loo, or refit on the earlier rows."
-        )
-        raise NotImplementedError
+        It gives the fields of `Predicted`.
+        """
+
+    @abstractmethod
+    def one_step(
+        self, problem: Problem, values: Values, omitted: Omitted, times: Array, skipped: int = 0
+    ) -> DrawJob[Predicted]:
+        """Return the job that predicts each row from the earlier ones, but for a few `skipped`."""
+
+    @abstractmethod
+    def forecast(
+        self,
+        problem: Problem,
+        values: Values,
+        omitted: Omitted,
+        times: Array,
+        windows: Array,
+        targets: list[Array],
+    ) -> DrawJob[tuple[Predicted, Array]]:
+        """Return the job that predicts the `targets` in each window (cut-off, end], end to end.
+
+        It also gives the log evidence of the rows up to each cut-off, and last that of all rows.
+        """
+
+    def with_rows(self, outcome: Outcome | None, n: int) -> ObservationModel:
+        """Return this model for data of n rows, whose values by row are in `outcome`."""
+        return self
+
+    def extend(self, problem: Problem, values: Values, old: int) -> DrawJob[Extended]:
+        """Return the job that weighs a draw which was made for the first `old` rows."""
+        evidence = self.evidence(problem, values)
+        return lambda conditioned, draw: Extended(np.nan, evidence(conditioned, draw)[0])
 
     def error(self, problem: Problem, values: Values) -> DrawJob[ApproximationError] | None:
         """Return the job that measures the sites' error, or None if they are exact."""

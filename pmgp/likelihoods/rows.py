@@ -131,11 +131,6 @@ class RowLikelihood:
             return kept[key]
 
     @property
-    def inside(self) -> RowProgram:
-        """The log likelihood, where y is possible and the parameters are valid."""
-        return self._program("inside", lambda: self._density.in_f(0))
-
-    @property
     def checked(self) -> RowProgram:
         """The log likelihood anywhere: −∞ where PyMC refuses a parameter."""
         return self._program("checked", lambda: self._density.value(checked=True))

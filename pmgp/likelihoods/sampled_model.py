@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -15,22 +16,27 @@ from pmgp.graphs.evaluator import Evaluator
 from pmgp.graphs.tensors import as_tensor
 from pmgp.likelihoods import cavities
 from pmgp.likelihoods.colour import describe_jitter, noise_given_f
+from pmgp.likelihoods.laplace import LaplaceSites
+from pmgp.likelihoods.laplace_model import inputs_at_mean
 from pmgp.likelihoods.observation_model import (
     DrawJob,
-    ObservationModel,
+    Extended,
+    Omitted,
     Predicted,
     Problem,
     Values,
 )
 from pmgp.likelihoods.outcome import Outcome
+from pmgp.likelihoods.refits import Fold, Refits, RefittedModel
 from pmgp.likelihoods.rows import RowLikelihood
+from pmgp.likelihoods.transport import Transport
 from pmgp.solvers.observations import EvidenceInputs
 
 Array = np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
-class SampledModel(ObservationModel):
+class SampledModel(RefittedModel):
     """`outcome` is None after `LatentGP.prior`, whose f may feed anything."""
 
     f: TensorVariable
@@ -44,16 +50,27 @@ class SampledModel(ObservationModel):
     def evidence(self, problem: Problem, values: Values) -> DrawJob[Array]:
         raise ValueError("LatentGP samples f, so it has no evidence. Use pmgp.loo, or LaplaceGP.")
 
-    def leave_out(
-        self, problem: Problem, values: Values, group_of: Array | None = None
+    def leave_rows_out(
+        self, problem: Problem, values: Values, omitted: Omitted
     ) -> DrawJob[Predicted]:
         outcome = self.require_outcome("Leave-one-out")
-        if group_of is not None:
-            self.require_additive_noise(
-                "Leaving out groups", "Leave out single rows, or refit without a group."
-            )
         graphs = [problem.y, *outcome.rows.parameters(problem.y, outcome.inputs)]
-        return partial(_left_out, outcome.rows, Evaluator(graphs, values.fixed, values.drawn))
+        evaluator = Evaluator(graphs, values.fixed, values.drawn)
+        return partial(_left_out, outcome.rows, evaluator, omitted)
+
+    def _transport(self, problem: Problem, values: Values, folds: Sequence[Fold] = ()) -> Transport:
+        outcome = self.require_outcome("Adding or removing rows")
+        formula = LaplaceSites(problem.options, outcome.rows, rough=True)
+        return Transport(formula, inputs_at_mean(problem, outcome), values, folds)
+
+    def refits(self, problem: Problem, values: Values, folds: Sequence[Fold]) -> DrawJob[Refits]:
+        return self._transport(problem, values, folds).refits
+
+    def with_rows(self, outcome: Outcome | None, n: int) -> SampledModel:
+        return replace(self, f=pt.tensor(self.f.name, dtype="float64", shape=(n,)), outcome=outcome)
+
+    def extend(self, problem: Problem, values: Values, old: int) -> DrawJob[Extended]:
+        return self._transport(problem, values).extended
 
     def check_draws(self, values: Values) -> None:
         f = Evaluator([self.f], values.fixed, values.drawn)
@@ -74,10 +91,14 @@ class SampledModel(ObservationModel):
 
 
 def _left_out(
-    likelihood: RowLikelihood, values: Evaluator, conditioned: Conditioned, draw: int
+    likelihood: RowLikelihood,
+    values: Evaluator,
+    omitted: Omitted,
+    conditioned: Conditioned,
+    draw: int,
 ) -> Predicted:
     """Each row's cavity is given f at the other rows, which leaves more to importance weights."""
     y, *parameters = values(draw)
     f, held = conditioned.observations.y[0], held_out.leave_one_out(conditioned)
     cavity = np.where(np.isnan(y), np.nan, [f - held.error[0], held.scale[0] ** 2])
-    return cavities.left_out(likelihood, parameters, cavities.Normal(*cavity), f)
+    return cavities.left_out(likelihood, parameters, cavities.Normal(*cavity), f, omitted(draw))

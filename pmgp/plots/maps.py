@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pmgp.diagnostics.report import input_names
+from pmgp.diagnostics.report import input_names, percent
 from pmgp.plots import _axes
 
 Array = np.ndarray
@@ -34,7 +34,7 @@ def plot_map(
     y: str | None = None,
     aspect: float | str | None = None,
 ) -> Any:
-    """Draw the mean and the sd over two inputs, and return the two axes.
+    """Draw the mean, and the sd or a band's width, over two inputs, and return the two axes.
 
     A grid, in any order, is drawn as cells. Those that are absent or NaN stay blank. Other inputs
     are drawn as dots.
@@ -42,7 +42,7 @@ def plot_map(
     Parameters
     ----------
     prediction
-        The result of `post.predict`.
+        The result of `post.predict` or `post.band`, with or without a `transform`.
     ax
         Two axes to draw in.
     data
@@ -64,8 +64,10 @@ def plot_map(
     """
     if not (0 < aspect < np.inf if isinstance(aspect, Real) else aspect in (None, "equal", "auto")):
         raise ValueError(f'aspect is {aspect!r}. Pass "equal", "auto" or a positive number.')
-    if not isinstance(prediction, xr.Dataset) or not {"mean", "sd"} <= set(prediction):
-        raise TypeError("prediction must be the result of post.predict(Xnew).")
+    if not isinstance(prediction, xr.Dataset) or not any(
+        {"mean", *spread} <= set(prediction) for spread in (["sd"], ["lower", "upper"])
+    ):
+        raise TypeError("prediction must be the result of post.predict(Xnew) or post.band(Xnew).")
     prediction = _axes.one_curve("prediction", prediction)
     if prediction["mean"].ndim != 1:
         raise ValueError("prediction has a value for each draw. Predict without per_draw.")
@@ -87,8 +89,10 @@ def plot_map(
     # Wide maps go one above the other.
     columns, height = (1, max(4.8 * shape, 1.0)) if shape < 0.6 else (2, min(2.2 * shape, 5.0))
     axes = _axes.panels(ax, 2, columns, height, sharex=True, sharey=True)
-    for panel, name, colours in zip(axes, ("mean", "sd"), (None, "magma"), strict=True):
-        values, area = prediction[name].to_numpy(), _area(panel, shape)
+    for panel, (label, field), colours in zip(
+        axes, _fields(prediction), (None, "magma"), strict=True
+    ):
+        values, area = field.to_numpy(), _area(panel, shape)
         # A vector file would otherwise hold a shape for each cell.
         style = {"cmap": colours, "rasterized": True}
         if grid:
@@ -104,12 +108,21 @@ def plot_map(
         panel.set_aspect(aspect)
         # Unlike a bar that takes its own room, this one is as tall as the map.
         bar = panel.inset_axes((1.03, 0, 0.04, 1))
-        panel.figure.colorbar(drawn, cax=bar, label=f"posterior {name}")
+        panel.figure.colorbar(drawn, cax=bar, label=label)
         _axes.label_axis(panel.xaxis, prediction, names[0])
         _axes.label_axis(panel.yaxis, prediction, names[1])
     for panel in axes if ax is None else ():
         panel.label_outer()
     return axes
+
+
+def _fields(prediction: xr.Dataset) -> list[tuple[str, xr.DataArray]]:
+    """Return each panel's label and values."""
+    mean = "posterior mean", prediction["mean"]
+    if "sd" in prediction:
+        return [mean, ("posterior sd", prediction["sd"])]
+    band = f"{percent(prediction.attrs['prob'])} band" if "prob" in prediction.attrs else "band"
+    return [mean, (f"width of the {band}", prediction["upper"] - prediction["lower"])]
 
 
 def _are_degrees(across: str, up: str) -> bool:

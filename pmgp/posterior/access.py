@@ -14,8 +14,10 @@ from pmgp.data.times import as_coordinates
 from pmgp.posterior import Posterior, results
 from pmgp.posterior.execution import Execution
 from pmgp.posterior.predict import mixture
+from pmgp.posterior.predict.predictive import Predictive
 from pmgp.posterior.terms import levels
-from pmgp.posterior.validation import replicated, reweighting
+from pmgp.posterior.validation import data_rows, reweighting
+from pmgp.solvers.seam import BLOCK_ENTRIES
 
 Array = np.ndarray
 
@@ -60,9 +62,29 @@ def is_discrete(post: Posterior) -> bool:
     return outcome is not None and outcome.rows.is_discrete
 
 
-def replicates(post: Posterior, parts: Parts, count: int, rng: Any) -> Iterator[tuple[int, Array]]:
-    """Yield draws' numbers with replicates of the observed rows, given each draw's f there."""
-    return replicated.replicates(post._fit, parts.means, parts.scales, count, rng)
+def replicates(
+    post: Posterior, parts: Parts, count: int, rng: np.random.Generator
+) -> Iterator[tuple[int, Array]]:
+    """Yield draws' numbers with `count` replicates of the observed rows, given f's moments."""
+    fit = post._fit
+    likelihood = Predictive(fit, fit.regression.observation.require_outcome("Leave-one-out"))
+    rows, step = np.flatnonzero(~np.isnan(fit.observed[0])), max(BLOCK_ENTRIES // fit.n, 1)
+    for draw, (mean, sd) in enumerate(zip(parts.means, parts.scales, strict=True)):
+        for done in range(0, count, step):
+            f = rng.normal(mean, sd, (min(step, count - done), len(rows)))
+            yield draw, likelihood.simulated(f, np.full(len(f), draw), rows, rng)
+
+
+def observed_rows(post: Posterior, job: str) -> Array:
+    post._fit.require_observations(job)
+    return np.flatnonzero(~np.isnan(post._fit.observed).all(axis=0))
+
+
+def one_step_ahead(
+    post: Posterior, dim: int | str, skipped: int, execution: Execution
+) -> xr.Dataset:
+    """Return `post.one_step_ahead`, which may leave out the `skipped` earliest rows."""
+    return data_rows.one_step(post._fit, dim, skipped, execution)
 
 
 def is_derivative(post: Posterior) -> bool:

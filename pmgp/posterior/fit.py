@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 import numpy as np
@@ -18,6 +18,7 @@ from pmgp.algebra.validity import check_kernel
 from pmgp.binding.regression import Regression
 from pmgp.binding.source import Draws
 from pmgp.conditioning.conditioned import Conditioned
+from pmgp.conditioning.jobs import ArrayJob
 from pmgp.data.observed import check_inputs
 from pmgp.errors import JitterWarning, warn
 from pmgp.graphs.evaluator import Evaluator
@@ -25,6 +26,7 @@ from pmgp.jit.cores import usable_cores
 from pmgp.jit.threads import one_blas_thread
 from pmgp.posterior.accuracy import Accuracy
 from pmgp.posterior.execution import Execution, in_order
+from pmgp.posterior.replay import ReplayedJob
 from pmgp.solvers.method import Choice
 from pmgp.solvers.observations import EvidenceInputs, Observations
 from pmgp.solvers.planner import Planner
@@ -39,10 +41,14 @@ _THREADS_MEMORY = 2**28
 _JUDGED_DRAWS, _JUDGED_ROWS = 8, 100_000
 # Rough costs, to decide when threads are worth having.
 _SECONDS_AN_ENTRY, _SECONDS_A_DRAW = 2e-8, 3e-4
+# Past the first, a recording gains nothing. Each thread makes its own, which the second repays.
+_MOST_REPLAYED_SECONDS, _FEWEST_FOR_THREADS = 0.02, 1000
 
 
 class Fit:
-    has_data = True
+    """`first` holds the first draw's Gaussian regression, with k replicates of n rows."""
+
+    has_data, _kind = True, Conditioned
 
     def __init__(self, regression: Regression, draws: Draws) -> None:
         self.regression, self.draws, self.structure = regression, draws, regression.structure
@@ -55,7 +61,13 @@ class Fit:
         self.planner.of_sites = not regression.observation.noise_is_additive
         self.first = self.observations(0)
         self.k, self.n = self.first.y.shape
-        self.y_varies, self.reported_jitter = moves.y, 0.0
+        self._y = (
+            Evaluator([regression.y], draws.fixed, draws.drawn)
+            if regression.observation.outcome
+            else None
+        )
+        self.y_varies = moves.y if self._y is None else bool(self._y.varying)
+        self.reported_jitter = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle for an executor's workers, which run this very code. `record` is for keeping."""
@@ -68,9 +80,7 @@ class Fit:
     @cached_property
     def observed(self) -> Array:
         """The first draw's y, (k, n). Under a likelihood, `first` has sites or f in its place."""
-        if self.regression.observation.outcome is None:
-            return self.first.y
-        return Evaluator([self.regression.y], self.draws.fixed, self.draws.drawn)(0)[0][None]
+        return self.first.y if self._y is None else self._y(0)[0][None].astype(float)
 
     @cached_property
     def accuracy(self) -> Accuracy | None:
@@ -92,6 +102,17 @@ class Fit:
             raise ValueError(
                 f"{job} needs observations, and a prior has none. Pass gp.posterior(idata), or add "
                 "some with update."
+            )
+
+    def require_observations(self, job: str) -> None:
+        """Refuse a prior, and a y that differs from draw to draw."""
+        self.require_data(job)
+        if not (observation := self.regression.observation).noise_is_additive:
+            observation.require_outcome(job)
+        if self.y_varies:
+            raise ValueError(
+                f"{job} needs observations, and y is a free variable. Pass it as observed data, "
+                "and fit the model again."
             )
 
     def check(self) -> None:
@@ -127,14 +148,20 @@ class Fit:
         batch = self.planner.batches(self.observations(hardest))[0]
         return batch.points, batch.noise
 
+    def conditioned_on(self, data: Sequence[Array] | Callable[[], Sequence[Array]]) -> Conditioned:
+        """Return the posterior for one draw's `data`, or for a function that gives them."""
+
+        def observations() -> Observations:
+            return Observations.of(self.structure.form, data() if callable(data) else data)
+
+        return self._kind(self.planner, observations)
+
     @cached_property
     def _only(self) -> Conditioned:
-        return Conditioned(self.planner, self.first)
+        return self._kind(self.planner, self.first)
 
     def conditioned(self, draw: int) -> Conditioned:
-        if not self.data.varying:
-            return self._only
-        return Conditioned(self.planner, self.observations(draw))
+        return self.conditioned_on(partial(self.data, draw)) if self.data.varying else self._only
 
     def _report(self, jitter: tuple[float, float]) -> None:
         if jitter[0] > self.reported_jitter:
@@ -150,14 +177,15 @@ class Fit:
     def run[T](
         self, job: PerDraw[T], tasks: Sequence[Task], stop: threading.Event | None = None
     ) -> tuple[list[T], tuple[float, float]]:
-        results, jitter = [], (0.0, 0.0)
-        with np.errstate(all="ignore"):
+        """Return the job's results, and the most jitter. Equal draws in a row share a solver."""
+        results, jitter, last = [], (0.0, 0.0), None
+        with np.errstate(all="ignore"), self.choice.plan.threads():
             for task in tasks:
                 if stop is not None and stop.is_set():
                     break
-                conditioned = self.conditioned(task[0])
-                with conditioned.batch_solvers[0].plan.threads():
-                    results.append(job(conditioned, *task))
+                if (original := self.data.original(task[0])) != last:
+                    conditioned, last = self.conditioned(original), original
+                results.append(job(conditioned, *task))
                 jitter = max(jitter, conditioned.jitter)
         return results, jitter
 
@@ -191,13 +219,17 @@ class Fit:
         )
         workers = min(usable_cores(), int(_THREADS_MEMORY // held), len(tasks))
         size = max(1, min(int(0.1 / (seconds + _SECONDS_A_DRAW)), BLOCK_ENTRIES // (4 * entries)))
+        gains_from_threads = seconds > _SECONDS_A_DRAW
+        if isinstance(job, ArrayJob) and self.data.varying and seconds < _MOST_REPLAYED_SECONDS:
+            job = cast("PerDraw[T]", ReplayedJob(job, self.data, self.conditioned_on, len(tasks)))
+            gains_from_threads |= len(tasks) >= _FEWEST_FOR_THREADS
         executor, work = execution.executor, partial(self.run, job)
         with ExitStack() as stack:
             if executor is not None:
                 # Each piece carries the whole fit to its worker, so pieces are few.
                 size, workers = max(1, min(-(-len(tasks) // 32), BLOCK_ENTRIES // entries)), 16
                 work = partial(_run_pickled, cloudpickle.dumps(work))
-            elif workers > 1 and seconds > _SECONDS_A_DRAW and len(tasks) > size:
+            elif workers > 1 and gains_from_threads and len(tasks) > size:
                 stack.enter_context(one_blas_thread)
                 executor, stop = ThreadPoolExecutor(workers), threading.Event()
                 work = partial(work, stop=stop)

@@ -16,6 +16,7 @@ import xarray as xr
 
 from pmgp.algebra.form import NOISE
 from pmgp.data.columns import Inputs
+from pmgp.data.labels import row_labels
 from pmgp.posterior import results
 from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit
@@ -23,6 +24,7 @@ from pmgp.posterior.integrals import intervals
 from pmgp.posterior.io import envelope, files, pickling, record, version1
 from pmgp.posterior.predict import outcomes, simultaneous_band
 from pmgp.posterior.predict.noise import NewNoise, check_request
+from pmgp.posterior.predict.predictive import SIMULATED_DRAWS
 from pmgp.posterior.predict.summaries import Query
 from pmgp.posterior.predict.transform import Transform
 from pmgp.posterior.quantity import Quantity
@@ -168,7 +170,7 @@ class Posterior:
         self, Xnew: Any, data: Any, execution: Execution
     ) -> tuple[outcomes.NewObservations, Inputs]:
         query, inputs = self._query(Xnew, execution)
-        return outcomes.NewObservations(query, Xnew, data), inputs
+        return outcomes.NewObservations(query, row_labels(Xnew), data), inputs
 
     def predict(
         self,
@@ -178,6 +180,7 @@ class Posterior:
         *,
         sigma_new: Any = None,
         data: Mapping[str, Any] | None = None,
+        transform: Callable[[Any], Any] | None = None,
         progressbar: bool = True,
         executor: Executor | None = None,
     ) -> xr.Dataset:
@@ -199,6 +202,8 @@ class Posterior:
         data
             With `noise` under a `likelihood`, its values by row at the new inputs. The result is
             then that of 10,000 simulated observations or more, with a fixed seed.
+        transform
+            A function of each value, such as `np.exp`. The mean and the sd are then its own.
 
         Examples
         --------
@@ -206,15 +211,20 @@ class Posterior:
         [0.48]
         """
         fit, execution = self._fit, Execution(progressbar, executor)
-        if outcomes.simulates(fit, noise, sigma_new, data) and not per_draw:
+        function = None if transform is None else Transform(transform)
+        if outcomes.simulates(fit, noise, sigma_new, data) and not per_draw and function is None:
             new, inputs = self._observations(Xnew, data, execution)
-            return results.dataset(fit, inputs.coordinates, {"kind": "simulated"}, **new.moments())
+            mean, sd, *_ = new.summary(0.5, SIMULATED_DRAWS, 0)
+            return results.dataset(fit, inputs.coordinates, {"kind": "simulated"}, mean=mean, sd=sd)
         query, inputs = self._query(Xnew, execution, noise, sigma_new)
+        attrs = {} if function is None else {"transformed": 1}
         if per_draw:
-            means, scales, df = query.per_draw()
-            return results.by_draw(self._fit, inputs.coordinates, means, scales, df[..., None])
-        mean, sd = query.moments()
-        return results.dataset(fit, inputs.coordinates, mean=mean, sd=sd)
+            means, scales, df = query.per_draw(function)
+            return results.by_draw(
+                fit, inputs.coordinates, means, scales, df[..., None]
+            ).assign_attrs(attrs)
+        mean, sd = query.moments(function)
+        return results.dataset(fit, inputs.coordinates, attrs, mean=mean, sd=sd)
 
     def covariance(
         self,
@@ -304,15 +314,17 @@ class Posterior:
                     "out simultaneous and transform, or use post.draw(Xnew, noise=True)."
                 )
             new, inputs = self._observations(Xnew, data, execution)
-            simulated = new.band(prob, draws, random_seed)
+            mean, _, lower, upper, _ = new.summary(prob, draws, random_seed)
             attrs["kind"] = "simulated"
-            return results.dataset(fit, inputs.coordinates, attrs, **simulated)
+            return results.dataset(
+                fit, inputs.coordinates, attrs, mean=mean, lower=lower, upper=upper
+            )
         query, inputs = self._query(Xnew, execution, noise, sigma_new)
         if function is None:
             mean, lower, upper = query.band(prob)
             mean_of_f = mean
         else:
-            mean_of_f, lower, upper, mean = query.band(prob, function.mean)
+            mean_of_f, lower, upper, mean = query.band(prob, function)
         extra = {}
         if simultaneous:
             lower, upper, *found = simultaneous_band.widen(
@@ -440,7 +452,7 @@ class Posterior:
         that are not observed. `groups` is a column's name or place, or a label for each row. It
         leaves whole groups out, and `log_density` is then each group's, along `group`.
         `pmgp.loo` weighs the draws and sums these up. Under a `likelihood`, `mean` and `sd` are
-        those of f, and there are no `groups`.
+        those of f.
 
         Examples
         --------
@@ -461,7 +473,7 @@ class Posterior:
         >>> round(post.one_step_ahead()["log_density"].sum().item(), 4)
         -3.8442
         """
-        return data_rows.one_step(self._fit, dim, Execution(progressbar, executor))
+        return data_rows.one_step(self._fit, dim, 0, Execution(progressbar, executor))
 
     def _about(self, quantity: Quantity) -> Posterior:
         return Posterior(self._fit, quantity)
@@ -531,14 +543,17 @@ class Posterior:
         y: Any,
         *,
         sigma_new: Any = None,
+        data: Mapping[str, Any] | None = None,
         new_groups: bool = False,
+        repeats: bool = False,
         progressbar: bool = True,
         executor: Executor | None = None,
     ) -> Posterior:
         """Return the posterior given these rows too, without sampling again.
 
         It is exact for fixed hyperparameters. Draws are reweighted by the evidence of all the rows
-        added since sampling, and resampled to equal weights.
+        added since sampling, and resampled to equal weights. Draws of a `LatentGP`'s f are moved
+        towards the new rows first.
 
         Parameters
         ----------
@@ -546,8 +561,12 @@ class Posterior:
             The new rows, in any form that the first ones could take but a tensor.
         sigma_new
             Their noise, as in `predict`. It is needed where `sigma` goes by row.
+        data
+            Under a `likelihood`, its values by row: `{"exposure": e}`.
         new_groups
             Take labels that are not yet known as new groups, and not as misspellings.
+        repeats
+            Take rows that equal earlier ones, in inputs and y, as new, and not as sent twice.
 
         Raises
         ------
@@ -559,8 +578,10 @@ class Posterior:
         >>> post.update([3.0], [0.9]).predict([3])["mean"].values.round(2).tolist()
         [0.84]
         """
-        fit, view, execution = self._fit, self._quantity, Execution(progressbar, executor)
-        return Posterior(updating.updated(fit, view, X, y, sigma_new, new_groups, execution), view)
+        rows, view = updating.NewRows(X, y, sigma_new, data, new_groups, repeats), self._quantity
+        return Posterior(
+            updating.updated(self._fit, view, rows, Execution(progressbar, executor)), view
+        )
 
     def derivative(self, dim: int | str | None = None, order: int = 1) -> Posterior:
         """Return the posterior of a derivative along one column, per `time_unit` for dates.

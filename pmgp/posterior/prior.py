@@ -15,7 +15,6 @@ from pmgp.algebra.covariance import diagonal
 from pmgp.algebra.validity import check_kernel
 from pmgp.binding.regression import Regression
 from pmgp.binding.source import Draws, read_source
-from pmgp.conditioning.conditioned import Conditioned
 from pmgp.conditioning.unconditioned import NoDataPlanner, Unconditioned
 from pmgp.graphs.evaluator import unknowns
 from pmgp.graphs.typical import typical
@@ -26,14 +25,11 @@ from pmgp.structure.reader import read
 class PriorFit(Fit):
     """Its rows hold no observations. They say what the columns are, and what centring is over."""
 
-    has_data = False
+    has_data, _kind = False, Unconditioned
 
     def __init__(self, regression: Regression, draws: Draws) -> None:
         super().__init__(regression, draws)
         self.planner = NoDataPlanner(self.structure.form, "auto", self.varying, draws.count)
-
-    def conditioned(self, draw: int) -> Conditioned:
-        return Unconditioned(self.planner, self.observations(draw))
 
     def check(self) -> None:
         check_kernel(self.structure.form.terms, self.first.points)

@@ -42,9 +42,13 @@ class Quantity:
     centred: bool = False
 
     @property
-    def loses_level(self) -> bool:
-        """Whether centring changes it. A derivative, a contrast and weights have no level."""
-        return self.centred and not self.order and len(self.settings) == 1 and not self.rows
+    def is_centred(self) -> bool:
+        """Whether centring changes it, which it does not for a derivative, contrast or weights."""
+        return self.centred and not self.order and not self.is_contrast and not self.rows
+
+    @property
+    def is_contrast(self) -> bool:
+        return len(self.settings) > 1
 
     def terms(self, structure: Structure) -> tuple[Term, ...]:
         own = (term for term in structure.form.terms if term.summand in self.summands)

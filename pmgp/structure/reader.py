@@ -64,12 +64,12 @@ def read(
     noise: Any,
     width: int,
     encoding: Encoding | None = None,
-    exact: bool = False,
+    replacing: Callable[[Approximation], Any] | None = None,
     means: Sequence[Any] = (),
 ) -> Structure:
     """Read the kernel of f and the kernel of the noise, for inputs of `width` columns.
 
-    `encoding` has the groups' labels. If `exact`, an approximation is read as what it stands for.
+    `encoding` has the groups' labels. `replacing` gives what to read in an approximation's place.
     Any named columns must have been located. `means` matter only if they go by group.
     """
     for name, kernel in (("cov_func", cov_func), ("sigma", noise)):
@@ -80,7 +80,7 @@ def read(
                 "each observation, set input_dim to the number of columns, and choose among them "
                 "with active_dims; or name the columns with pmgp.cov.Term."
             )
-    reader, view = _Reader(encoding, exact), View(tuple(range(width)))
+    reader, view = _Reader(encoding, replacing), View(tuple(range(width)))
     summands = summands_of(cov_func)
     terms: list[Term] = []
     whites: list[White] = []
@@ -173,8 +173,8 @@ def _function_of(kernel: Any) -> tuple[str, bool]:
 
 
 class _Reader:
-    def __init__(self, encoding: Encoding | None, exact: bool) -> None:
-        self.encoding, self.exact = encoding, exact
+    def __init__(self, encoding: Encoding | None, replacing: Callable[..., Any] | None) -> None:
+        self.encoding, self.replacing = encoding, replacing
         self.recipes: list[Any] = [None]
         self.groupings: list[Grouping] = []
         self.diagonals: dict[Leaf, Any] = {}
@@ -237,8 +237,9 @@ class _Reader:
             return self._change_point(kernel, view)
         if kind in (ByGroup, SizedByGroup):
             return self._by_group(kernel, view)
-        if self.exact and isinstance(kernel, Approximation):
-            return self.visit(kernel.cov_func, view)
+        other = self.replacing and isinstance(kernel, Approximation) and self.replacing(kernel)
+        if other and other is not kernel:
+            return self.visit(other, view)
         if isinstance(kernel, cov.FiniteFeatures) and _keeps_to_its_features(kind):
             name, own = _function_of(kernel)
             recipe = Rows(view, kernel.features, name, own)

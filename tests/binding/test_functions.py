@@ -5,10 +5,10 @@ import pymc as pm
 import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose
-from scipy import integrate, special, stats
+from scipy import stats
 
 import pmgp
-from tests.oracle import QUICK, Kernels, Oracle, Pair, assert_draws_follow, logp_and_gradient
+from tests.oracle import QUICK, Kernels, logp_and_gradient
 
 C, K = pm.gp.cov, Kernels()
 X = np.linspace(1, 10, 12)[:, None]
@@ -140,79 +140,3 @@ def test_a_vague_line_on_dates_keeps_its_digits_beside_a_dense_kernel():
         gp.marginal_likelihood("y", t, Y, pm.Normal("sigma", 1))
     assert gp.posterior({"sigma": 0.1}).log_evidence() == pytest.approx(expected, abs=1e-8)
     assert logp_and_gradient(model)(0.1)[0] == pytest.approx(expected, abs=1e-8)
-
-
-EXACT, XU = K.radial("ExpQuad", 1.0), np.linspace(0, 10, 8)[:, None]
-FAR = np.array([[5.5], [11.5], [14.9]])
-
-
-def inducing(A, B):
-    return EXACT(A, XU) @ np.linalg.solve(EXACT(XU), EXACT(XU, A if B is None else B))
-
-
-def sines(A, B):
-    omega = np.pi * np.arange(1, 31) / 20
-    density = np.sqrt(2 * np.pi) * np.exp(-(omega**2) / 2)
-    return np.sin((A + 5) * omega) * density @ np.sin(((A if B is None else B) + 5) * omega).T / 10
-
-
-@pytest.fixture(params=["inducing", "sines"])
-def approximation(request):
-    if request.param == "sines":
-        return Pair(pmgp.cov.HilbertSpace(EXACT.pymc, 30, (-5, 15)), sines)
-    return Pair(pmgp.cov.InducingPoints(EXACT.pymc, XU), inducing)
-
-
-def test_values_and_draws_get_back_the_variance_that_is_left_out(approximation):
-    part = approximation * 4.0
-    oracle = Oracle(part + SMOOTH, X, Y, 0.1)
-    lacking = np.diag(np.maximum(4 - np.diag(part(FAR)), 0))
-    (mean, covariance), own = oracle.predict(FAR), oracle.predict(FAR, part)[1]
-    with pm.Model():
-        gp = pmgp.ConjugateGP(cov_func=part.pymc + SMOOTH.pymc)
-        gp.marginal_likelihood("y", X, Y, 0.1)
-        f = gp.conditional("f", FAR, shape=(4000, 3))
-    post, covariance = gp.posterior(), covariance + lacking
-    assert covariance[-1, -1] > 4.9
-    assert_allclose(gp.predict(FAR)[1], covariance, atol=1e-9)
-    assert_allclose(
-        post.band(FAR)["upper"], mean + special.ndtri(0.975) * np.diag(covariance) ** 0.5
-    )
-    assert_allclose(post.component(part.pymc).covariance(FAR), own + lacking, atol=1e-9)
-    assert_allclose(post.component(SMOOTH.pymc).covariance(FAR), oracle.predict(FAR, SMOOTH)[1])
-    for draws in (post.draw(FAR, 4000, random_seed=1), pm.draw(f, random_seed=1, mode=QUICK)):
-        assert_draws_follow(draws, mean, covariance)
-    density = pm.logp(f, np.broadcast_to(mean + 1, (4000, 3))).eval(mode=QUICK)[0]
-    assert density == pytest.approx(stats.multivariate_normal(mean, covariance).logpdf(mean + 1))
-
-
-def test_slopes_and_integrals_get_it_back_too(approximation):
-    post = pmgp.ConjugateGP(cov_func=approximation.pymc).condition(X, Y, 0.1)
-    oracle, grid = Oracle(approximation, X, Y, 0.1), np.linspace(13, 14.9, 401)[:, None]
-    area = integrate.simpson(np.eye(401), x=grid[:, 0])
-    slope = np.r_[np.zeros(399), -1, 1] / 1e-4
-    near = np.vstack([grid[:399], [[14.0 - 5e-5], [14.0 + 5e-5]]])
-    for found, weights, rows in (
-        (post.integral(13, 14.9), area, grid),
-        (post.derivative().predict([14.0]), slope, near),
-    ):
-        lacking = max(weights @ (EXACT(rows) - approximation(rows)) @ weights, 0)
-        expected = weights @ oracle.predict(rows)[1] @ weights + lacking
-        assert found["sd"].item() ** 2 == pytest.approx(expected, rel=1e-6)
-    draws, found = post.draw_integral(13, 14.9, 4000, random_seed=1), post.integral(13, 14.9)
-    assert draws.std() == pytest.approx(found["sd"].item(), rel=0.05)
-
-
-def test_it_is_put_back_inside_other_kernels_or_the_prediction_is_refused():
-    few, far = pmgp.cov.InducingPoints(EXACT.pymc, XU[:3]), [60.0]
-    for kernel, variance in (
-        (few * EXACT.pymc, 1),
-        ((few + EXACT.pymc) ** 2, 4),
-        (C.WarpedInput(1, few, lambda X: X / 2), 1),
-        (C.ScaledCov(1, few, lambda X: X / 20), 9),
-    ):
-        post = pmgp.ConjugateGP(cov_func=kernel).condition(X, Y, 0.1)
-        assert post.predict(far)["sd"].item() ** 2 == pytest.approx(variance)
-    hidden = pmgp.ConjugateGP(cov_func=(few + 1) ** 9).condition(X, Y, 0.1)
-    with pytest.raises(ValueError, match="an approximation inside Exponentiated"):
-        hidden.predict(far)

@@ -11,7 +11,7 @@ import pmgp
 from pmgp.conditioning import forecasts
 from pmgp.posterior.predict import mixture
 from tests.oracle import Kernels, Oracle
-from tests.posterior.test_updating import Gridded
+from tests.posterior.validation.test_updating import Gridded
 from tests.solvers.routes import ROUTES
 
 SIGMA = 0.3
@@ -62,7 +62,7 @@ def test_a_solver_that_was_asked_for_by_name_backtests_too(name):
 
 @pytest.mark.parametrize("noise", [SIGMA, 1e-5])
 def test_a_series_with_a_covariate_takes_one_pass_whatever_the_cutoffs(noise, monkeypatch):
-    monkeypatch.delattr(forecasts, "_by_refitting")
+    monkeypatch.delattr(forecasts, "by_refitting")
     k, rng = Kernels(2), np.random.default_rng(0)
     X, sds = rng.uniform(0, 30, (60, 2)), noise * rng.uniform(1, 2, 60)
     kernel = k.radial("Matern12", 2.0) + k.linear(0.0, (1,)) * 0.01
@@ -151,3 +151,30 @@ def test_a_fitted_point_is_flagged_and_bad_arguments_name_their_cause():
     ]:
         with pytest.raises(ValueError, match=message):
             pmgp.backtest(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("freq", "horizon"),
+    [
+        ("MS", pd.DateOffset(months=3)),
+        ("ME", pd.DateOffset(months=3)),
+        ("MS", "3 months"),
+        ("MS", "3MS"),
+        ("ME", "1Q"),
+        ("MS", np.timedelta64(3, "M")),
+        ("QE", pd.offsets.QuarterEnd(3)),
+        ("B", "3B"),
+    ],
+)
+def test_a_horizon_may_be_any_calendar_offset(freq, horizon):
+    dates = pd.date_range("2020-01-01", periods=36, freq=freq, tz="Europe/Paris")
+    gp = pmgp.ConjugateGP(cov_func=pm.gp.cov.Matern32(1, ls=100.0), time_unit="D")
+    result = pmgp.backtest(gp.condition(dates, np.sin(np.arange(36)), 0.2), dates[18:30], horizon)
+    assert result.forecasts["row"].tolist() == [i + k for i in range(18, 30) for k in (1, 2, 3)]
+    assert result.by_horizon()["count"].tolist() == [12, 12, 12]
+
+
+def test_months_need_dates():
+    post = pmgp.ConjugateGP(cov_func=pm.gp.cov.Matern32(1, 1.0)).condition([0, 1], [0, 1], 0.2)
+    with pytest.raises(ValueError, match="months or other calendar periods need dates"):
+        pmgp.backtest(post, [0], "3 months")

@@ -13,6 +13,7 @@ from scipy import stats
 import pmgp
 from pmgp.diagnostics import _edges, bands
 from pmgp.posterior import access
+from pmgp.posterior.predict import mixture
 from tests.diagnostics.cases import SIGMA, XNEW, X, Y, curves, fixed, law, mixed, oracle, sds
 
 POST, DRAWS = fixed(), curves()
@@ -108,7 +109,7 @@ def test_the_error_of_an_analytic_edge_matches_its_spread_over_repeats():
     rng, found = np.random.default_rng(0), []
     for _ in range(200):
         parts = access.Parts(*rng.lognormal(0, 0.5, (2, 200, 1)), np.full((200, 1), np.inf))
-        edge = pmgp.posterior.mixture.quantile(0.9, *parts)
+        edge = mixture.quantile(0.9, *parts)
         found.append([edge, _edges._mixture_error(edge, parts, 2)[1]])
     edges, errors = np.squeeze(found).T
     assert errors.mean() == pytest.approx(edges.std(), rel=0.15)

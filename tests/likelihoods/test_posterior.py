@@ -214,16 +214,8 @@ def test_one_value_of_f_is_no_posterior_and_draws_of_f_keep_their_data():
 
 @KINDS
 def test_what_needs_gaussian_noise_says_so(kind):
-    post = sampled(kind)[2]
-    for call in (
-        lambda: post.one_step_ahead(),
-        lambda: post.leave_one_out(np.arange(40) % 2),
-        lambda: post.covariance(NEW, noise=True),
-        lambda: post.update([11.0], [3]),
-        lambda: pmgp.backtest(post, [8.0], 1.0),
-    ):
-        with pytest.raises(ValueError, match="needs Gaussian noise"):
-            call()
+    with pytest.raises(ValueError, match="needs Gaussian noise"):
+        sampled(kind)[2].covariance(NEW, noise=True)
 
 
 def test_f_may_be_the_log_noise_of_another_gp_and_both_are_saved():

@@ -53,3 +53,14 @@ def test_markers_show_but_never_hide_the_map(n):
 
     data = prediction(np.random.default_rng(0).random((n, 2)) * 1.2)["mean"]
     assert 0.002 < np.abs(pixels(data) - pixels(None)).mean() < 0.05
+
+
+def test_a_band_of_rates_is_drawn_as_its_mean_and_its_width():
+    post = pmgp.ConjugateGP(cov_func=pm.gp.cov.ExpQuad(2, 1.0)).condition(
+        [[0, 0], [1, 2]], [1, 0], 0.1
+    )
+    band = post.band(pm.math.cartesian(np.arange(3.0), np.arange(4.0)), 0.9, transform=np.exp)
+    fields = band["mean"], band["upper"] - band["lower"]
+    for panel, field in zip(pmgp.plot_map(band), fields, strict=True):
+        np.testing.assert_allclose(panel.collections[0].get_array().T.ravel(), field)
+    assert panel.collections[0].colorbar.ax.get_ylabel() == "width of the 90% band"

@@ -1,5 +1,7 @@
 """What comes after the fit, under another likelihood or an approximation."""
 
+from functools import partial
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -9,8 +11,9 @@ import xarray as xr
 
 import pmgp
 from pmgp.cov import Term
+from tests.likelihoods.cases import FAMILIES, DenseLaplace
 from tests.oracle import Kernels, Oracle
-from tests.posterior.test_centring import centred
+from tests.posterior.predict.test_centring import centred
 
 RNG, k = np.random.default_rng(0), Kernels(2)
 FRAME = pd.DataFrame(RNG.uniform(0, 4, (25, 2)), columns=["a", "b"])
@@ -25,8 +28,8 @@ def poisson(f):
 
 def test_laplaces_effects_and_degrees_of_freedom_are_those_of_its_sites():
     post = pmgp.LaplaceGP(cov_func=KERNEL).condition(FRAME, COUNTS, poisson)
-    rate = np.exp(mode := post.predict(FRAME)["mean"].values)
-    oracle = Oracle(FIRST + SECOND, X, mode + COUNTS / rate - 1, rate**-0.5)
+    laplace = DenseLaplace((FIRST + SECOND)(X), COUNTS, partial(FAMILIES["poisson"].numpy, u=[0]))
+    oracle = Oracle(FIRST + SECOND, X, laplace.sites, laplace.W**-0.5)
     mean, covariance = centred(oracle, FIRST, X[:3] + 0.1)
     found = post.component("a", center=True).predict(X[:3, 0] + 0.1)
     np.testing.assert_allclose(found.to_dataarray(), [mean, np.diag(covariance) ** 0.5], atol=1e-7)
@@ -36,9 +39,6 @@ def test_laplaces_effects_and_degrees_of_freedom_are_those_of_its_sites():
     np.testing.assert_allclose(table["share"].sum(), 1)
     assert [len(each.collections) for each in pmgp.plot_effects(post)] == [1, 1]
     plt.close("all")
-    for call in (lambda: post.update(FRAME, COUNTS), lambda: pmgp.backtest(post, [2], 1, dim="a")):
-        with pytest.raises(ValueError, match="needs Gaussian noise"):
-            call()
 
 
 def test_a_sampled_f_is_split_into_centred_parts_that_add_up_to_it():

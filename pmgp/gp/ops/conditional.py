@@ -25,6 +25,7 @@ from pmgp.gp.ops.marginal import DrawOp, stretched
 from pmgp.gp.ops.variable import Law, Tensors, length_of
 from pmgp.graphs.evaluator import unknowns
 from pmgp.graphs.typical import initial_values
+from pmgp.posterior.predict.omitted import omitted_graph
 from pmgp.posterior.quantity import Quantity, white_at
 from pmgp.solvers.observations import EvidenceInputs, Observations
 from pmgp.solvers.options import PlannerOptions
@@ -109,10 +110,8 @@ class ConditionalLaw(Law):
         own = quantity.summands - ({NOISE} if sd is not None else set())
         anchor, blank = regression.X, regression.functions.blank_slots(NOISE in quantity.summands)
         whites = [white_at(structure, Xnew, anchor, each) for each in sorted(own)]
-        for each in sorted(quantity.summands & structure.approximate):
-            # The prior variance that an approximation leaves out.
-            exact = regression.exact.variance(Xnew, anchor, [each])  # type: ignore[union-attr]
-            whites.append(pt.maximum(exact - structure.variance(Xnew, anchor, [each]), 0.0))
+        approximate = sorted(quantity.summands & structure.approximate)
+        whites += [omitted_graph(regression, each, Xnew) for each in approximate]
         white = sum(whites, pt.constant(np.zeros(1)) if sd is None else sd**2)
         slots = structure.slots(Xnew, anchor, blank=blank)
         parameters = [

@@ -13,7 +13,7 @@ from pytensor.tensor import TensorVariable
 
 from pmgp.algebra.points import Points
 from pmgp.algebra.validity import check_shapes, check_values
-from pmgp.conditioning.prior import PriorSampler
+from pmgp.conditioning.prior import draw_prior
 from pmgp.data.observed import ObservedValues, check_inputs
 from pmgp.gp.ops.evidence import Evidence
 from pmgp.gp.ops.variable import Law, Tensors, length_of
@@ -58,8 +58,8 @@ class PriorDraws(DrawOp):
         check_shapes(form.terms, points)
         check_values(form.terms, points)
         with np.errstate(all="ignore"):
-            draws = PriorSampler(self.planner).draw(
-                form.terms, points, self.planner.harmonics(points), size, rng
+            draws = draw_prior(
+                self.planner, form.terms, points, self.planner.harmonics(points), size, rng
             )
             draws += np.sqrt(noise)[:, None] * rng.standard_normal(draws.shape)
         if scale_prior.size:

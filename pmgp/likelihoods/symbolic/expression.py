@@ -224,7 +224,7 @@ def _log1mexp(x: Expression) -> Expression | None:
     return x.args[0] if x.op == ps.log1mexp else None
 
 
-_RULES: dict[Any, Callable[..., Any]] = {
+_RULES: dict[ps.ScalarOp, Any] = {
     ps.add: lambda *terms: sum(terms[1:], terms[0]),
     ps.mul: lambda *factors: math.prod(factors[1:], start=factors[0]),
     ps.sub: lambda x, y: x - y,

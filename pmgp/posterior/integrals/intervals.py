@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,18 @@ import pandas as pd
 
 from pmgp.algebra.integrals import Integrals, Spans
 from pmgp.algebra.validity import CLEARLY_NEGATIVE
+from pmgp.conditioning.centring import average_of
 from pmgp.conditioning.conditioned import Conditioned
 from pmgp.data.labels import common_rows, row_labels
 from pmgp.data.tables import read_table
 from pmgp.errors import InvalidKernelError, warn
 from pmgp.posterior.execution import Execution
-from pmgp.posterior.fit import Fit
+from pmgp.posterior.fit import Fit, PerDraw
 from pmgp.posterior.integrals.breaks import SCAN_POINTS
 from pmgp.posterior.integrals.source import AtDraw, Graphs
-from pmgp.posterior.predict.centre import Centre
-from pmgp.posterior.predict.new_points import AtInputs, Moments, NewPoints, approximate_parts
+from pmgp.posterior.predict.at_inputs import AtInputs
+from pmgp.posterior.predict.new_points import Moments, NewPoints, average_mean, means_at_data
+from pmgp.posterior.predict.omitted import approximate_parts, nearest_in_box, omitted, readings
 from pmgp.posterior.predict.summaries import Query, generator
 from pmgp.posterior.quantity import Quantity
 from pmgp.posterior.terms import levels
@@ -42,21 +45,41 @@ class Intervals:
         self.graphs, self.quantity, self.size = graphs, quantity, len(X)
         self.signs, self.spans = np.sign(upper - X[:, column]), _spans(quantity, X, upper, column)
         self.spans, fit = replace(self.spans, breaks=breaks), graphs.fit
-        self.centre = Centre(fit, quantity) if quantity.loses_level else None
-        self.approximate = []
-        for part in approximate_parts(fit, [quantity]):
-            exact = Graphs(fit, part, fit.regression.exact)  # type: ignore[arg-type]
-            like = AtInputs(fit, exact.structure, [exact.quantity], self.spans.X[:1], False)
-            self.approximate.append((exact, like, part.terms(fit.structure)))
+        self.at_data = means_at_data(fit, [quantity]) if quantity.is_centred else None
+        self.approximate = [
+            [
+                (
+                    own := Graphs(fit, part, each),
+                    AtInputs(fit, each, [own.quantity], self.spans.X[:1], False),
+                )
+                for each in readings(fit.regression)
+            ]
+            for part in approximate_parts(fit, [quantity])
+        ]
+        # The same intervals, cut to the box around the data.
+        self.nearest = None
+        if self.approximate and fit.has_data:
+            ends = np.where(np.arange(X.shape[1]) == column, upper[:, None], X)
+            low, high = (nearest_in_box(fit, each.astype(float)) for each in (X, ends))
+            assert low is not None and high is not None
+            self.nearest = replace(_spans(quantity, low, high[:, column], column), breaks=breaks)
 
-    def _integrals(self, source: AtDraw, full: bool) -> Integrals:
+    def _integrals(self, source: AtDraw, full: bool, spans: Spans) -> Integrals:
         """Return the integrals, with the pairs of stacked rows that the result needs."""
-        spans, count, pairs = self.spans, len(self.spans.X), None
+        count, pairs = len(spans.X), None
         if full or count > self.size:
             rows = np.arange(count)
             pairs = np.nonzero(np.triu(full | (rows[:, None] % self.size == rows % self.size)))
         spans = replace(spans, breaks=np.unique(source.graphs.breaks(source.draw, spans)))
         return Integrals(source.graphs.terms, spans, source, pairs)
+
+    def _priors(
+        self, draw: int, kernels: list[tuple[Graphs, AtInputs]], spans: Spans
+    ) -> list[Array]:
+        """Return the integrals' prior variances under each reading of an approximate term."""
+        sources = (AtDraw(graphs, draw, like(draw)[0]) for graphs, like in kernels)
+        priors = (self._integrals(x, False, spans).prior(x.graphs.terms, x.like) for x in sources)
+        return [self._combined(each[None], False) for each in priors]
 
     def _combined(self, spread: Array, full: bool) -> Array:
         """Return the stacked rows' spread (k, …) as that of the quantity."""
@@ -68,16 +91,19 @@ class Intervals:
     def moments(self, conditioned: Conditioned, draw: int, full: bool = False) -> Moments:
         data, combine = conditioned.observations.points, self.quantity.combine
         source = AtDraw(self.graphs, draw, data)
-        integrals = self._integrals(source, full)
-        mean, stacked = conditioned.integrate(integrals)
+        integrals = self._integrals(source, full, self.spans)
+        average = self.at_data and average_of(
+            conditioned, self.quantity.selection(self.graphs.structure)
+        )
+        mean, stacked, *predicted = conditioned.integrate(
+            integrals, average.column if average else None
+        )
         if self.quantity.means:
             mean = mean + integrals.spans.integrate(source.mean, "mean_func").T
-        if self.centre is not None:
-            middle, level = self.centre.at(conditioned, draw)
-            mean, stacked = (
-                mean - middle * self.spans.length,
-                level.removed_from(stacked, integrals),
-            )
+        if self.at_data and average:
+            centre = average.mean[:, None] + average_mean(conditioned, *self.at_data(draw))
+            mean = mean - centre * self.spans.length
+            stacked = average.centred(stacked, integrals, *predicted)
         spread = self._combined(stacked, full)
         variances = np.einsum("kii->ki", spread) if full else spread
         valid = np.isfinite(mean).all() and np.isfinite(variances).all()
@@ -91,12 +117,9 @@ class Intervals:
                 "covariance between lower and upper. pmgp.cov.check(cov_func, X) shows where."
             )
         np.maximum(variances, 0.0, out=variances)
-        for exact, like, terms in self.approximate:
-            whole = self._integrals(AtDraw(exact, draw, points := like(draw)[0]), False)
-            gap = whole.prior(exact.terms, points) - replace(integrals, pairs=whole.pairs).prior(
-                terms, data
-            )
-            variances += np.maximum(self._combined(gap[None], False), 0.0)
+        for kernels in self.approximate:
+            nearest = self._priors(draw, kernels, self.nearest) if self.nearest is not None else []
+            variances += omitted(self._priors(draw, kernels, self.spans), nearest)
         factor, df = conditioned.scale
         return Moments(combine(mean) * self.signs, (spread.T * factor).T, df)
 
@@ -115,7 +138,7 @@ class Increments:
         self.ends = NewPoints(fit, [replace(quantity, order=quantity.order - 1)], ends, True)
 
     def moments(self, conditioned: Conditioned, draw: int, full: bool = False) -> Moments:
-        (mean, spread, df), m = self.ends.moments(conditioned, draw, True), self.size
+        (mean, spread, df), m = self.ends.moments(conditioned, self.ends(draw), True), self.size
         spread = spread[:, m:] - spread[:, :m]
         spread = spread[..., m:] - spread[..., :m]
         variances = np.einsum("kii->ki", spread)
@@ -127,7 +150,7 @@ class Increments:
 class _Sampler:
     intervals: Intervals | Increments
 
-    def __call__(self, conditioned: Conditioned, draw: int, count: int, seed: Any) -> Array:
+    def __call__(self, conditioned: Conditioned, draw: int, count: int, seed: Any) -> list[Array]:
         mean, spread, df = self.intervals.moments(conditioned, draw, True)
         rng = np.random.default_rng(seed)
         # Intervals that add up to another make the covariance singular, and sizes vary widely.
@@ -138,7 +161,7 @@ class _Sampler:
         errors = sd * np.einsum("kij,ckj->cki", vectors, normals, optimize=True)
         if np.isfinite(df).all():
             errors *= np.sqrt(df / rng.chisquare(df, (count, len(df))))[..., None]
-        return (mean + errors)[None]
+        return [mean + errors]
 
 
 @dataclass(frozen=True)
@@ -155,17 +178,20 @@ class IntegralQuery(Query):
             return Increments(self.fit, quantity, X, upper)
         return Intervals(graphs, quantity, X, upper, self.column, self.breaks)
 
+    def _job(self, points: Any, full: bool = False) -> PerDraw[Sequence[Array]]:
+        return partial(points.moments, full=full)
+
     def blocks(self, most: float = np.inf) -> Iterator[tuple[slice, Any]]:
         fit, quantity = self.fit, self.quantities[0]
         graphs = Graphs(fit, quantity, fit.structure)
-        small = len(quantity.settings) > 1 or _increments(quantity, self.column)
+        small = quantity.is_contrast or _increments(quantity, self.column)
         size = _SMALL_BLOCK if small else fit.choice.plan.block_size(fit.n) // (8 * fit.k)
         size = max(int(min(size, most)), 1)
         for start in range(0, len(self.X), size):
             rows = slice(start, min(start + size, len(self.X)))
             yield rows, self._block(graphs, rows)
 
-    def draws(self, per_chain: int, seed: Any) -> Iterator[Array]:
+    def draws(self, per_chain: int, seed: Any) -> Iterator[Sequence[Array]]:
         fit, size = self.fit, len(self.X) * len(self.quantities[0].settings)
         require_memory(
             200.0 * size * (fit.n + fit.k * size),

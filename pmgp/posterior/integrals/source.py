@@ -22,7 +22,7 @@ from pmgp.graphs.evaluator import Evaluator
 from pmgp.graphs.interpreter import interpret
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.integrals import breaks
-from pmgp.posterior.predict.new_points import AtInputs
+from pmgp.posterior.predict.at_inputs import AtInputs
 from pmgp.posterior.quantity import Quantity
 from pmgp.structure.structure import Structure
 

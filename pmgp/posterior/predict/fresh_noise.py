@@ -40,7 +40,7 @@ class FreshNoise:
                 "linear in y. Pass gp.posterior(point) or gp.condition(X, y, sigma)."
             )
         if quantity.summands != summands.whole(fit.regression).summands or (
-            len(quantity.settings) > 1 or quantity.centred
+            quantity.is_contrast or quantity.centred
         ):
             raise ValueError("post is a component or a difference. Pass the whole posterior.")
         self.fit = fit

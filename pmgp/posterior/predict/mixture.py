@@ -8,7 +8,7 @@ from scipy.optimize import elementwise
 
 Array = np.ndarray
 
-_ENTRIES_AT_ONCE = 2**19
+_ENTRIES_AT_ONCE, _HALLEY_STEPS = 2**16, 5
 _STEP = 0.125
 
 
@@ -39,14 +39,62 @@ def quantile(
     if p > 0.5:
         # The lower tail keeps its relative precision.
         return -quantile(1 - p, -means, scales, df, weights)
-    step = max(_ENTRIES_AT_ONCE // len(means), 1)
+    step = max(_ENTRIES_AT_ONCE // len(means), 16)
     blocks = (slice(start, start + step) for start in range(0, means.shape[1], step))
     return np.concatenate(
         [_solve(p, means[:, b], scales[:, b], np.reshape(df, (-1, 1)), weights) for b in blocks]
     )
 
 
+def interval(
+    prob: float, means: Array, scales: Array, df: Array, weights: Array | None = None
+) -> tuple[Array, Array]:
+    """Return the ends of the mixture's central interval."""
+    lower, upper = (quantile((1 + side * prob) / 2, means, scales, df, weights) for side in (-1, 1))
+    return lower, upper
+
+
 def _solve(p: float, means: Array, scales: Array, df: Array, weights: Array | None) -> Array:
+    found = np.full(means.shape[1], np.nan)
+    if len(means) > 1 and np.isinf(df).all():
+        with np.errstate(all="ignore"):
+            found = _by_halley(
+                p,
+                means,
+                scales,
+                np.full(len(means), 1 / len(means)) if weights is None else weights,
+            )
+    if (left := np.isnan(found)).any():
+        found[left] = _by_bracketing(p, means[:, left], scales[:, left], df, weights)
+    return found
+
+
+def _by_halley(p: float, means: Array, scales: Array, weights: Array) -> Array:
+    """Return a normal mixture's quantiles, from that of its moments, or NaN where that fails."""
+    centre, found = weights @ means, np.full(means.shape[1], np.nan)
+    means, inverse, columns = means - centre, 1 / scales, np.arange(means.shape[1])
+    # The method is of third order, so a step this small leaves only rounding.
+    small = 5e-5 * scales.min(axis=0)
+    x = special.ndtri(p) * np.sqrt(weights @ (scales**2 + means**2))
+    for _ in range(_HALLEY_STEPS):
+        z = (x - means) * inverse
+        densities = np.exp(-0.5 * z * z) * inverse
+        probit, slope = special.ndtri(weights @ special.ndtr(z)), weights @ densities
+        # On the probit scale the distribution function is nearly straight.
+        rise = slope * np.exp(probit**2 / 2)
+        bend = probit * rise - weights @ (densities * z * inverse) / slope
+        step = (special.ndtri(p) - probit) / rise
+        x = x + (step := step / (1 + step * bend / 2))
+        done = abs(step) < small[columns]
+        found[columns[done]] = x[done]
+        if not (left := ~done & np.isfinite(x)).all():
+            columns, x, means, inverse = columns[left], x[left], means[:, left], inverse[:, left]
+    return centre + found
+
+
+def _by_bracketing(
+    p: float, means: Array, scales: Array, df: Array, weights: Array | None
+) -> Array:
     own = means + scales * (special.ndtri(p) if np.isinf(df).all() else special.stdtrit(df, p))
     low, span = own.min(axis=0), np.ptp(own, axis=0)
     columns = np.flatnonzero(span > 0)

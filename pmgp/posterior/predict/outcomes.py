@@ -1,21 +1,21 @@
-"""New observations under a likelihood other than Gaussian noise. They are simulated."""
+"""New observations under a likelihood other than Gaussian noise."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from pmgp.data.labels import row_labels
+from pmgp.binding.source import Draws
 from pmgp.graphs.evaluator import Evaluator
-from pmgp.likelihoods.outcome import read_data
+from pmgp.likelihoods.outcome import Outcome, read_data
 from pmgp.posterior.fit import Fit
+from pmgp.posterior.predict.predictive import Predictive, Summary
 from pmgp.posterior.predict.summaries import Query, generator
-from pmgp.solvers.memory import require_memory
 
 Array = np.ndarray
-
-_HELD_ENTRIES, _FOR_MOMENTS = 2**23, 10_000
 
 
 def simulates(fit: Fit, noise: bool, sigma_new: Any, data: Any) -> bool:
@@ -31,51 +31,49 @@ def simulates(fit: Fit, noise: bool, sigma_new: Any, data: Any) -> bool:
     return noise and not fit.regression.observation.noise_is_additive
 
 
+def require_free_of_rows(outcome: Outcome, inputs: Sequence[Array]) -> None:
+    if outcome.closes_over_rows(inputs):
+        raise ValueError(
+            "likelihood holds values for the rows of X, which say nothing about new rows. Pass "
+            "them to observe as data={...}, and pass the new rows' values as data= here."
+        )
+
+
+def new_data(
+    outcome: Outcome, draws: Draws, data: Any, labels: pd.Index | None, needed: Array, where: str
+) -> list[Evaluator]:
+    """Return each of the likelihood's values at some new rows. Only the `needed` rows' count."""
+    given, names = read_data(data, len(needed), labels, where), list(outcome.names)
+    if set(given) != set(names):
+        raise ValueError(
+            f"data has the keys {sorted(given)}, but the likelihood takes {names}. Pass a "
+            f"value of each for every row of {where}."
+        )
+    columns = [draws.evaluator(f"data[{name!r}]", given[name]) for name in names]
+    for name, column, like in zip(names, columns, outcome.stand_ins, strict=False):
+        values = column(0)[0][needed]
+        if np.isnan(values).any() or np.any(values.astype(like.dtype) != values):
+            is_real = like.dtype.startswith("float")
+            kind = "numbers, not NaN" if is_real else "whole: they count or index something"
+            raise ValueError(f"The values of data[{name!r}] must be {kind}.")
+    return columns
+
+
 class NewObservations:
     """The likelihood at the query's inputs, with `data` for its values by row."""
 
-    def __init__(self, query: Query, Xnew: Any, data: Any) -> None:
+    def __init__(self, query: Query, labels: pd.Index | None, data: Any) -> None:
         fit, quantity, self.query = query.fit, query.quantities[0], query
-        self.outcome, self.draws = (
-            fit.regression.observation.require_outcome("noise=True"),
-            fit.draws,
-        )
-        if quantity.order or len(quantity.settings) > 1:
+        outcome = fit.regression.observation.require_outcome("noise=True")
+        if quantity.order or quantity.is_contrast:
             raise ValueError("noise=True has no meaning for a derivative or a difference.")
-        self.own = Evaluator(self.outcome.inputs, fit.draws.fixed, fit.draws.drawn)
-        given = read_data(data, len(query.X), row_labels(Xnew), "Xnew")
+        self.likelihood, self.draws = Predictive(fit, outcome), fit.draws
         at_the_data = np.array_equal(query.X, fit.first.points.values[0])
-        self.is_tied = self.outcome.closes_over_rows(self.own(0))
-        if self.is_tied and not at_the_data:
-            raise ValueError(
-                "likelihood holds values for the rows of X, which say nothing about new rows. Pass "
-                "them to observe as data={...}, and pass the new rows' values as data= here."
-            )
-        names = list(self.outcome.names)
-        if set(given) != set(names) and (given or not at_the_data):
-            raise ValueError(
-                f"data has the keys {sorted(given)}, but the likelihood takes {names}. Pass a "
-                "value of each for every row of Xnew."
-            )
-        self.given = [fit.draws.evaluator(f"data[{k!r}]", given[k]) for k in names if given]
-        for name, column, like in zip(names, self.given, self.outcome.stand_ins, strict=False):
-            [values] = column(0)
-            if np.isnan(values).any() or np.any(values.astype(like.dtype) != values):
-                is_real = like.dtype.startswith("float")
-                kind = "numbers, not NaN" if is_real else "whole: they count or index something"
-                raise ValueError(f"The values of data[{name!r}] must be {kind}.")
-
-    def _simulated(self, f: Array, owners: Array, rows: slice, rng: np.random.Generator) -> Array:
-        """Overwrite each curve with observations. `owners` has its hyperparameter draw."""
-        count = len(self.outcome.names)
-        varies = any(each.varying for each in (self.own, *self.given))
-        starts = np.flatnonzero(np.diff(owners, prepend=-1)) if varies else np.zeros(1, int)
-        for start, some in zip(starts, np.split(f, starts[1:]), strict=True):
-            inputs = self.own(owners[start])
-            columns = [each(owners[start])[0] for each in self.given] or inputs[:count]
-            inputs[:count] = [each[rows] for each in columns]
-            some[...] = self.outcome.draw(some, inputs, rng)
-        return f
+        if not at_the_data:
+            require_free_of_rows(outcome, self.likelihood.inputs(0))
+        if not at_the_data or (data is not None and len(data)):
+            every = np.ones(len(query.X), bool)
+            self.likelihood.columns = new_data(outcome, fit.draws, data, labels, every, "Xnew")
 
     def _owners(self, per_chain: int) -> Array:
         return np.repeat(np.arange(self.draws.count), self.draws.spread(per_chain))
@@ -84,28 +82,13 @@ class NewObservations:
         """Return joint draws: (chain, draw, 1, m)."""
         rng = generator(seed)
         [f] = self.query.all_draws(per_chain, rng)
-        flat = f.reshape(-1, f.shape[-1])
-        return self._simulated(flat, self._owners(per_chain), slice(None), rng).reshape(f.shape)
+        flat, rows = f.reshape(-1, f.shape[-1]), np.arange(f.shape[-1])
+        return self.likelihood.simulated(flat, self._owners(per_chain), rows, rng).reshape(f.shape)
 
-    def band(self, prob: float, count: int, seed: Any) -> dict[str, Array]:
-        mean, _, lower, upper = self._summarised(prob, count, seed)
-        return {"mean": mean, "lower": lower, "upper": upper}
-
-    def moments(self) -> dict[str, Array]:
-        mean, sd, *_ = self._summarised(0.5, _FOR_MOMENTS, 0)
-        return {"mean": mean, "sd": sd}
-
-    def _summarised(self, prob: float, count: int, seed: Any) -> Array:
-        """Return the mean, the sd and the central interval of `count` draws or more: (4, 1, m)."""
-        rng, m = generator(seed), len(self.query.X)
+    def summary(self, prob: float, count: int, seed: Any) -> Summary:
+        """Return the summary of `count` draws or more, with each field (1, m)."""
         owners = self._owners(max(-(-count // len(self.draws.chains)), len(self.draws.draws)))
-        means, sds, _ = self.query.per_draw()
-        step = m if self.is_tied else max(_HELD_ENTRIES // len(owners), 1)
-        require_memory(32.0 * len(owners) * min(step, m), "Holding the draws", "Pass fewer draws.")
-        found = np.empty((4, 1, m))
-        for rows in (slice(start, start + step) for start in range(0, m, step)):
-            f = rng.normal(means[owners, 0, rows], sds[owners, 0, rows])
-            y = self._simulated(f, owners, rows, rng)
-            edges = np.quantile(y, [(1 - prob) / 2, (1 + prob) / 2], 0, method="inverted_cdf")
-            found[:, 0, rows] = y.mean(axis=0), y.std(axis=0), *edges
-        return found
+        means, sds = (each[:, 0] for each in self.query.per_draw()[:2])
+        rows = np.arange(len(self.query.X))
+        found = self.likelihood.summary(means, sds, owners, rows, prob, generator(seed))
+        return Summary(*np.array(found)[:, None])

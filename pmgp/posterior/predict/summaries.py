@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from pmgp.conditioning.jobs import ArrayJob
 from pmgp.posterior.execution import Execution
-from pmgp.posterior.fit import Fit
+from pmgp.posterior.fit import Fit, PerDraw
 from pmgp.posterior.predict import mixture
 from pmgp.posterior.predict.new_points import Moments, NewPoints
 from pmgp.posterior.predict.noise import NewNoise
+from pmgp.posterior.predict.transform import Transform
 from pmgp.posterior.quantity import Quantity
 from pmgp.solvers.memory import require_memory
 from pmgp.solvers.seam import BLOCK_ENTRIES
@@ -32,6 +34,14 @@ def generator(seed: Any) -> np.random.Generator:
     return np.random.default_rng(seed.randint(2**31) if legacy else seed)
 
 
+def _pooled(found: Iterator[Sequence[Array]]) -> tuple[Array, Array]:
+    """Return the mean, and the variances or the covariance, of an equal mixture of `Moments`."""
+    total = mixture.RunningMoments()
+    for each in map(Moments._make, found):
+        total.add(each.mean, each.covariance)
+    return total.mean, total.spread
+
+
 @dataclass(frozen=True)
 class Query:
     """Quantities at new inputs. All but `draws` are about the first quantity alone."""
@@ -43,49 +53,49 @@ class Query:
     execution: Execution = Execution()  # noqa: RUF009
 
     def blocks(self, most: float = np.inf) -> Iterator[tuple[slice, NewPoints]]:
+        """Yield the rows of X in blocks that fit in memory, each with its points."""
         size = min(self.fit.choice.plan.block_size(self.fit.n) // self.fit.k, most)
-        size = max(
-            int(min(size, _CONTRAST_BLOCK) if len(self.quantities[0].settings) > 1 else size), 1
-        )
+        size = max(int(min(size, _CONTRAST_BLOCK) if self.quantities[0].is_contrast else size), 1)
         for start in range(0, len(self.X), size):
             rows = slice(start, min(start + size, len(self.X)))
             yield rows, NewPoints(self.fit, self.quantities, self.X, False, self.noise, rows)
 
-    def _each(
-        self, points: NewPoints, execution: Execution, full: bool = False
-    ) -> Iterator[Moments]:
-        entries = self.fit.k * points.size ** (1 + full)
-        return self.fit.each_draw(partial(points.moments, full=full), execution, entries)
+    def _job(self, points: NewPoints, full: bool = False) -> PerDraw[Sequence[Array]]:
+        return ArrayJob(partial(points.moments, full=full), [points])
 
-    def _by_block(self, most: float = np.inf) -> Iterator[tuple[slice, Iterator[Moments]]]:
-        """Yield each block's rows and its moments for each draw, under one progress bar."""
-        with self.execution.showing() as execution:
+    def _by_block(self, most: float = np.inf) -> Iterator[tuple[slice, Iterator[Sequence[Array]]]]:
+        """Yield each block's rows and each draw's `Moments` there, under one progress bar."""
+        fit, tasks = self.fit, [(draw,) for draw in range(self.fit.draws.count)]
+        with self.execution.showing() as shown:
             for rows, points in self.blocks(most):
-                yield (
-                    rows,
-                    self._each(points, execution.part((rows.stop - rows.start) / len(self.X))),
-                )
+                share = shown.part((rows.stop - rows.start) / len(self.X))
+                yield rows, fit.map(self._job(points), tasks, share, fit.k * points.size)
 
     def parts(self) -> Iterator[tuple[slice, Array, Array, Array]]:
         """Yield each block's rows, its means and scales (draws, k, m), and the df (draws, k)."""
         count, k = self.fit.draws.count, self.fit.k
-        for rows, each in self._by_block(most=_HELD_ENTRIES // (count * k)):
-            means, scales = np.empty((2, count, k, rows.stop - rows.start))
-            df = np.empty((count, k))
-            for draw, part in enumerate(each):
-                means[draw], scales[draw], df[draw] = part.mean, np.sqrt(part.spread), part.df
-            yield rows, means, scales, df
-            del means, scales
+        for rows, found in self._by_block(most=_HELD_ENTRIES // (count * k)):
+            (means, spreads), df = (
+                np.empty((2, count, k, rows.stop - rows.start)),
+                np.empty((count, k)),
+            )
+            for draw, own in enumerate(found):
+                means[draw], spreads[draw], df[draw] = own
+            yield rows, means, np.sqrt(spreads, out=spreads), df
+            del means, spreads
 
-    def moments(self) -> tuple[Array, Array]:
-        """Return the mixture's mean and sd, each (k, m)."""
-        mean, sd = np.empty((2, self.fit.k, len(self.X)))
-        for rows, each in self._by_block():
-            total = mixture.RunningMoments()
-            for part in each:
-                total.add(part.mean, part.covariance)
-            mean[:, rows], sd[:, rows] = total.mean, np.sqrt(total.spread)
-        return mean, sd
+    def moments(self, transform: Transform | None = None) -> tuple[Array, Array]:
+        """Return the mixture's mean and sd, or those of a function of it, each (k, m)."""
+        mean, variance = np.empty((2, self.fit.k, len(self.X)))
+        if transform is None:
+            for rows, found in self._by_block():
+                mean[:, rows], variance[:, rows] = _pooled(found)
+        else:
+            for rows, means, scales, df in self.parts():
+                means, variances = transform.moments(means, scales, df)
+                mean[:, rows] = means.mean(axis=0)
+                variance[:, rows] = variances.mean(axis=0) + means.var(axis=0)
+        return mean, np.sqrt(variance)
 
     def covariance(self) -> tuple[Array, Array]:
         """Return the mixture's mean (k, m) and covariance (k, m, m)."""
@@ -95,13 +105,10 @@ class Query:
             f"The covariance of {len(self.X):,} points",
             "Pass fewer points, or ask for pointwise results or draws.",
         )
-        total = mixture.RunningMoments()
-        points = NewPoints(self.fit, self.quantities, self.X, True, self.noise)
-        for part in self._each(points, self.execution, True):
-            total.add(part.mean, part.covariance)
-        return total.mean, total.spread
+        job = self._job(NewPoints(self.fit, self.quantities, self.X, True, self.noise), True)
+        return _pooled(self.fit.each_draw(job, self.execution, self.fit.k * size**2))
 
-    def per_draw(self) -> tuple[Array, Array, Array]:
+    def per_draw(self, transform: Transform | None = None) -> tuple[Array, Array, Array]:
         """Return each draw's means and scales (draws, k, m), and degrees of freedom (draws, k)."""
         shape = self.fit.draws.count, self.fit.k, len(self.X)
         require_memory(
@@ -110,30 +117,27 @@ class Query:
         means, scales, df = np.empty(shape), np.empty(shape), np.empty(shape[:2])
         for rows, *own in self.parts():
             means[..., rows], scales[..., rows], df[:] = own
+            if transform is not None:
+                means[..., rows], variances = transform.moments(own[0], own[1], df)
+                scales[..., rows] = np.sqrt(variances)
         return means, scales, df
 
-    def band(
-        self, prob: float, *summaries: Callable[[Array, Array, Array], Array]
-    ) -> tuple[Array, ...]:
-        """Return the mixture's mean and its central interval, then any `summaries`, each (k, m).
-
-        Those are functions of its `parts`, which take a solve for each draw and so are found once.
-        """
+    def band(self, prob: float, transform: Transform | None = None) -> tuple[Array, ...]:
+        """Return the mixture's mean and central interval, and any transform's mean, each (k, m)."""
         k = self.fit.k
-        mean, lower, upper, *others = np.empty((3 + len(summaries), k, len(self.X)))
+        mean, lower, upper, *others = np.empty((3 + bool(transform), k, len(self.X)))
         for rows, means, scales, df in self.parts():
             mean[:, rows] = means.mean(axis=0)
-            for other, summary in zip(others, summaries, strict=True):
-                other[:, rows] = summary(means, scales, df)
+            if transform is not None:
+                others[0][:, rows] = transform.moments(means, scales, df, 1)[0].mean(axis=0)
             for r in range(k):
                 parts = means[:, r], scales[:, r], df[:, r]
-                lower[r, rows] = mixture.quantile((1 - prob) / 2, *parts)
-                upper[r, rows] = mixture.quantile((1 + prob) / 2, *parts)
+                lower[r, rows], upper[r, rows] = mixture.interval(prob, *parts)
             del means, scales, parts
         return mean, lower, upper, *others
 
-    def draws(self, per_chain: int, seed: Any) -> Iterator[Array]:
-        """Yield joint draws in order, chain by chain, some at a time: (quantities, some, k, m).
+    def draws(self, per_chain: int, seed: Any) -> Iterator[Sequence[Array]]:
+        """Yield joint draws, chain by chain, some at a time: each quantity's (some, k, m).
 
         They are spread evenly over the hyperparameter draws, and any executor gives the same ones.
         """
@@ -147,7 +151,8 @@ class Query:
         ]
         root = int(generator(seed).integers(2**63))
         tasks = [(*size, (root, number)) for number, size in enumerate(sizes)]
-        return fit.map(points.draws, tasks, self.execution, entries * sizes[0][1])
+        job = ArrayJob(points.draws, [points])
+        return fit.map(job, tasks, self.execution, entries * sizes[0][1])
 
     def all_draws(self, per_chain: int, seed: Any) -> Array:
         """Return joint draws: (quantities, chain, draw, k, m)."""
@@ -162,6 +167,6 @@ class Query:
         )
         out, done = np.empty(shape), 0
         for some in self.draws(per_chain, seed):
-            out[:, done : done + some.shape[1]] = some
-            done += some.shape[1]
+            out[:, done : done + len(some[0])] = some
+            done += len(some[0])
         return out.reshape(shape[0], -1, per_chain, *shape[2:])

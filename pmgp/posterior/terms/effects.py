@@ -12,6 +12,7 @@ import xarray as xr
 
 from pmgp.algebra.points import distinct
 from pmgp.conditioning.conditioned import Conditioned
+from pmgp.conditioning.jobs import ArrayJob
 from pmgp.cov.columns import reads_any_column
 from pmgp.data.times import as_coordinates
 from pmgp.posterior import results
@@ -115,12 +116,18 @@ def _layout(fit: Fit, part: Quantity, rows: Array) -> _Layout:
     return _Layout(X, coordinates, along, groups, on_a_grid, rows, ", ".join(notes))
 
 
-def _moments(points: list[NewPoints], conditioned: Conditioned, draw: int) -> list[Any]:
-    return [each.moments(conditioned, draw) for each in points]
+def _moments(
+    points: list[NewPoints], conditioned: Conditioned, *values: list[Array]
+) -> list[Array]:
+    """Return the means and the variances of all the points end to end, and Student's df."""
+    means, variances, df = zip(
+        *(x.moments(conditioned, own) for x, own in zip(points, values, strict=True)), strict=True
+    )
+    return [np.hstack(means), np.hstack(variances), df[0]]
 
 
-def _means(points: list[NewPoints], conditioned: Conditioned, draw: int) -> list[Array]:
-    return [each.mean(conditioned, draw) for each in points]
+def _means(points: list[NewPoints], conditioned: Conditioned, *values: list[Array]) -> list[Array]:
+    return [each.mean(conditioned, own) for each, own in zip(points, values, strict=True)]
 
 
 def _bands(
@@ -135,17 +142,21 @@ def _bands(
     size = fit.k * sum(len(each.X) for each in layouts)
     require_memory(48.0 * size * fit.draws.count, "Drawing the effects", "Thin the draws.")
     points = [NewPoints(fit, [x], own.X, False) for x, own in zip(parts, layouts, strict=True)]
-    found, bands = list(fit.each_draw(partial(_moments, points), run, size)), []
-    for layout, draws in zip(layouts, zip(*found, strict=True), strict=True):
-        means, spreads, df = (np.array(each)[:, replicate] for each in zip(*draws, strict=True))
-        edges = (
-            mixture.quantile((1 + side * prob) / 2, means, np.sqrt(spreads), df) for side in (-1, 1)
+    found = fit.each_draw(ArrayJob(partial(_moments, points), points), run, size)
+    means, variances, df = (np.array(each)[:, replicate] for each in zip(*found, strict=True))
+    edges = mixture.interval(prob, means, np.sqrt(variances), df)
+    ends = np.cumsum([len(each.X) for each in layouts])
+    attrs = {"prob": prob, "prior": int(not fit.has_data)}
+    return [
+        xr.Dataset(
+            {name: ("point", x) for name, x in zip(("mean", "lower", "upper"), own, strict=True)},
+            as_coordinates(layout.coordinates),
+            attrs,
         )
-        values = zip(("mean", "lower", "upper"), (means.mean(axis=0), *edges), strict=True)
-        variables = {name: ("point", each) for name, each in values}
-        attrs = {"prob": prob, "prior": int(not fit.has_data)}
-        bands.append(xr.Dataset(variables, as_coordinates(layout.coordinates), attrs))
-    return bands
+        for layout, own in zip(
+            layouts, np.hsplit(np.array([means.mean(axis=0), *edges]), ends[:-1]), strict=True
+        )
+    ]
 
 
 def _residuals(
@@ -159,7 +170,9 @@ def _residuals(
         NewPoints(fit, [x], fit.inputs[own], False) for x, own in zip(parts, chosen, strict=True)
     ]
     tasks = [(int(draw),) for draw in _sample(np.arange(fit.draws.count), _RESIDUAL_DRAWS)]
-    found = fit.map(partial(_means, points), tasks, run, fit.k * sum(x.size for x in points))
+    found = fit.map(
+        ArrayJob(partial(_means, points), points), tasks, run, fit.k * sum(x.size for x in points)
+    )
     fitted, *means = (np.mean(each, axis=0)[replicate] for each in zip(*found, strict=True))
     left, shown = fit.first.y[replicate, rows] - fitted, results.data_coordinates(fit)
     return [

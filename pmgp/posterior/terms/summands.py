@@ -22,7 +22,8 @@ from pmgp.data.copies import Copies
 from pmgp.graphs.evaluator import Evaluator, same_graphs
 from pmgp.posterior import results
 from pmgp.posterior.fit import Fit
-from pmgp.posterior.predict.new_points import AtInputs, approximate_parts
+from pmgp.posterior.predict.at_inputs import AtInputs
+from pmgp.posterior.predict.omitted import approximate_parts
 from pmgp.posterior.quantity import Quantity
 from pmgp.posterior.terms import levels
 from pmgp.posterior.terms.parts import parts_within, usual_column

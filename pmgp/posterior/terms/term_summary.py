@@ -11,10 +11,11 @@ import pytensor.tensor as pt
 
 from pmgp.algebra.form import NOISE
 from pmgp.binding.functions import mean_at
+from pmgp.conditioning.centring import row_weights
 from pmgp.conditioning.conditioned import Conditioned
-from pmgp.conditioning.freedom import Freedom
-from pmgp.conditioning.level import row_weights
-from pmgp.conditioning.products import with_the_data
+from pmgp.conditioning.degrees_of_freedom import DegreesOfFreedom
+from pmgp.conditioning.jobs import ArrayJob
+from pmgp.conditioning.products import rows_as_new_points
 from pmgp.graphs.evaluator import Evaluator
 from pmgp.graphs.tensors import as_tensor
 from pmgp.posterior.execution import Execution
@@ -72,61 +73,67 @@ class _AtTheData:
     def __init__(self, fit: Fit, parts: list[Quantity]) -> None:
         structure, X, self.parts = fit.structure, fit.regression.X, parts
         self.selections = [part.selection(structure) for part in parts]
-        self.freedom = Freedom(fit.planner)
+        self.freedom = DegreesOfFreedom(fit.planner)
         # White terms and the noise are not drawn: they count by their variances.
         graphs = [structure.white_variance(X, X, part.summands) for part in parts]
         graphs += [mean_at(part.means, X) for part in parts] + [_variance(fit, frozenset([NOISE]))]
         self.values = Evaluator(graphs, fit.draws.fixed, fit.draws.drawn)
 
     def __call__(
-        self, conditioned: Conditioned, draw: int, count: int, seed: Any, first: bool
-    ) -> tuple[Array | None, Array, Array]:
-        """Return the parts' and the noise's edf if `first`, their variances, and the scale."""
-        *values, noise = self.values(draw)
+        self, conditioned: Conditioned, values: list[Array], count: int, rng: np.random.Generator
+    ) -> list[Array]:
+        """Return each part's and the noise's variance, and Student's factor, for each curve."""
+        *values, noise = values
         whites, means = values[: len(self.parts)], values[len(self.parts) :]
-        rng, weights = np.random.default_rng(seed), row_weights(conditioned)
-        factor, df = conditioned.scale
+        weights, (factor, df) = row_weights(conditioned), conditioned.scale
         if conditioned.observations.scale_prior.size:
             factor = factor * df / rng.chisquare(df, (count, len(df)))
         factor = np.broadcast_to(factor, (count, conditioned.k)).mean(axis=1)
-        rows = with_the_data(conditioned.observations.points)
+        rows = rows_as_new_points(conditioned.observations.points)
         curves = conditioned.draw(rows, self.selections, [], count, rng)
         variances = []
         for curve, white, mean in zip(curves, whites, means, strict=True):
             curve = np.where(weights > 0, curve + mean, 0.0)
-            curve -= np.sum(curve * weights, axis=-1, keepdims=True)
-            rough = factor * np.sum(weights * white, where=weights > 0)
+            curve = curve - np.sum(curve * weights, axis=-1, keepdims=True)
+            rough = factor * np.sum(np.where(weights > 0, weights * white, 0.0))
             variances.append((np.sum(curve**2 * weights, axis=(1, 2)) + rough) / conditioned.k)
-        edf = self._edf(conditioned, whites) if first else None
-        return edf, np.array([*variances, factor * noise]), factor
+        return [*variances, factor * noise, factor]
 
-    def _edf(self, conditioned: Conditioned, whites: list[Array]) -> Array:
+    def edf(self, conditioned: Conditioned, values: list[Array]) -> list[Array]:
+        """Return each part's effective degrees of freedom, and those that are left to the noise."""
         traces, precisions = self.freedom(conditioned)
         own = [
-            traces[sorted(selection)].sum() + np.sum(white * precisions, where=precisions != 0)
-            for selection, white in zip(self.selections, whites, strict=True)
+            sum(traces[i] for i in selection)
+            + np.where(precisions != 0, white * precisions, 0).sum()
+            for selection, white in zip(self.selections, values, strict=False)
         ]
-        return np.array([*own, conditioned.evidence_terms()[2].mean() - sum(own)])
+        return [*own, conditioned.evidence_terms()[2].mean() - sum(own)]
 
 
 def _drawn(
     fit: Fit, parts: list[Quantity], count: int, seed: Any, execution: Execution
 ) -> tuple[Array, Array, Array, Array]:
-    """Return each part's and the noise's edf and variance, and the scale with each one's draw."""
+    """Return the parts' and the noise's edf and variances; each curve's factor and draw."""
     counts = np.array(fit.draws.spread(-(-count // len(fit.draws.chains))))
     most = max(BLOCK_ENTRIES // ((len(parts) + 1) * fit.k * fit.n), 1)
     root = int(generator(seed).integers(2**63))
     tasks = [
-        (draw, min(most, own - done), (root, draw, done), not done)
+        (draw, min(most, own - done), (root, draw, done))
         for draw, own in enumerate(counts.tolist())
         for done in range(0, own, most)
     ]
-    entries = tasks[0][1] * len(parts) * fit.k * fit.n
-    edf, variances, scales = zip(
-        *fit.map(_AtTheData(fit, parts), tasks, execution, max(entries, 1)), strict=True
+    work, entries = _AtTheData(fit, parts), max(tasks[0][1] * len(parts) * fit.k * fit.n, 1)
+    with execution.showing() as shown:
+        found = fit.map(ArrayJob(work, [work.values]), tasks, shown.part(0.7), entries)
+        *variances, factors = map(np.concatenate, zip(*found, strict=True))
+        used = [(draw,) for draw in np.flatnonzero(counts).tolist()]
+        edf = list(fit.map(ArrayJob(work.edf, [work.values]), used, shown.part(0.3), fit.n))
+    return (
+        np.transpose(edf),
+        np.array(variances),
+        factors,
+        np.repeat(np.arange(len(counts)), counts),
     )
-    edf = np.transpose([each for each in edf if each is not None])
-    return edf, np.hstack(variances), np.hstack(scales), np.repeat(np.arange(len(counts)), counts)
 
 
 def table(

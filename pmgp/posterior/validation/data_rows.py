@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from pmgp.posterior import results
 from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.terms import levels
+from pmgp.posterior.validation.omitted import omitted_given_first, omitted_without_own_group
 from pmgp.solvers.memory import require_memory
 
 Array = np.ndarray
@@ -36,13 +38,10 @@ def evidence_terms(fit: Fit, execution: Execution) -> xr.Dataset:
 
 def _gather(
     fit: Fit,
-    job: DrawJob[Predicted],
+    job: DrawJob[Sequence[Array]],
     execution: Execution,
     labels: Any = None,
 ) -> xr.Dataset:
-    fit.require_data("Holding out rows")
-    if fit.y_varies and fit.regression.observation.outcome is None:
-        raise ValueError("y is a free variable, so there are no observations to hold out.")
     shape, student = (fit.draws.count, fit.k, fit.n), fit.first.scale_prior.size > 0
     require_memory(
         8.0 * (3 + 2 * student) * np.prod(shape, dtype=float),
@@ -52,7 +51,8 @@ def _gather(
     means, scales = np.empty(shape), np.empty(shape)
     df = np.empty(shape) if student else np.full((shape[0], 1, 1), np.inf)
     densities = np.empty(shape if labels is None else (*shape[:2], len(labels)))
-    for draw, held in enumerate(fit.each_draw(job, execution, 4 * fit.k * fit.n)):
+    found = fit.each_draw(job, execution, 4 * fit.k * fit.n)
+    for draw, held in enumerate(map(Predicted._make, found)):
         means[draw], scales[draw], densities[draw] = held.mean, held.scale, held.log_density
         if student:
             df[draw] = held.df
@@ -67,9 +67,12 @@ def _gather(
 
 
 def leave_out(fit: Fit, groups: Any, execution: Execution) -> xr.Dataset:
+    fit.require_observations("Leave-one-out")
     leaving_out = partial(fit.regression.observation.leave_out, fit.regression, fit.draws)
-    if groups is None or not fit.has_data:
-        return _gather(fit, leaving_out(), execution)
+    if groups is None:
+        return _gather(
+            fit, leaving_out(omitted_without_own_group(fit, np.arange(fit.n))), execution
+        )
     order = None
     if np.ndim(groups) == 0:
         column = fit.regression.encoding.columns[levels.position(fit, "groups", groups)]
@@ -85,10 +88,15 @@ def leave_out(fit: Fit, groups: Any, execution: Execution) -> xr.Dataset:
     if order is not None:
         labels = labels[np.argsort(places_of(labels, order))]
     codes = places_of(label_index(groups), labels)
-    return _gather(fit, leaving_out(codes), execution, labels)
+    return _gather(
+        fit, leaving_out(omitted_without_own_group(fit, codes), codes), execution, labels
+    )
 
 
-def one_step(fit: Fit, dim: int | str, execution: Execution) -> xr.Dataset:
+def one_step(fit: Fit, dim: int | str, skipped: int, execution: Execution) -> xr.Dataset:
+    fit.require_observations("One-step prediction")
     times = fit.first.points.values[0][:, levels.position(fit, "dim", dim)]
-    job = fit.regression.observation.one_step(fit.regression, fit.draws, times)
+    order = np.argsort(times, kind="stable")
+    omitted = omitted_given_first(fit, np.arange(fit.n), order, np.argsort(order))
+    job = fit.regression.observation.one_step(fit.regression, fit.draws, omitted, times, skipped)
     return _gather(fit, job, execution)

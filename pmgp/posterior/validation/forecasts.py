@@ -2,47 +2,50 @@
 
 from __future__ import annotations
 
-import datetime
-from functools import partial
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from pmgp.conditioning.conditioned import Conditioned
-from pmgp.conditioning.forecasts import forecast
+from pmgp.binding.source import Draws
 from pmgp.data.columns import Column
-from pmgp.data.tables import numbers, read_table
-from pmgp.data.times import parse_time_unit
+from pmgp.data.tables import read_table
 from pmgp.graphs.evaluator import unknowns
+from pmgp.likelihoods.observation_model import Predicted
 from pmgp.posterior import results
 from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.posterior import Posterior
 from pmgp.posterior.terms import levels, summands
-from pmgp.posterior.validation.reweighting import Reweighted, relative_efficiency, reweighted
+from pmgp.posterior.validation.horizons import read_horizon
+from pmgp.posterior.validation.omitted import omitted_given_first
+from pmgp.posterior.validation.reweighting import (
+    Reweighted,
+    picked,
+    relative_efficiency,
+    reweighted,
+)
 from pmgp.solvers.memory import require_memory
 
 Array = np.ndarray
 
 
 class FromCutoff(NamedTuple):
-    """The forecasts from one cut-off. The arrays are (draws, k, rows), with NaN where y is."""
+    """The forecasts from one cut-off."""
 
     cutoff: Any
     seen: int
     rows: Array
-    means: Array
-    scales: Array
-    df: Array
-    log_density: Array
+    steps: Array | None  # how many of a calendar horizon's months, say, each row lies ahead
+    predicted: Predicted  # each field is (draws, k, rows), with NaN where y is
     weights: Reweighted
 
 
 class Forecasts(NamedTuple):
+    fit: Fit  # with the draws that the forecasts are for
     time: str  # the coordinate that the cut-offs are in
     coordinates: dict[str, Any]
-    y: Array  # (k, n)
     cutoffs: list[FromCutoff]
     at_a_point: bool  # whether random hyperparameters have one value, which cannot be reweighted
 
@@ -80,47 +83,36 @@ def _cutoffs(column: Column, cutoffs: Any) -> tuple[Array, Any]:
     return values, shown[first]
 
 
-def _length(column: Column, horizon: Any) -> float:
-    if column.kind != "numbers" and isinstance(horizon, str | datetime.timedelta | np.timedelta64):
-        try:
-            return pd.Timedelta(parse_time_unit(horizon)) / column.unit
-        except ValueError as error:
-            raise ValueError(str(error).replace("time_unit", "horizon")) from None
-    length = numbers("horizon", horizon)
-    if length.ndim or not length > 0:
-        raise ValueError(
-            f"horizon is {horizon!r}. Pass how far ahead to forecast: one positive length, in the "
-            f"units of {column.name!r}."
-        )
-    return float(length)
-
-
-def _job(times: Array, windows: Array, targets: list[Array], fit: Conditioned, draw: int) -> Any:
-    return forecast(fit, times, windows, targets)
+def _thinned(draws: Draws, most: int) -> tuple[Draws, Array]:
+    """Return at most this many draws, evenly spaced in each chain, and their numbers."""
+    (chains, length), kept = draws.shape, max(most // len(draws.chains), 1)
+    within = np.arange(min(kept, length)) * length // min(kept, length)
+    picks = (length * np.arange(chains)[:, None] + within).ravel()
+    return replace(picked(draws, picks), draws=draws.draws[within]), picks
 
 
 def from_cutoffs(
-    post: Posterior, cutoffs: Any, horizon: Any, dim: int | str | None, execution: Execution
+    post: Posterior,
+    cutoffs: Any,
+    horizon: Any,
+    dim: int | str | None,
+    most_draws: int | None,
+    execution: Execution,
 ) -> Forecasts:
     fit, view, origin = post._fit, post._quantity, post._fit.draws.origin
-    fit.require_data("A backtest")
-    fit.regression.observation.require_additive_noise(
-        "A backtest", "Refit on the rows up to each cut-off."
-    )
-    whole = summands.whole(fit.regression)
+    fit.require_observations("A backtest")
+    whole, observation = summands.whole(fit.regression), fit.regression.observation
     if view.summands != whole.summands or view.order or view.centred or view.settings[0][1]:
         raise ValueError("post is a part, a derivative or a group. Pass the whole posterior.")
     place = _time_column(fit, dim)
-    if fit.y_varies or 0 in fit.varying:
-        raise ValueError(
-            "X or y differs from draw to draw, so no rows lie after a cut-off for sure."
-        )
+    if 0 in fit.varying:
+        raise ValueError("X differs from draw to draw, so no rows lie after a cut-off for sure.")
     column, times = fit.regression.encoding.columns[place], fit.first.points.values[0][:, place]
-    (values, shown), y = _cutoffs(column, cutoffs), fit.first.y
-    windows = np.column_stack([values, values + _length(column, horizon)])
+    (values, shown), coordinates = _cutoffs(column, cutoffs), results.data_coordinates(fit)
+    reach = read_horizon(column, horizon, values, shown, coordinates[column.coordinate])
     # A row at a cut-off or at the horizon stays there, however its time was rounded.
-    windows += 4 * np.finfo(float).eps * np.abs(times).max()
-    seen = ~np.isnan(y)
+    rounding = 4 * np.finfo(float).eps * np.abs(times).max()
+    windows, seen = np.column_stack([values, reach[:, -1]]) + rounding, ~np.isnan(fit.observed)
     if np.any(np.where(seen, times, np.inf).min(axis=1) > windows[0, 0]):
         raise ValueError(f"The cut-off {shown[0]} has no observation before it. Pass later ones.")
     observed = np.flatnonzero(seen.any(axis=0))
@@ -131,25 +123,48 @@ def from_cutoffs(
             f"No observation lies within horizon={horizon!r} after any cut-off. Pass earlier "
             f"cut-offs or a longer horizon, in the units of {column.name!r}."
         )
+    if fit.accuracy is not None:
+        fit.accuracy.require()
     # After an update, the sampler's own draws are reweighted, and not the resampled ones.
-    fit = Fit(fit.regression, origin.draws) if origin else fit
-    count = fit.draws.count if fit.data.varying else 1
+    draws = origin.draws if origin else fit.draws
+    most = most_draws or observation.backtest_draws or draws.count
+    draws, picks = _thinned(draws, most if fit.data.varying else 1)
+    if fit.data.varying and (origin or draws.count < fit.draws.count):
+        fit = Fit(fit.regression, draws)
+    count = draws.count if fit.data.varying else 1
     require_memory(
         64.0 * count * fit.k * total,
         f"{total:,} forecasts for each of {count:,} draws",
-        "Pass fewer cut-offs or a shorter horizon, or thin the draws.",
+        "Pass fewer cut-offs, a shorter horizon or fewer draws.",
     )
-    targets = [np.sort(order[start:stop]) for start, stop in ends]
+    targets, sizes = [np.sort(order[start:stop]) for start, stop in ends], np.diff(ends)[:, 0]
+    omitted = omitted_given_first(fit, np.concatenate(targets), order, ends[:, 0].repeat(sizes))
+    job = observation.forecast(fit.regression, draws, omitted, times, windows, targets)
     held, evidence = np.empty((4, count, fit.k, total)), np.empty((len(windows) + 1, count))
-    job, tasks = partial(_job, times, windows, targets), [(draw,) for draw in range(count)]
-    for draw, own in enumerate(fit.map(job, tasks, execution, 4 * fit.k * total + fit.n)):
+    tasks, entries = [(draw,) for draw in range(count)], 4 * fit.k * total + fit.n
+    for draw, own in enumerate(fit.map(job, tasks, execution, entries, about_f=False)):
         held[:, draw], evidence[:, draw] = own
-    ratios = evidence[:-1] - (origin.log_evidence if origin else evidence[-1])
-    r_eff = relative_efficiency(fit.draws) if count > 1 else 1.0
-    pieces = np.split(held, np.cumsum([len(rows) for rows in targets])[:-1], axis=-1)
-    found = []
-    for i, (rows, (errors, scales, df, densities)) in enumerate(zip(targets, pieces, strict=True)):
-        means, weights = y[:, rows] - errors, reweighted(ratios[i], r_eff)
-        found.append(FromCutoff(shown[i], ends[i, 0], rows, means, scales, df, densities, weights))
+    ratios = evidence[:-1] - (origin.log_evidence[picks] if origin else evidence[-1])
+    r_eff = relative_efficiency(draws) if count > 1 else 1.0
+    steps = [
+        np.searchsorted(x + rounding, times[rows]) + 1
+        for x, rows in zip(reach, targets, strict=True)
+    ]
+    # Months differ in length, so a series with one time in each is scored by the month.
+    by_step = reach.shape[1] > 1 and all(
+        len(np.unique(x)) == len(np.unique(times[rows]))
+        for x, rows in zip(steps, targets, strict=True)
+    )
+    found = [
+        FromCutoff(
+            shown[i],
+            ends[i, 0],
+            targets[i],
+            steps[i] if by_step else None,
+            Predicted(*piece),
+            reweighted(ratios[i], r_eff),
+        )
+        for i, piece in enumerate(np.split(held, np.cumsum(sizes)[:-1], axis=-1))
+    ]
     at_a_point = count == 1 and bool(unknowns(fit.regression.graphs))
-    return Forecasts(column.coordinate, results.data_coordinates(fit), y, found, at_a_point)
+    return Forecasts(fit, column.coordinate, coordinates, found, at_a_point)

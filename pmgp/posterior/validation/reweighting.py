@@ -21,7 +21,10 @@ _EVEN = 0.9
 
 def relative_efficiency(draws: Draws) -> float:
     """Return the hyperparameters' mean effective sample size for each draw, as ArviZ's loo does."""
-    (chains, length), values = draws.shape, [v for k, v in draws.drawn.items() if k.name]
+    (chains, length), values = (
+        draws.shape,
+        [v for k, v in draws.drawn.items() if k.name and not np.isnan(v[0]).any()],
+    )
     if chains == 1 or length < 4 or not values:
         return 1.0
     by_chain = (each.reshape(chains, length, *each.shape[1:]) for each in values)
@@ -66,10 +69,13 @@ def reweighted(log_ratios: Array, r_eff: float) -> Reweighted:
     return Reweighted(weights, float(k), float(effective), bool(tame and enough))
 
 
-def resampled(draws: Draws, weights: Array) -> Draws:
-    """Return as many equally weighted draws, each repeated in proportion to its weight."""
-    places = (np.arange(draws.count) + 0.5) / draws.count
-    picks = np.searchsorted(np.cumsum(weights), places).clip(max=draws.count - 1)
+def systematic_picks(weights: Array, count: int) -> Array:
+    """Return `count` draws' numbers in order, each repeated in proportion to its weight."""
+    places = (np.arange(count) + 0.5) / count
+    return np.searchsorted(np.cumsum(weights), places).clip(max=len(weights) - 1)
+
+
+def picked(draws: Draws, picks: Array) -> Draws:
     return replace(
         draws,
         drawn={variable: values[picks] for variable, values in draws.drawn.items()},

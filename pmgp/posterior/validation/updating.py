@@ -2,29 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable
 
 from pmgp.algebra.form import NOISE
 from pmgp.algebra.validity import check_kernel
 from pmgp.binding import new_rows
 from pmgp.binding.regression import Regression
 from pmgp.binding.source import Draws, Origin
-from pmgp.conditioning.conditioned import Conditioned
-from pmgp.conditioning.forecasts import evidence_before_and_after
 from pmgp.conditioning.products import sibling
 from pmgp.data.columns import Inputs
+from pmgp.data.labels import row_labels
 from pmgp.errors import InvalidKernelError, RefitNeededError, TooLargeError
+from pmgp.graphs.evaluator import Evaluator
+from pmgp.likelihoods.outcome import Outcome
+from pmgp.likelihoods.suitability import check_rows
 from pmgp.posterior import results
 from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit
+from pmgp.posterior.predict import outcomes
 from pmgp.posterior.predict.noise import NewNoise
 from pmgp.posterior.quantity import Quantity
-from pmgp.posterior.validation.reweighting import relative_efficiency, resampled, reweighted
+from pmgp.posterior.validation import data_rows
+from pmgp.posterior.validation.reweighting import (
+    picked,
+    relative_efficiency,
+    reweighted,
+    systematic_picks,
+)
 from pmgp.solvers.seam import Plan
 
 Array = np.ndarray
@@ -32,18 +42,20 @@ Array = np.ndarray
 _MANY_ROWS = 10_000
 
 
-def updated(
-    fit: Fit,
-    view: Quantity,
-    X: Any,
-    y: Any,
-    sigma_new: Any,
-    new_groups: bool,
-    execution: Execution,
-) -> Fit:
-    fit.regression.observation.require_additive_noise("An update", "Refit on all the rows.")
-    if fit.y_varies:
-        raise ValueError(f"y is a free variable, so rows cannot be added to it. {new_rows.REFIT}")
+class NewRows(NamedTuple):
+    """The arguments of `Posterior.update`."""
+
+    X: Any
+    y: Any
+    sigma_new: Any
+    data: Mapping[str, Any] | None
+    new_groups: bool
+    repeats: bool
+
+
+def updated(fit: Fit, view: Quantity, rows: NewRows, execution: Execution) -> Fit:
+    if fit.has_data:
+        fit.require_observations("An update")
     if any(len(values) > 1 for values in (view.new_groups or {}).values()):
         raise ValueError(
             "This posterior has a new group's values for each draw, and an update moves the draws. "
@@ -51,41 +63,37 @@ def updated(
         )
     # Every update starts from the sampler's own draws, so that no error builds up unseen.
     origin = fit.draws.origin
-    regression, draws = _extended(
-        fit, origin.draws if origin else fit.draws, X, y, sigma_new, new_groups
-    )
+    regression, draws = _extended(fit, origin.draws if origin else fit.draws, rows)
     whole = _fit_by_any_solver(regression, draws, fit.choice.plan)
     if not whole.data.varying or draws.count == 1:
         return whole
+    observation = regression.observation
     with execution.showing() as shown:
-        job = partial(_before_and_after, fit.n * fit.has_data)
-        before, after = np.transpose(list(whole.each_draw(job, shown.part(0.5), 2)))
+        job = observation.extend(whole.regression, draws, fit.n * fit.has_data)
+        found = list(whole.each_draw(job, shown.part(0.5), 2 + fit.n, about_f=False))
+        before, after = np.transpose([each[:2] for each in found])
         if origin:
             before = origin.log_evidence
         elif np.isnan(before).any():
-            before = np.fromiter(fit.each_draw(_total, shown.part(0.5), 1), float)
+            before = data_rows.evidence_terms(fit, shown.part(0.5))["log_evidence"].values.ravel()
     if not np.isfinite(after - before).all():
         raise InvalidKernelError("The log evidence is not finite. Check the new rows.")
-    found = reweighted(after - before, relative_efficiency(draws))
-    if not found.reliable:
+    weights = reweighted(after - before, relative_efficiency(draws))
+    if not weights.reliable:
         raise RefitNeededError(
             f"The {draws.count:,} draws cannot stand for the posterior with these rows. Reweighted "
-            f"they are worth {found.effective:.0f}, with a Pareto k of {found.pareto_k:.2f}. The "
-            "rows added since sampling contradict the fit or say much more than it did, or the "
+            f"they are worth {weights.effective:.0f}, with a Pareto k of {weights.pareto_k:.2f}. "
+            "The rows added since sampling contradict the fit or say much more than it did, or the "
             "draws are too few. Check those rows, then refit: run pm.sample on all the data."
         )
-    moved = replace(resampled(draws, found.weights), origin=Origin(draws, before, found.effective))
-    result = Fit(whole.regression, moved)
+    moved = {} if observation.f is None else {observation.f: np.array([each.f for each in found])}
+    picks = systematic_picks(weights.weights, draws.count)
+    resampled = picked(replace(draws, drawn={**draws.drawn, **moved}), picks)
+    result = Fit(
+        whole.regression, replace(resampled, origin=Origin(draws, before, weights.effective))
+    )
     result.planner, result.reported_jitter = whole.planner, whole.reported_jitter
     return result
-
-
-def _total(conditioned: Conditioned, draw: int) -> float:
-    return conditioned.log_evidence().sum()
-
-
-def _before_and_after(old: int, conditioned: Conditioned, draw: int) -> tuple[float, float]:
-    return evidence_before_and_after(conditioned, old)
 
 
 def _fit_by_any_solver(regression: Regression, draws: Draws, earlier: Plan | None = None) -> Fit:
@@ -111,41 +119,72 @@ def _check(fit: Fit) -> None:
         return fit.check()
     check_kernel(fit.structure.form.terms, fit.first.points)
     with np.errstate(all="ignore"):
-        fit.conditioned(0)
+        _ = fit.conditioned(0).batch_solvers
 
 
-def _extended(
-    fit: Fit, draws: Draws, X: Any, y: Any, sigma_new: Any, new_groups: bool
-) -> tuple[Regression, Draws]:
-    regression, noise = fit.regression, None
+def _extended(fit: Fit, draws: Draws, new: NewRows) -> tuple[Regression, Draws]:
+    """Return the regression with the new rows, and the draws with any values for those."""
+    regression, noise, observation = fit.regression, None, fit.regression.observation
     new_rows.check_extends(regression)
-    encoding, inputs, values, rows = new_rows.read_rows(regression, X, y, new_groups)
-    if len(values) != fit.k:
+    encoding, inputs, y, rows = new_rows.read_rows(regression, new.X, new.y, new.new_groups)
+    if len(y) != fit.k:
         raise ValueError(
-            f"y has {len(values)} replicate(s), but the posterior has {fit.k}. Pass the shape "
-            f"({fit.k}, {values.shape[1]}), with NaN where one is missing."
+            f"y has {len(y)} replicate(s), but the posterior has {fit.k}. Pass the shape "
+            f"({fit.k}, {y.shape[1]}), with NaN where one is missing."
         )
-    if sigma_new is not None:
-        sd, draws = _new_sd(draws, sigma_new, X, values.shape[1], fit.has_data)
+    outcomes.simulates(fit, True, new.sigma_new, new.data)
+    count, outcome, columns = y.shape[1], observation.outcome, list[tuple[Array, Array]]()
+    if new.sigma_new is not None:
+        given = NewNoise(draws, new.sigma_new, new.X, count)
+        sds = np.sqrt([given.variance(draw, slice(None)) for draw in range(draws.count)])
+        is_one_sd = not fit.has_data and np.all(sds == sds[:, :1])
+        sd, draws = _as_tensor(sds[:, 0] if is_one_sd else sds, draws)
         noise = new_rows.noise_for_both(regression, fit.n * fit.has_data, sd)
     elif fit.structure.goes_by_row([NOISE]):
         raise ValueError(
             "The noise of the new rows is not known. Pass sigma_new=, as one sd or one for each."
         )
+    if outcome is not None:
+        outcome, draws, columns = _with_new_data(fit, outcome, draws, new, y[0])
     if fit.has_data:
+        if not new.repeats:
+            new_rows.refuse_repeats([(fit.inputs, inputs.values), *columns], fit.observed, y, rows)
         inputs = new_rows.stacked(Inputs(fit.inputs, results.data_coordinates(fit)), inputs)
-        values = np.hstack([fit.first.y, values])
+        y = np.hstack([fit.observed, y])
         rows = None if rows is None or regression.rows is None else regression.rows.append(rows)
-    return new_rows.with_rows(regression, encoding, inputs, values, rows, noise), draws
+    longer = observation.with_rows(outcome, y.shape[1])
+    if observation.f is not None:
+        # The sampler drew no f at the new rows.
+        sampled = Evaluator([observation.f], draws.fixed, draws.drawn)
+        f = np.array(
+            [np.r_[sampled(draw)[0], np.full(count, np.nan)] for draw in range(draws.count)]
+        )
+        others = {k: v for k, v in draws.drawn.items() if k is not observation.f}
+        draws = replace(draws, drawn={**others, longer.f: f})
+    regression = replace(regression, observation=longer)
+    return new_rows.with_rows(regression, encoding, inputs, y, rows, noise), draws
 
 
-def _new_sd(draws: Draws, sigma_new: Any, X: Any, count: int, by_row: bool) -> tuple[Any, Draws]:
-    """Return the new rows' sd as a tensor, and the draws with its values if it has several."""
-    given = NewNoise(draws, sigma_new, X, count)
-    sds = np.sqrt([given.variance(draw, slice(None)) for draw in range(draws.count)])
-    if not by_row and np.all(sds == sds[:, :1]):
-        sds = sds[:, 0]
-    if np.all(sds == sds[0]):
-        return pt.constant(sds[0]), draws
-    sd = pt.tensor(dtype="float64", shape=sds.shape[1:])
-    return sd, replace(draws, drawn={**draws.drawn, sd: sds})
+def _with_new_data(
+    fit: Fit, outcome: Outcome, draws: Draws, new: NewRows, y: Array
+) -> tuple[Outcome, Draws, list[tuple[Array, Array]]]:
+    """Return the outcome with the new rows' values, and the old and new values of each column."""
+    own, count = Evaluator(outcome.inputs, draws.fixed, draws.drawn)(0), len(outcome.names)
+    outcomes.require_free_of_rows(outcome, own)
+    given = outcomes.new_data(outcome, draws, new.data, row_labels(new.X), ~np.isnan(y), "X")
+    first, inputs = [each(0)[0] for each in given], list(outcome.inputs)
+    if not np.isnan(y).all():
+        check_rows(outcome.rows, y, [*first, *own[count:]], outcome.names, fit.first.mean.mean())
+    for place, column in enumerate(given):
+        values = np.array([column(draw)[0] for draw in range(draws.count if column.varying else 1)])
+        tensor, draws = _as_tensor(values, draws)
+        inputs[place] = pt.concatenate([inputs[place], tensor])
+    return replace(outcome, inputs=inputs), draws, list(zip(own[:count], first, strict=True))
+
+
+def _as_tensor(values: Array, draws: Draws) -> tuple[TensorVariable, Draws]:
+    """Return values by draw as a tensor, and the draws with its values if it has several."""
+    if np.array_equal(values, np.broadcast_to(values[0], values.shape), equal_nan=True):
+        return pt.constant(values[0]), draws
+    tensor = pt.tensor(dtype=values.dtype.name, shape=values.shape[1:])
+    return tensor, replace(draws, drawn={**draws.drawn, tensor: values})

@@ -325,7 +325,7 @@ def _filter_loss(sweep: Sweep, data: Array) -> float:
     shares = np.square(sweep.filtered.variances)
     shares *= sweep.filtered.precisions
     shares += 1e-300
-    return np.max(np.divide(sweep.prior_variances(), shares, out=shares), where=data, initial=0.0)
+    return np.where(data, np.divide(sweep.prior_variances(), shares, out=shares), 0.0).max()
 
 
 def _smoother_loss(sweep: Sweep, data: Array, places: Array, variances: Array) -> Array:
@@ -334,5 +334,5 @@ def _smoother_loss(sweep: Sweep, data: Array, places: Array, variances: Array) -
     The smoother subtracts terms of size (variance given earlier rows)²/(the least such variance).
     """
     before = as_doubles(sweep.filtered.variances)
-    least = before.min(where=data & (before > 0), initial=np.inf)
+    least = np.where(data & (before > 0), before, np.inf).min()
     return before[places] ** 2 / least / np.maximum(variances, 1e-300)

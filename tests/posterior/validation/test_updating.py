@@ -65,6 +65,20 @@ def test_dates_new_groups_views_and_row_labels_carry_on():
     xr.testing.assert_allclose(part.band(days), whole.component("day", center=True).band(days))
 
 
+def test_rows_that_it_already_has_are_refused_unless_they_are_true_repeats():
+    frame = pd.DataFrame({"t": [0, 1, 2, 3], "y": [1, 2, 2, 0]}, index=list("abcd"))
+    gp = pmgp.ConjugateGP(cov_func=Term(M32(1, 1.0), "t"))
+    post = gp.condition(frame[:3], frame["y"][:3], SIGMA)
+    with pytest.raises(ValueError, match=r"2 of the 3 new rows.*'b', 'c'.*repeats=True"):
+        post.update(frame[1:], frame["y"][1:])
+    both = pd.concat([frame[:3], frame[1:]], ignore_index=True)
+    twice = post.update(frame[1:], frame["y"][1:], repeats=True)
+    assert twice.log_evidence() == pytest.approx(
+        gp.condition(both, both["y"], SIGMA).log_evidence()
+    )
+    assert post.update({"t": [0, 5]}, [2, 1]).data.size == 5
+
+
 def test_a_batch_with_no_observation_changes_nothing_but_warns():
     post = pmgp.ConjugateGP(cov_func=M32(1, 1.0)).condition([0, 1], [1, 2], SIGMA)
     with pytest.warns(pmgp.MissingDataWarning, match="1 of the 1"):

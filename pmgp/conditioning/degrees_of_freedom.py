@@ -10,14 +10,15 @@ from pmgp.algebra.form import Form, Role
 from pmgp.algebra.points import Points
 from pmgp.conditioning import likelihood
 from pmgp.conditioning.conditioned import Conditioned
+from pmgp.jit.arrays import pinned
 from pmgp.solvers.observations import Observations
 from pmgp.solvers.planner import Planner
 
 Array = np.ndarray
 
 
-class Freedom:
-    """The trace is the slope of log det K in the logarithm of the term's scale.
+class DegreesOfFreedom:
+    """The trace is the derivative of log det K in the logarithm of the term's scale.
 
     So any solver's gradient gives it, once each term has a scale of its own.
     """
@@ -31,18 +32,18 @@ class Freedom:
         )
         self.planner = Planner(form, planner.method.setting, planner.varying | set(self.slots))
 
-    def __call__(self, fit: Conditioned) -> tuple[Array, Array]:
+    def __call__(self, conditioned: Conditioned) -> tuple[list[Array], Array]:
         """Return each term's trace, and the diagonal of K⁻¹ summed over the rows of each noise.
 
         Both are averages over the replicates.
         """
-        fit.evidence_terms()  # Settles any jitter.
-        own, roles = fit.observations, self.planner.form.roles
-        scales = np.array([own.points.scale(term) for term in self.terms], float)
-        points = Points([*own.points.values, *map(np.array, scales)], roles)
-        at_zero = Observations(
-            0.0 * own.y, np.zeros((1, 1)), own.noise + fit.jitter[1], np.zeros(0), points
-        )
-        found = likelihood.score(self.planner, at_zero, frozenset(self.slots), np.ones(fit.k))
-        slopes = np.array([found.by_slot[slot].item() for slot in self.slots])
-        return -2 * scales * slopes / fit.k, -2 * found.by_noise / fit.k
+        added = max(system.settled().added for system in conditioned.batch_solvers)
+        data, k = conditioned.observations, conditioned.k
+        scales = [(data.points.scale(term) * np.ones(1)).reshape(()) for term in self.terms]
+        points = Points([*data.points.values, *scales], self.planner.form.roles)
+        zeros = np.where(pinned(np.isnan(data.y)), np.nan, 0.0)
+        at_zero = Observations(zeros, np.zeros((1, 1)), data.noise + added, np.zeros(0), points)
+        found = likelihood.score(self.planner, at_zero, frozenset(self.slots), np.ones(k))
+        slopes = (found.by_slot[slot] for slot in self.slots)
+        traces = [-2 / k * scale * slope for scale, slope in zip(scales, slopes, strict=True)]
+        return traces, -2 / k * found.by_noise
