@@ -15,6 +15,8 @@ ONE_THREAD = {
     "state_space": ["against_pymc", "against_peers", "oscillators", "spacing"],
     "gallery": ["exp_quad", "exp_quad_million", "additive", "outputs", "hilbert_space"],
     "small": ["few_rows"],
+    "answers": ["hsgp_with_groups", "whole_gallery", "empty_cache"],
+    "sbc_sample": ["sample_calibration"],
     "choice": ["choice"],
     "dense": ["one_term_small", "one_term", "several_terms"],
     "structured": ["groups", "grid", "vectorised"],
@@ -45,6 +47,8 @@ LIMIT_SECONDS = {
     "million_sampled": 1200,
     "groups_sampled": 1800,
     "choice": 1200,
+    "whole_gallery": 7200,
+    "sample_calibration": 3600,
     "satellite_sampled": 1200,
 }
 

@@ -19,9 +19,10 @@ from pmgp.diagnostics import (
     one_step_scores,
     to_arviz,
 )
-from pmgp.errors import JitterWarning, MissingDataWarning, RefitNeededError
+from pmgp.errors import ConvergenceWarning, JitterWarning, MissingDataWarning, RefitNeededError
 from pmgp.gp import ConjugateGP, LaplaceGP, LatentGP
 from pmgp.gp.predictive import sample_posterior_predictive
+from pmgp.inference import explain, sample
 from pmgp.plots import (
     plot_backtest,
     plot_band,
@@ -44,6 +45,7 @@ __all__ = [
     "Backtest",
     "BandComparison",
     "ConjugateGP",
+    "ConvergenceWarning",
     "FixedComparison",
     "GroupMeans",
     "JitterWarning",
@@ -63,6 +65,7 @@ __all__ = [
     "compare_fixed",
     "cov",
     "coverage_study",
+    "explain",
     "lengthscale_prior",
     "load",
     "loo",
@@ -77,6 +80,7 @@ __all__ = [
     "plot_groups",
     "plot_loo",
     "plot_map",
+    "sample",
     "sample_posterior_predictive",
     "search_kernel",
     "theory",

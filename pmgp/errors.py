@@ -36,6 +36,17 @@ class MissingDataWarning(UserWarning):
     """
 
 
+class ConvergenceWarning(UserWarning):
+    """The chains of `pmgp.sample` diverged or did not mix, so the draws may be wrong.
+
+    Examples
+    --------
+    >>> import warnings
+    >>> with warnings.catch_warnings(action="error", category=pmgp.ConvergenceWarning):
+    ...     idata = pmgp.sample(model=model, random_seed=1)
+    """
+
+
 class RefitNeededError(ValueError):
     """Reweighting the draws cannot give the posterior with the new rows. Sample again.
 

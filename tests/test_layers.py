@@ -13,7 +13,7 @@ ROOT = Path(pmgp.__file__).parent
 # Each layer may import from those after it.
 LAYERS = [
     {"plots"},
-    {"diagnostics", "coverage", "theory", "search"},
+    {"diagnostics", "coverage", "theory", "search", "inference"},
     {"gp"},
     {"posterior"},
     {"binding"},
@@ -112,7 +112,8 @@ def test_only_the_leaves_and_their_makers_name_a_kind_of_leaf():
         if path.parent.name != "leaves"
         and any(name.startswith("pmgp.structure.leaves") for name in imports(path))
     }
-    makers = {"structure/reader.py", "gp/ops/conditional.py", "search/factors.py"}
+    makers = {"inference/covariance.py"}
+    makers |= {"structure/reader.py", "gp/ops/conditional.py", "search/factors.py"}
     assert users == makers | {"posterior/terms/weights.py", "solvers/advice.py"}
 
 

@@ -135,6 +135,10 @@ class Leaf(ABC):
     def has_series(self) -> bool:
         return False
 
+    def outnumbers(self, points: Points) -> bool:
+        """Whether its series surely has more terms than there are points."""
+        return False
+
     def cut(self, points: Points, tiny_noise: bool = False, stretch: float = 1.0) -> int:
         """Return the last harmonic that matters, or how many bumps, at `ls` times `stretch`."""
         raise Declined(f"{self.name} has no series.")

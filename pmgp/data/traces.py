@@ -85,9 +85,12 @@ class Trace:
         return other.sel(places) if held else None
 
     def log_density(self) -> Array | None:
-        """Return the log density of each draw, if plain NUTS recorded it."""
+        """Return each draw's log density, if one sampler moved every variable and recorded it."""
         stats = self.beside("sample_stats")
-        if stats is None or {"depth", "tree_depth"}.isdisjoint(stats) or _OTHER_STEPS & set(stats):
+        if stats is None:
+            return None
+        is_nuts = not {"depth", "tree_depth"}.isdisjoint(stats) and _OTHER_STEPS.isdisjoint(stats)
+        if not (is_nuts or self.draws.attrs.get("sampler") == "independence"):
             return None
         recorded = stats.get("lp", stats.get("logp"))
         if recorded is None or set(recorded.dims) != set(SAMPLE_DIMS):

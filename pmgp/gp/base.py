@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
@@ -19,6 +19,7 @@ from pmgp.binding.regression import Regression
 from pmgp.binding.source import read_source
 from pmgp.data.tables import read_table
 from pmgp.gp.checks import Trials, require_room_for_opaque
+from pmgp.gp.porting import inputs_of, product_over_axes, refuse_others
 from pmgp.gp.prior import prior_process
 from pmgp.graphs.evaluator import Evaluator
 from pmgp.graphs.typical import initial_values, typical
@@ -93,8 +94,14 @@ class GP(Base):
         cov_func: Any = _NO_KERNEL,
         solver: Requested = "auto",
         time_unit: Any = None,
+        cov_funcs: Sequence[BaseCovariance] | None = None,
+        **others: Any,
     ) -> None:
+        refuse_others(type(self).__name__, others)
         method_of(solver)
+        if cov_funcs is not None and cov_func is not _NO_KERNEL:
+            raise TypeError("Pass either cov_func, or one kernel for each axis as cov_funcs.")
+        cov_func = cov_func if cov_funcs is None else product_over_axes(cov_funcs)
         if not isinstance(cov_func, BaseCovariance):
             raise TypeError(
                 f"cov_func is {cov_func!r}. Pass a PyMC covariance function; "
@@ -103,7 +110,7 @@ class GP(Base):
         if not callable(mean_func):
             raise TypeError(f"mean_func is {mean_func!r}. Pass one such as pm.gp.mean.Constant(c).")
         Base.__init__(self, mean_func=mean_func, cov_func=cov_func)
-        self.solver, self.time_unit = solver, time_unit
+        self.solver, self.time_unit, self.cov_funcs = solver, time_unit, cov_funcs
         model = pm.Model.get_context(error_if_none=False)
         self._model = None if model is None else model.root
         self._arguments: Arguments | None = None
@@ -136,13 +143,16 @@ class GP(Base):
             arguments = replace(arguments, time_unit=unit)
         return bind(self, arguments, model or self._model, self._regression)
 
-    def _require_unused(self) -> None:
+    def _first_inputs(self, X: Any, Xs: Any, options: Mapping[str, Any]) -> Any:
+        """Return the inputs of the call that gives this GP its data, which there is one of."""
+        refuse_others(type(self).__name__, options, may_pass_on=True)
         if self._regression is not None and self._regression.likelihood is not None:
             raise ValueError(
                 f"This GP already has the likelihood {self._regression.likelihood.name!r}. Make "
                 f"another {type(self).__name__} for other data, or hold X and y in pm.Data to "
                 "change them."
             )
+        return inputs_of(X, Xs, self.cov_funcs)
 
     def _own(self) -> Regression:
         if self._regression is None:

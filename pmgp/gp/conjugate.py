@@ -101,6 +101,8 @@ class ConjugateGP(GP, pm.gp.Marginal):
     time_unit
         The unit that dates and durations in `X` are counted in, such as "D". Dates count from
         1970. It may also be passed with the data.
+    cov_funcs
+        In the place of `cov_func`, a kernel for each axis of a grid. Their product is the kernel.
 
     Examples
     --------
@@ -132,12 +134,13 @@ class ConjugateGP(GP, pm.gp.Marginal):
     def marginal_likelihood(
         self,
         name: str,
-        X: Any,
-        y: Any,
-        sigma: Any,
+        X: Any = None,
+        y: Any = None,
+        sigma: Any = None,
         jitter: float | None = None,
         is_observed: bool = True,
         *,
+        Xs: Any = None,
         time_unit: Any = None,
         scale_prior: Any = None,
         **kwargs: Any,
@@ -161,6 +164,8 @@ class ConjugateGP(GP, pm.gp.Marginal):
             constant too small for the covariance to factor. A warning then gives the amount.
         is_observed
             As in PyMC, False makes a free variable.
+        Xs
+            In the place of `X`, the axes of a grid, as in `pm.gp.MarginalKron`.
         time_unit
             The unit for dates and durations in `X`.
         scale_prior
@@ -177,7 +182,7 @@ class ConjugateGP(GP, pm.gp.Marginal):
         >>> model.observed_RVs
         [y]
         """
-        self._require_unused()
+        X = self._first_inputs(X, Xs, kwargs)
         model, unit = pm.modelcontext(None), self.time_unit if time_unit is None else time_unit
         arguments = Arguments(X, y, sigma, jitter, unit, scale_prior)
         variable, regression = add_likelihood(

@@ -51,11 +51,12 @@ class LaplaceGP(GP):
     def observe(
         self,
         name: str,
-        X: Any,
-        y: Any,
-        likelihood: Any,
+        X: Any = None,
+        y: Any = None,
+        likelihood: Any = None,
         data: Mapping[str, Any] | None = None,
         *,
+        Xs: Any = None,
         time_unit: Any = None,
         **kwargs: Any,
     ) -> TensorVariable:
@@ -63,7 +64,7 @@ class LaplaceGP(GP):
 
         Parameters
         ----------
-        name, X, y, time_unit, **kwargs
+        name, X, y, Xs, time_unit, **kwargs
             As in `ConjugateGP.marginal_likelihood`. `y` is one vector, with NaN for a gap.
         likelihood
             A function from f to a PyMC distribution with independent rows, such as
@@ -82,7 +83,7 @@ class LaplaceGP(GP):
         >>> model.free_RVs
         [level]
         """
-        self._require_unused()
+        X = self._first_inputs(X, Xs, kwargs)
         model, arguments = pm.modelcontext(None), Arguments(X, y, 0.0, None, time_unit)
         regression = self._observed(arguments, likelihood, data, model.root)
         regression = regression.placed(model.name_for(name))

@@ -59,11 +59,12 @@ class LatentGP(GP, pm.gp.Latent):
     def prior(
         self,
         name: str,
-        X: Any,
+        X: Any = None,
         n_outputs: int = 1,
         reparameterize: bool = True,
         jitter: float | None = None,
         *,
+        Xs: Any = None,
         time_unit: Any = None,
         **kwargs: Any,
     ) -> TensorVariable:
@@ -71,7 +72,7 @@ class LatentGP(GP, pm.gp.Latent):
 
         Parameters
         ----------
-        name, X, time_unit
+        name, X, Xs, time_unit
             As in `ConjugateGP.marginal_likelihood`.
         n_outputs
             How many independent functions to draw. With several, f has the shape (n_outputs, n).
@@ -90,7 +91,7 @@ class LatentGP(GP, pm.gp.Latent):
         >>> both.type.shape
         (2, 3)
         """
-        self._require_unused()
+        X = self._first_inputs(X, Xs, kwargs)
         model, jitter = pm.modelcontext(None), binding.check_jitter(jitter)
         arguments = replace(self._without_y(X, time_unit), sigma=0.0)
         regression = self._bind(arguments, model.root)
@@ -116,11 +117,12 @@ class LatentGP(GP, pm.gp.Latent):
     def observe(
         self,
         name: str,
-        X: Any,
-        y: Any,
-        likelihood: Any,
+        X: Any = None,
+        y: Any = None,
+        likelihood: Any = None,
         data: Mapping[str, Any] | None = None,
         *,
+        Xs: Any = None,
         jitter: float | None = None,
         time_unit: Any = None,
         **kwargs: Any,
@@ -139,7 +141,7 @@ class LatentGP(GP, pm.gp.Latent):
         >>> robust.free_RVs, robust.observed_RVs
         ([y_f], [y])
         """
-        self._require_unused()
+        X = self._first_inputs(X, Xs, kwargs)
         model, jitter = pm.modelcontext(None), binding.check_jitter(jitter)
         arguments = Arguments(X, y, 0.0, None, time_unit)
         regression = self._bind(arguments, model.root)

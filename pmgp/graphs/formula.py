@@ -14,7 +14,7 @@ import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedType, grad_not_implemented
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
-from pytensor.graph.rewriting.basic import node_rewriter
+from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.graph.traversal import ancestors
 from pytensor.link.numba.cache import compile_numba_function_src
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
@@ -289,6 +289,13 @@ def share_one_pass(fgraph: FunctionGraph, node: Apply) -> Any:
         if is_twin and node.outputs[0] not in ancestors(other.inputs[count:]):
             return other.outputs[:1]
     return None
+
+
+def without_unused_gradients(graphs: Sequence[Variable]) -> list[Variable]:
+    """Return copies of graphs that will not be compiled, with `share_one_pass` applied."""
+    fgraph = FunctionGraph(outputs=list(graphs), copy_inputs=False)
+    dfs_rewriter(share_one_pass).rewrite(fgraph)
+    return fgraph.outputs
 
 
 def with_large_constants(op: FormulaOp, node: Apply) -> FormulaOp:

@@ -243,7 +243,7 @@ class LaplaceSites(Approximation, Formula):
     def values(self, *arrays: Array) -> Sequence[Array]:
         at = _AtMode(self, arrays, frozenset())
 
-        def corrected(solver: Solver) -> tuple[Array, Array, Array]:
+        def corrected(solver: Solver) -> tuple[Array, Array, float]:
             v = np.zeros(len(at.S)) if self.rough else at.skew(solver)[1]
             return v, solver.solve(v[:, None])[:, 0], solver.evidence(at.residuals[:, None])[1]
 

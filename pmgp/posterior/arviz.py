@@ -2,8 +2,14 @@
 
 from typing import Any
 
+import numpy as np
+from scipy import special, stats
+
 
 def array_stats() -> Any:
+    # ArviZ leaves a lazy JAX among the modules, which SciPy would load to ask whether an array is
+    # one of JAX's. SciPy remembers the answer, so it is asked first.
+    special.logsumexp(stats.rankdata(np.zeros(1)))
     from arviz_stats.base import array_stats
 
     return array_stats

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from pmgp.algebra.covariance import diagonal
+from pmgp.algebra.features import MOST_HARMONICS
 from pmgp.algebra.form import GROUPS, SERIES, Form, leaves_of
 from pmgp.algebra.leaf import Cuts, Leaf
 from pmgp.algebra.points import Points
@@ -86,7 +87,12 @@ class Planner:
             scales = (points.scale(term) for term in self.form.terms if leaf in term.leaves)
             tiny = noise is not None and any(each > _VAGUE * noise.min() for each in scales)
             for axis in leaf.by_axis():
-                cuts[axis] = axis.cut(points, tiny, (stretch or {}).get(axis, 1.0))
+                # Such a series cannot win either, so one plan serves for all its lengths.
+                is_hopeless = noise is not None and rows <= costs.ROWS_FOR_BUMPS and not stretch
+                if is_hopeless and axis.outnumbers(points):
+                    cuts[axis] = MOST_HARMONICS + 1
+                else:
+                    cuts[axis] = axis.cut(points, tiny, (stretch or {}).get(axis, 1.0))
         return cuts
 
     def choice(self, points: Points, noise: Array) -> Choice:

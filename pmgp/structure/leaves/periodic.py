@@ -113,6 +113,9 @@ class Periodic(BellShaped):
     def has_series(self) -> bool:
         return self.width == 1
 
+    def outnumbers(self, points: Points) -> bool:
+        return bool(abs(self.scalar(points, "ls")) * len(points) < 1)
+
     def cut(self, points: Points, tiny_noise: bool = False, stretch: float = 1.0) -> int:
         return self._cut(stretch * self.scalar(points, "ls"), tiny_noise)
 

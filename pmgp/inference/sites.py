@@ -1,0 +1,145 @@
+"""A block's Gaussian stand-in for its likelihood, and the graphs that follow from it.
+
+The stand-in is N(ỹ | η, S), row by row. For a normal likelihood it is the likelihood. Otherwise it
+is a quadratic fit to each row's log likelihood, and the weight w = p(y | η) / N(ỹ | η, S) makes up
+the difference exactly, however poor the fit. With η₀ from the prior and ε ~ N(0, S),
+
+    η = ỹ − ε − S (K + S)⁻¹ (ỹ − η₀ − ε)
+
+is a draw given the stand-in (Matheron's rule), and the evidence is the stand-in's times E w.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.replace import graph_replace
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor import TensorVariable
+
+from pmgp.graphs.folding import Folder
+from pmgp.graphs.formula import without_unused_gradients
+from pmgp.inference.covariance import Covariance
+from pmgp.inference.reading import Block
+from pmgp.likelihoods.laplace import LaplaceSites, Sites, laplace_inputs
+from pmgp.likelihoods.rows import RowLikelihood
+from pmgp.solvers.observations import EvidenceInputs
+
+Array = np.ndarray
+# No site is wider than this many times the prior's variance.
+_WIDEST = 1e6
+
+
+class Estimate(NamedTuple):
+    """From the draws η = centre ± deviation, whose skews cancel."""
+
+    log_evidence: TensorVariable  # its exponential is unbiased
+    log_odds: TensorVariable  # of the first draw's weight over the second's
+    centre: TensorVariable
+    deviation: TensorVariable
+
+
+class RowLaw:
+    """A block's likelihood as a function of η, when it is not normal."""
+
+    def __init__(self, block: Block, folder: Folder) -> None:
+        self.block, self.folder, self.y = block, folder, pt.constant(block.y)
+        f = pt.dvector("f")
+        distribution = graph_replace(block.distribution, {block.eta: f}, strict=False)
+        above = set(ancestors([distribution]))
+        self.inputs = [each for each in folder.inputs if each in above]
+        stand_ins = {each: each.type() for each in self.inputs}
+        distribution = graph_replace(distribution, stand_ins) if stand_ins else distribution
+        self.rows = RowLikelihood(distribution, f, list(stand_ins.values()), 0)
+        self.variance = block.kernel.variance(folder)
+
+    def __call__(self, eta: TensorVariable | Array) -> TensorVariable:
+        return self.rows.logp(pt.as_tensor(eta), self.y, self.inputs)
+
+    @cached_property
+    def mode(self) -> list[TensorVariable]:
+        """The mode of η, and the variances of Laplace's sites there."""
+        block, kernel = self.block, self.block.kernel
+        prior = EvidenceInputs(None, block.mean[None], kernel.white, None, kernel.slots)
+        inputs = laplace_inputs(prior, pt.constant(self.variance), self.rows, self.y, self.inputs)
+        flat = self.folder([pt.as_tensor(each) for each in inputs.flat()])
+        sites = Sites(*LaplaceSites(kernel.options, self.rows, rough=True)(*flat))
+        return self.folder([sites.mean, sites.variances])
+
+
+class StandIn:
+    """`around` is the mean and the variance of η that the quadratic is fitted over."""
+
+    def __init__(
+        self,
+        block: Block,
+        folder: Folder,
+        law: RowLaw | None = None,
+        around: tuple[Array, Array] | None = None,
+    ) -> None:
+        self.block, self.law, self.around = block, law, around
+        if law is None or around is None:
+            values, variances = pt.constant(block.y), pt.square(block.sd)
+        else:
+            # These three points give the mean slope and curvature over a normal η, to fifth order.
+            centre, step = around[0], np.sqrt(3 * around[1])
+            below, self.middle, above = (law(centre + side * step) for side in (-1, 0, 1))
+            slope, bend = (above - below) / (2 * step), (above + below - 2 * self.middle) / step**2
+            is_usable = ~(pt.isnan(bend) | pt.isinf(bend))
+            variances = 1 / pt.maximum(pt.switch(is_usable, -bend, 0), 1 / (_WIDEST * law.variance))
+            values = centre + variances * pt.switch(is_usable, slope, 0)
+        self.values, self.variances = folder([values, variances])
+        self.covariance = Covariance(block.kernel, self.variances, folder)
+
+    def _log_weight(self, eta: TensorVariable) -> TensorVariable:
+        assert self.law is not None
+        own = (self.values - eta) ** 2 / self.variances + pt.log(2 * np.pi * self.variances)
+        total = pt.sum(self.law(eta) + own / 2)
+        return pt.switch(pt.isnan(total), -np.inf, total)
+
+    def log_evidence(self) -> TensorVariable:
+        """Return it exactly for a normal likelihood, and else with the weight at one fixed η."""
+        own = self.covariance.log_density(self.values, self.block.mean)
+        return own if self.around is None else own + self._log_weight(pt.constant(self.around[0]))
+
+    def _left(self, noise: TensorVariable) -> tuple[TensorVariable, TensorVariable]:
+        """Return ε for these standard normals, and ỹ − η₀ − ε."""
+        error = pt.sqrt(self.variances) * noise
+        return error, self.values - self.block.eta.ravel() - error
+
+    def estimate(self, noise: TensorVariable) -> Estimate:
+        (error, left), residuals = self._left(noise), self.values - self.block.mean
+        solved, log_determinant = self.covariance.solve(pt.stack([residuals, residuals - left], 1))
+        size = log_determinant + len(self.block.y) * np.log(2 * np.pi)
+        centre = self.values - self.variances * solved[:, 0]
+        deviation = self.variances * solved[:, 1] - error
+        first, second = (self._log_weight(centre + side * deviation) for side in (1, -1))
+        weight = pt.logaddexp(first, second) - np.log(2)
+        log_evidence = weight - ((residuals * solved[:, 0]).sum() + size) / 2
+        return Estimate(log_evidence, first - second, centre, deviation)
+
+    def log_joint(self, noise: TensorVariable) -> TensorVariable:
+        """Return the evidence times one draw's weight, with a gradient in all the normals."""
+        error, left = self._left(noise)
+        eta = self.values - error - self.variances * self.covariance.solve_with_gradient(left)
+        return self.covariance.log_density(self.values, self.block.mean) + self._log_weight(eta)
+
+    def conditioning_step(
+        self, noise: TensorVariable, weights: TensorVariable
+    ) -> tuple[TensorVariable, TensorVariable, list[TensorVariable]]:
+        """Return one step of Matheron's rule on the normals z, for η = mean + B z.
+
+        The results are the misfit ỹ − η − ε − S a in units of √S, and then a and z after adding
+        δ = (K + S)⁻¹ misfit and Bᵀδ. From a = 0 the first step is exact but for rounding, which
+        further steps remove.
+        """
+        block, misfit = self.block, self._left(noise)[1] - self.variances * weights
+        step = self.covariance.solve(misfit[:, None])[0][:, 0]
+        known = {block.eta: step.reshape(block.eta.type.shape)}
+        moves = pt.grad(None, block.normals, known_grads=known, disconnected_inputs="ignore")
+        moves = without_unused_gradients(moves)
+        moved = [z + move for z, move in zip(block.normals, moves, strict=True)]
+        return abs(misfit / pt.sqrt(self.variances)).max(), weights + step, moved
