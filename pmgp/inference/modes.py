@@ -19,7 +19,7 @@ _LENGTHS = np.array([2.0, 1.0, 0.4, 0.1])
 _MOST_STEPS, _LONGEST_STEP = 40, 8.0
 # A mode with this much less log mass than the best is negligible.
 _NEGLIGIBLE = 14.0
-_SCAN_POINTS, _MOST_OTHERS = 25, 6
+_SCAN_POINTS, _MOST_OTHERS = 240, 6
 
 
 @dataclass
@@ -120,7 +120,7 @@ def search(log_density: LogDensity, first: Mode, spread: Array, count: int) -> l
 
 
 def _mirrored(log_density: LogDensity, best: Mode, centre: Array) -> list[Mode]:
-    """Return a mode's mirror images that are nearly as high, as when the data cannot tell a sign."""
+    """Return a mode's mirror images that are nearly as high: the data may not tell a sign."""
     flips = 1 - 2 * np.vstack([np.eye(len(centre)), np.ones(len(centre))])
     images = [Mode(x * best.point, x[:, None] * best.root) for x in flips]
     images += [Mode(centre + x * (best.point - centre), x[:, None] * best.root) for x in flips]
@@ -130,9 +130,9 @@ def _mirrored(log_density: LogDensity, best: Mode, centre: Array) -> list[Mode]:
 
 def _along_axes(log_density: LogDensity, best: Mode, spread: Array) -> list[Mode]:
     """Return the peaks on lines through a mode, one for each coordinate, the highest first."""
-    inner = np.quantile(spread, np.linspace(0, 1, _SCAN_POINTS), axis=0)
-    beyond = np.outer([1, 2, 4], scales_of(spread))
-    ticks = np.sort(np.vstack([inner, inner[0] - beyond, inner[-1] + beyond, best.point]), axis=0)
+    count, centre = max(_SCAN_POINTS // len(best.point), 30), np.median(spread, axis=0)
+    ticks = centre + np.outer(np.sinh(np.linspace(-2.3, 2.3, count)), scales_of(spread))
+    ticks = np.sort(np.vstack([ticks, best.point]), axis=0)
     lines = np.where(np.eye(len(best.point), dtype=bool)[:, None], ticks, best.point)
     values = log_density(lines.reshape(-1, len(best.point))).reshape(len(lines), -1)
     middle = values[:, 1:-1]
