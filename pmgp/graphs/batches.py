@@ -47,6 +47,8 @@ _SCALAR_FUNCTIONS: dict[type, Callable[..., Array]] = {
     scalar.Reciprocal: lambda x: 1.0 / x,
     scalar.Second: lambda like, x: np.broadcast_arrays(like, x)[1],
     scalar.Clip: np.clip,
+    # NumPy's general power is many times slower than its square.
+    scalar.Pow: lambda x, power: np.square(x) if np.array_equal(power.ravel(), [2]) else x**power,
     scalar_math.Softplus: partial(np.logaddexp, 0.0),
     scalar_math.Log1mexp: lambda x: np.where(
         x < -math.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x))

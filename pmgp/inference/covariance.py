@@ -176,8 +176,10 @@ class _Builder:
             leaf = self.by_row(WeightedProduct, "normal weights", features, self.slot(sds))
         elif isinstance(features, Constant) and count * self.n**2 < MOST_FEATURE_ENTRIES / 2:
             # In this form one matrix product serves many draws.
-            pairs = np.einsum("ip,jp->ijp", features.data, features.data).reshape(-1, count)
-            leaf = self.by_row(Opaque, "normal weights", (pairs @ sds**2).reshape((self.n, self.n)))
+            (i, j), places = np.triu_indices(self.n), np.empty((self.n, self.n), np.intp)
+            places[i, j] = places[j, i] = np.arange(len(i))
+            upper = (features.data[i] * features.data[j]) @ sds**2
+            leaf = self.by_row(Opaque, "normal weights", upper[places])
         else:
             leaf = self.by_row(Opaque, "normal weights", (features * sds**2) @ features.T)
         self.term([leaf], pt.ones(1))

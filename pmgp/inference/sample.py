@@ -104,7 +104,8 @@ def _until_suitable[T](parameters: Parameters, job: Callable[[Reading], T]) -> T
     """Return `job` of the model's reading, and leave out any variable that proves unsuitable."""
     left: dict[Variable, str] = {}
     while True:
-        reading = read(parameters, left)
+        with one_blas_thread:
+            reading = read(parameters, left)
         try:
             return job(reading)
         except Unsuitable as reason:

@@ -140,6 +140,6 @@ class StandIn:
         step = self.covariance.solve(misfit[:, None])[0][:, 0]
         known = {block.eta: step.reshape(block.eta.type.shape)}
         moves = pt.grad(None, block.normals, known_grads=known, disconnected_inputs="ignore")
-        moves = without_unused_gradients(moves)
         moved = [z + move for z, move in zip(block.normals, moves, strict=True)]
-        return abs(misfit / pt.sqrt(self.variances)).max(), weights + step, moved
+        after, *moved = without_unused_gradients([weights + step, *moved])
+        return abs(misfit / pt.sqrt(self.variances)).max(), after, moved
