@@ -151,9 +151,4 @@ def test_only_a_solvers_folder_and_the_table_know_that_solver():
         return imported or any(map(names_one, ast.walk(ast.parse(path.read_text()))))
 
     outside = (path for path in modules() if path.parent.parent != ROOT / "solvers")
-    assert {str(x.relative_to(ROOT)) for x in outside if knows_one(x)} == {
-        "solvers/choice.py",
-        "gp/roots.py",
-        "gp/latent.py",
-        "likelihoods/colour.py",
-    }
+    assert [str(x.relative_to(ROOT)) for x in outside if knows_one(x)] == ["solvers/choice.py"]

@@ -1,8 +1,8 @@
-"""The small linear systems that state-space kernels are built from.
+"""The small linear systems, or *atoms*, that state-space kernels are built from.
 
-An atom is k(τ) = e₁ᵀ exp(F · rate · τ) u for τ ≥ 0. A product of kernels is the Kronecker product
-of their atoms. The entries of exp(F s) are a few *basis* functions of s = rate · τ. They are
-written once for doubles and double-doubles: `number` converts to the precision in use.
+An atom is k(τ) = e₁ᵀ exp(F · rate · τ) u for τ ≥ 0, and a product of kernels is the Kronecker
+product of their atoms. The entries of exp(F s) are a few *basis* functions of s = rate · τ. They
+are written once for doubles and double-doubles: `number` makes arrays in the precision in use.
 """
 
 from __future__ import annotations

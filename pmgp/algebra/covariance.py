@@ -1,4 +1,4 @@
-"""Sums of products of leaves on pairs of inputs, and the way back to their parameters."""
+"""Sums of products of leaves on pairs of inputs, and their gradients in the slots."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pmgp.algebra.derivatives import derivative_covariance
-from pmgp.algebra.form import Term, leaves_of
+from pmgp.algebra.form import KernelTerm, leaves_of
 from pmgp.algebra.leaf import Evaluated, Leaf
 from pmgp.algebra.pairs import PairList
 from pmgp.algebra.points import Gradient, Points
@@ -18,10 +18,10 @@ Array = np.ndarray
 
 
 class Covariance:
-    """The kernel on one panel of pairs. Each leaf is evaluated once, however many terms use it."""
+    """The kernel on a list of pairs. Each leaf is evaluated once, however many terms use it."""
 
     def __init__(
-        self, terms: tuple[Term, ...], left: Points, right: Points, pairs: PairList
+        self, terms: tuple[KernelTerm, ...], left: Points, right: Points, pairs: PairList
     ) -> None:
         self.terms, self.points, self.size = terms, right, pairs.size
         self.leaves: dict[Leaf, Evaluated] = {
@@ -31,7 +31,7 @@ class Covariance:
     def _product(self, leaves: tuple[Leaf, ...], start: Any) -> Array:
         return reduce(np.multiply, (self.leaves[leaf][0] for leaf in leaves), start)
 
-    def _scale(self, term: Term) -> Array:
+    def _scale(self, term: KernelTerm) -> Array:
         return self.points.number(self.points.scale(term))
 
     def values(self) -> Array:
@@ -43,6 +43,7 @@ class Covariance:
         return total
 
     def pull(self, adjoint: Array, gradient: Gradient) -> None:
+        """Add to `gradient`, given the gradient `adjoint` in `values()`."""
         by_leaf: dict[Leaf, Array] = {}
         for term in self.terms:
             scale, leaves = self.points.scale(term), term.leaves
@@ -59,7 +60,7 @@ class Covariance:
             self.leaves[leaf][1](share, gradient)
 
 
-def on_pairs(terms: tuple[Term, ...], left: Points, right: Points, pairs: PairList) -> Array:
+def on_pairs(terms: tuple[KernelTerm, ...], left: Points, right: Points, pairs: PairList) -> Array:
     """Return the covariance of each pair."""
     flat = right.number.zeros(pairs.size)
     for place, panel in pairs.panels if terms and pairs.size else ():
@@ -70,17 +71,18 @@ def on_pairs(terms: tuple[Term, ...], left: Points, right: Points, pairs: PairLi
     return flat
 
 
-def matrix(terms: tuple[Term, ...], left: Points, right: Points) -> Array:
+def matrix(terms: tuple[KernelTerm, ...], left: Points, right: Points) -> Array:
     flat = on_pairs(terms, left, right, PairList.all(len(left), len(right)))
     return flat.reshape(len(left), len(right))
 
 
-def diagonal(terms: tuple[Term, ...], points: Points) -> Array:
+def diagonal(terms: tuple[KernelTerm, ...], points: Points) -> Array:
     rows = np.arange(len(points))
     return on_pairs(terms, points, points, PairList(rows, rows, rows + 1))
 
 
-def prior_spread(terms: tuple[Term, ...], points: Points, spread: str) -> Array:
+def prior_spread(terms: tuple[KernelTerm, ...], points: Points, spread: str) -> Array:
+    """Return the prior's covariance if `spread` is "full", its variances if "diagonal", or 0."""
     if spread == "none":
         return np.zeros(())
     return matrix(terms, points, points) if spread == "full" else diagonal(terms, points)
@@ -97,7 +99,7 @@ def _triangle(n: int) -> tuple[PairList, Array, Array]:
 class Matrix:
     """The kernel on all pairs of a few points, with its leaves kept for the gradient."""
 
-    def __init__(self, terms: tuple[Term, ...], points: Points) -> None:
+    def __init__(self, terms: tuple[KernelTerm, ...], points: Points) -> None:
         pairs, self.places, pair_of = _triangle(len(points))
         self.panels = [(place, Covariance(terms, points, points, x)) for place, x in pairs.panels]
         pieces = [each.values() for _, each in self.panels]
@@ -114,7 +116,7 @@ class Matrix:
 
 
 def pull_mean_variance(
-    terms: tuple[Term, ...], points: Points, adjoint: float, gradient: Gradient
+    terms: tuple[KernelTerm, ...], points: Points, adjoint: float, gradient: Gradient
 ) -> None:
     """Add the gradient of `adjoint` times the mean of the diagonal."""
     rows = np.arange(len(points))

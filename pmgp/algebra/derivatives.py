@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from pmgp.algebra import taylor
-from pmgp.algebra.form import Term, leaves_of
+from pmgp.algebra.form import KernelTerm, leaves_of
 from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.pairs import PairList
 from pmgp.algebra.points import Points, factorials
@@ -21,7 +21,7 @@ def smoothness(leaf: Leaf, points: Points, column: int) -> float:
 
 
 def derivative_covariance(
-    terms: tuple[Term, ...], left: Points, right: Points, pairs: PairList
+    terms: tuple[KernelTerm, ...], left: Points, right: Points, pairs: PairList
 ) -> Array:
     """Return the covariance of each pair, where rows stand for derivatives."""
     i, j = pairs.indices()

@@ -23,8 +23,11 @@ def width(leaves: tuple[Leaf, ...], points: Points, cuts: Cuts) -> int:
     return math.prod(leaf.feature_count(points, cuts) for leaf in leaves)
 
 
-class Product:
-    """The Kronecker product, row by row, of Taylor series (order + 1, n, p) and pullbacks."""
+class FeatureProduct:
+    """The features of a product of leaves: the Kronecker product, row by row, of theirs.
+
+    Each of `parts` is a Taylor series (order + 1, n, p), and the function that adds its gradient.
+    """
 
     def __init__(self, parts: Sequence[tuple[Array, Any]], order: int, n: int) -> None:
         self.parts = parts
@@ -52,8 +55,8 @@ class Product:
                 pull(share.sum(axis=tuple(1 + x for x in others)) if others else share, gradient)
 
 
-class Loadings(Product):
-    """The features of a product of leaves. Those that depend on the data are set by `data`."""
+class Loadings(FeatureProduct):
+    """The features Φ of a product of leaves at `points`. Bumps are placed to cover `data`."""
 
     def __init__(self, leaves: Sequence[Leaf], points: Points, data: Points, cuts: Cuts) -> None:
         super().__init__(

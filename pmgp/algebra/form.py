@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from enum import StrEnum
 from operator import attrgetter
 
 from pmgp.algebra.leaf import Leaf
+from pmgp.algebra.points import Role
 
 # The summand number of terms that came from `sigma`. They are no part of f.
 NOISE = -1
@@ -29,14 +29,8 @@ def has_state(leaf: Leaf) -> bool:
     return leaf.state_size(defaultdict(int)) > 0
 
 
-class Role(StrEnum):
-    PARAMETER = "parameter"
-    ROWS = "rows"  # (n, p): the inputs, or a function of them
-    PAIRS = "pairs"  # (n, n): a kernel that only PyTensor can evaluate
-
-
 @dataclass(frozen=True)
-class Term:
+class KernelTerm:
     """A scalar times a product of leaves."""
 
     index: int
@@ -60,15 +54,15 @@ class Term:
 class Form:
     """A sum of terms. White noise is not among them: it goes by row."""
 
-    terms: tuple[Term, ...]
+    terms: tuple[KernelTerm, ...]
     roles: tuple[Role, ...]
 
 
-def leaves_of(terms: Iterable[Term], trait: Trait | None = None) -> tuple[Leaf, ...]:
+def leaves_of(terms: Iterable[KernelTerm], trait: Trait | None = None) -> tuple[Leaf, ...]:
     """Return the distinct leaves of `terms`, or those with a trait."""
     return tuple(dict.fromkeys(filter(trait, (leaf for term in terms for leaf in term.leaves))))
 
 
-def shared_groups(terms: tuple[Term, ...]) -> tuple[Leaf, ...]:
+def shared_groups(terms: tuple[KernelTerm, ...]) -> tuple[Leaf, ...]:
     """Return the group leaves that are in every term, and so make the matrix block diagonal."""
     return tuple(x for x in terms[0].having(GROUPS) if all(x in term.leaves for term in terms))

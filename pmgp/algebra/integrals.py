@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Literal, Protocol
 
 import numpy as np
 
 from pmgp.algebra.covariance import matrix, on_pairs
-from pmgp.algebra.features import Loadings, width
-from pmgp.algebra.form import DOT_PRODUCTS, OPAQUE, Term
+from pmgp.algebra.features import MOST_HARMONICS, Loadings, width
+from pmgp.algebra.form import DOT_PRODUCTS, OPAQUE, KernelTerm
 from pmgp.algebra.leaf import Leaf
-from pmgp.algebra.lines import Line, double_integral, line_of, single_integral
+from pmgp.algebra.lines import (
+    Exponentials,
+    ExpPolynomial,
+    LagQuadrature,
+    LineKernel,
+    double_integral,
+    single_integral,
+)
 from pmgp.algebra.pairs import PairList
 from pmgp.algebra.points import Points
-from pmgp.algebra.quadrature import average, grain_of
+from pmgp.algebra.quadrature import average, rounding_of_start
 
 Array = np.ndarray
 
@@ -83,7 +91,7 @@ class Spans:
         panels: int = 1,
         least: Array | None = None,
     ) -> tuple[Array, Array]:
-        """Integrate `f(rows, inputs)`, and its magnitude. `least` is as in `average`."""
+        """Integrate `f(rows, inputs)` and its absolute value. `least` is as in `average`."""
         pieces, owners = self.split(self.breaks)
         used = np.flatnonzero(pieces.length > 0)
         if not len(used):
@@ -91,7 +99,7 @@ class Spans:
         owners, lengths = owners[used], pieces.length[used]
         mean, size = average(
             lambda i, shares: f(owners[i], pieces.nodes(used[i], shares)),
-            grain_of(pieces.lower[used], lengths),
+            rounding_of_start(pieces.lower[used], lengths),
             name,
             min(panels, max(_ALL_FIRST_PANELS // len(used), 1)),
             0.0 if least is None else least[owners],
@@ -111,18 +119,39 @@ def _with_column(X: Array, column: int, values: Array | float) -> Array:
     return X
 
 
-def _listed(term: Term, left: Points, right: Points, i: Array, j: Array) -> Array:
+def _listed(term: KernelTerm, left: Points, right: Points, i: Array, j: Array) -> Array:
     return on_pairs((term,), left, right, PairList(i, j, j + 1))
 
 
-def _without(term: Term, leaves: list[Leaf]) -> Term:
+def _without(term: KernelTerm, leaves: list[Leaf]) -> KernelTerm:
     return replace(term, leaves=tuple(leaf for leaf in term.leaves if leaf not in leaves))
+
+
+def _product(left: list[ExpPolynomial], right: list[ExpPolynomial]) -> list[ExpPolynomial]:
+    return [(a + b, np.convolve(p, q)) for a, p in left for b, q in right]
+
+
+def _line_kernel(leaves: list[Leaf], points: Points, column: int) -> LineKernel | None:
+    """Return the product of the leaves along `column`, if the other columns only scale it."""
+    if any(leaf.slot or not leaf.is_product_of_columns for leaf in leaves):
+        return None
+    if leaves and (line := leaves[0].line(points, column, leaves[1:])):
+        return line
+    if not all(leaf.is_stationary for leaf in leaves):
+        return None
+    known = [modes for leaf in leaves if (modes := leaf.modes(points, column))]
+    if len(known) == len(leaves) and math.prod(map(len, known)) <= 2 * MOST_HARMONICS + 1:
+        return Exponentials(reduce(_product, known, [(0.0, np.ones(1))]))
+    return LagQuadrature(
+        lambda lags: np.prod([leaf.at_lags(points, column, lags) for leaf in leaves], axis=0),
+        " × ".join(leaf.name for leaf in leaves),
+    )
 
 
 class _OnLine:
     """Integrates a term that is a kernel along the column times one in the other columns."""
 
-    def __init__(self, term: Term, line: Line, spans: Spans, new: Points) -> None:
+    def __init__(self, term: KernelTerm, line: LineKernel, spans: Spans, new: Points) -> None:
         self.line, self.spans = line, spans
         self.rest = _without(term, [x for x in term.leaves if x.columns == (spans.column,)])
         self.new = self._flattened(new)
@@ -146,7 +175,7 @@ class _OnLine:
 class _OfFeatures:
     """Integrates a term that varies along the column only through its features."""
 
-    def __init__(self, term: Term, totals: Array, new: Points) -> None:
+    def __init__(self, term: KernelTerm, totals: Array, new: Points) -> None:
         self.leaves, self.totals = term.having(DOT_PRODUCTS), totals
         # Any derivative falls on the features alone.
         self.rest, self.new = _without(term, list(self.leaves)), replace(new, orders=None)
@@ -163,7 +192,7 @@ class _OfFeatures:
 class _Numerical:
     """Integrates any term by quadrature, split where the two inputs meet."""
 
-    def __init__(self, term: Term, source: Source, spans: Spans, origin: float) -> None:
+    def __init__(self, term: KernelTerm, source: Source, spans: Spans, origin: float) -> None:
         self.origin = origin
         self.spans = spans.between(spans.lower - origin, spans.upper - origin)
         self.spans = replace(self.spans, breaks=spans.breaks - origin)
@@ -219,13 +248,14 @@ class _Numerical:
 
 @dataclass(frozen=True)
 class Integrals:
-    """What to predict: the integrals of the sum of `terms`.
+    """What to predict: the integrals of the sum of `terms` over some intervals.
 
-    Their spread is a matrix that is right at the listed `pairs`, or without those the variances.
-    Each method takes the data, or any points that hold the parameters.
+    Without `pairs`, their prior spread is their variances. With them it is a matrix, of which only
+    the listed entries are filled. Each method takes the data, or any points that hold the
+    parameters.
     """
 
-    terms: tuple[Term, ...]
+    terms: tuple[KernelTerm, ...]
     spans: Spans
     source: Source
     pairs: tuple[Array, ...] | None
@@ -237,7 +267,7 @@ class Integrals:
     def spread(self) -> Literal["diagonal", "full"]:
         return "diagonal" if self.pairs is None else "full"
 
-    def among(self, terms: Iterable[Term]) -> tuple[Term, ...]:
+    def among(self, terms: Iterable[KernelTerm]) -> tuple[KernelTerm, ...]:
         return tuple(term for term in terms if term in self.terms)
 
     def take(self, rows: Array) -> Integrals:
@@ -253,20 +283,20 @@ class Integrals:
         return np.broadcast_to(totals, (len(self), width(leaves, data, harmonics)))
 
     @cached_property
-    def _methods(self) -> dict[Term, _OnLine | _OfFeatures | _Numerical]:
+    def _methods(self) -> dict[KernelTerm, _OnLine | _OfFeatures | _Numerical]:
         return {}
 
-    def _method(self, term: Term, data: Points) -> _OnLine | _OfFeatures | _Numerical:
+    def _method(self, term: KernelTerm, data: Points) -> _OnLine | _OfFeatures | _Numerical:
         if term not in self._methods:
             self._methods[term] = self._choose(term, data)
         return self._methods[term]
 
-    def _choose(self, term: Term, data: Points) -> _OnLine | _OfFeatures | _Numerical:
+    def _choose(self, term: KernelTerm, data: Points) -> _OnLine | _OfFeatures | _Numerical:
         spans, column, origin = self.spans, self.spans.column, 0.0
         along = [leaf for leaf in term.leaves if column in leaf.columns]
         if not term.having(OPAQUE):
             new = self.source.points(spans.X, True)
-            if line := line_of(along, data, column):
+            if line := _line_kernel(along, data, column):
                 return _OnLine(term, line, spans, new)
             moved = {column} if new.orders is None else {column, new.column}
             if all(leaf.is_dot_product for leaf in term.leaves if moved & set(leaf.columns)):
@@ -276,14 +306,14 @@ class Integrals:
             origin = spans.lower[0] if all(x.is_stationary and not x.slot for x in along) else 0.0
         return _Numerical(term, self.source, spans, origin)
 
-    def cross(self, terms: tuple[Term, ...], data: Points) -> Array:
+    def cross(self, terms: tuple[KernelTerm, ...], data: Points) -> Array:
         """Return these terms' covariance between the integrals and the data: (m, n)."""
         total = np.zeros((len(self), len(data)))
         for term in terms:
             total += self._method(term, data).cross(data)
         return total
 
-    def prior(self, terms: tuple[Term, ...], data: Points) -> Array:
+    def prior(self, terms: tuple[KernelTerm, ...], data: Points) -> Array:
         i, j = (np.arange(len(self)),) * 2 if self.pairs is None else map(np.array, self.pairs)
         listed = sum((self._method(term, data).prior(i, j) for term in terms), np.zeros(len(i)))
         if self.pairs is None:

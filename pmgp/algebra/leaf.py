@@ -5,17 +5,16 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+from pymc.gp.cov import BaseCovariance
 
+from pmgp.algebra.atoms import Atom
+from pmgp.algebra.lines import ExpPolynomial, LineKernel
+from pmgp.algebra.pairs import PairList
+from pmgp.algebra.points import Gradient, LeafSlots, Points
 from pmgp.errors import Declined
-
-if TYPE_CHECKING:
-    from pmgp.algebra.atoms import Atom
-    from pmgp.algebra.lines import Line, Mode
-    from pmgp.algebra.pairs import PairList
-    from pmgp.algebra.points import Gradient, Points
 
 Array = np.ndarray
 
@@ -36,13 +35,13 @@ class Reading(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Leaf(ABC):
-    """One factor of a term. Values and smoothness are required. What else it lacks, it declines."""
+class Leaf(LeafSlots, ABC):
+    """One kernel that is a factor of a term, such as a `Matern32` on some columns.
 
-    name: str  # as the user knows it
-    columns: tuple[int, ...]  # the columns of X that it depends on
-    slot: int = 0  # where its inputs are; slot 0 means `X[:, columns]`
-    parameters: tuple[int, ...] = ()  # the slot of each of `parameter_names`
+    `evaluate` and `smoothness` are required. The other methods bring faster solvers and integrals,
+    and by default raise `Declined` or return None.
+    """
+
     width: int = 0  # the number of its input columns; 0 for features and opaque kernels
     component: int = -1  # for one column split off a product kernel: its place in a parameter
 
@@ -71,7 +70,7 @@ class Leaf(ABC):
         return hash((self.slot, self.parameters, self.columns))
 
     @classmethod
-    def read(cls, kernel: Any) -> Reading:
+    def read(cls, kernel: BaseCovariance) -> Reading:
         return Reading(cls, [getattr(kernel, name) for name in cls.parameter_names])
 
     @property
@@ -99,7 +98,10 @@ class Leaf(ABC):
 
     @abstractmethod
     def evaluate(self, left: Points, right: Points, pairs: PairList) -> Evaluated:
-        """Return its value on each pair. The pullback holds only if both sides are the same."""
+        """Return k on each pair, (pairs.size,), and the function that adds its gradient.
+
+        That function takes the gradient in those values, and is right only if `left` is `right`.
+        """
 
     @property
     def is_always_valid(self) -> bool:
@@ -107,11 +109,11 @@ class Leaf(ABC):
         return True
 
     def keys(self, points: Points, varying: frozenset[int]) -> list[Array] | None:
-        """Return columns that tell rows apart for it, if fewer rows differ in them than in X."""
+        """Return columns that tell rows apart for it, if it sees fewer distinct rows than X has."""
         return None
 
     def by_axis(self) -> list[Leaf]:
-        """Return factors of it that share no column."""
+        """Return it as a product of leaves that share no column."""
         return [self]
 
     # Derivatives
@@ -126,7 +128,11 @@ class Leaf(ABC):
         return ()
 
     def expand(self, points: Points, here: Array, there: Array) -> Array:
-        """Return its Taylor series, given that of its inputs at each end: (order + 1, pairs, p)."""
+        """Return its Taylor series in both inputs, (a + 1, b + 1, pairs).
+
+        `here` and `there` are those of its left and right inputs, (a + 1, pairs, p) and (b + 1,
+        pairs, p).
+        """
         raise Declined(f"{self.name} has no derivative.")
 
     # Series: a leaf may be a sum of weighted harmonics, cut where the rest is rounding error.
@@ -140,7 +146,7 @@ class Leaf(ABC):
         return False
 
     def cut(self, points: Points, tiny_noise: bool = False, stretch: float = 1.0) -> int:
-        """Return the last harmonic that matters, or how many bumps, at `ls` times `stretch`."""
+        """Return how many harmonics, or bumps, give it to rounding at `ls` times `stretch`."""
         raise Declined(f"{self.name} has no series.")
 
     def weights(self, points: Points, cut: int) -> tuple[Array, Array]:
@@ -155,14 +161,14 @@ class Leaf(ABC):
         return False
 
     def has_features(self, cuts: Cuts) -> bool:
-        """Whether it is one at least where one of the two inputs is among the data."""
+        """Whether k(x, x′) = φ(x)ᵀφ(x′) to rounding, at least if x or x′ is among the data."""
         return self.is_finite
 
     def feature_count(self, points: Points, cuts: Cuts) -> int:
         raise Declined(f"{self.name} has no finite set of features.")
 
     def features(self, points: Points, data: Points, cuts: Cuts) -> Evaluated:
-        """Return their Taylor series (order + 1, n, count), and the pullback of their values."""
+        """Return the Taylor series (order + 1, n, count) of φ, and its pullback."""
         raise Declined(f"{self.name} has no finite set of features.")
 
     def basis_slots(self) -> tuple[int, ...]:
@@ -174,11 +180,11 @@ class Leaf(ABC):
         raise NotImplementedError
 
     def basis_sds(self, points: Points, cuts: Cuts) -> Evaluated:
-        """Return them as the features of one row: (1, 1, count)."""
+        """Return the prior sds of the basis's weights, as one row of features: (1, 1, count)."""
         raise NotImplementedError
 
     def frequency(self, points: Points, cuts: Cuts) -> float:
-        """Return how often its fastest feature is known to turn in one unit of input."""
+        """Return its features' highest frequency, in cycles per unit of input, or 0 if unknown."""
         return 0.0
 
     # State space
@@ -197,7 +203,7 @@ class Leaf(ABC):
         raise Declined(self.without_state)
 
     def sides(self, points: Points) -> tuple[Evaluated, Evaluated]:
-        """Return `feature_count` columns for each of two inputs, whose dot product it is."""
+        """Return features a and b with k(x, x′) = a(x)ᵀb(x′), which scale a state's h and u."""
         raise Declined(self.without_state)
 
     # Integrals along one column
@@ -206,11 +212,11 @@ class Leaf(ABC):
     def is_product_of_columns(self) -> bool:
         return self.width == 1
 
-    def line(self, points: Points, column: int, others: Sequence[Leaf]) -> Line | None:
+    def line(self, points: Points, column: int, others: Sequence[Leaf]) -> LineKernel | None:
         """Return closed forms for its product with the other leaves along the column, if any."""
         return None
 
-    def modes(self, points: Points, column: int) -> list[Mode] | None:
+    def modes(self, points: Points, column: int) -> list[ExpPolynomial] | None:
         """Return it as a sum of polynomials times exponentials of the lag, if it is one."""
         return None
 

@@ -1,14 +1,12 @@
-"""Integrals of kernels on a line.
+"""Single and double integrals of a kernel of one input.
 
-Any two intervals split into pieces that are either the same or one before the other. So a kernel
-needs two means, `within` and `apart`, and what adds them up has no differences to cancel.
+Any two intervals split into pieces that either coincide or do not overlap. So a kernel need only
+give its mean over each kind of pair, `within` and `apart`, and their sum has no cancellation.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from functools import reduce
 from typing import Protocol
 
 import numpy as np
@@ -16,14 +14,11 @@ import pandas as pd
 from numpy.polynomial import polynomial
 from scipy import special
 
-from pmgp.algebra.features import MOST_HARMONICS
-from pmgp.algebra.leaf import Leaf
-from pmgp.algebra.points import Points
-from pmgp.algebra.quadrature import average, grain_of, unit_gauss
+from pmgp.algebra.quadrature import average, rounding_of_start, unit_gauss
 
 Array = np.ndarray
 # (λ, p) for the function p(τ) exp(−λτ), with p's coefficients from the constant up.
-type Mode = tuple[complex, Array]
+type ExpPolynomial = tuple[complex, Array]
 
 # Over this many lengthscales or fewer, eight Gauss nodes leave an error below 1e-18 for a function
 # with no pole within one lengthscale of the real line.
@@ -31,7 +26,7 @@ _SHORT = 0.25
 _NODES, _WEIGHTS = unit_gauss(8)
 
 
-class Line(Protocol):
+class LineKernel(Protocol):
     def within(self, start: Array, length: Array) -> Array:
         """Return the mean of k(s, t) with s and t in one interval."""
 
@@ -46,7 +41,7 @@ def _weighted(weight: Array, mean: Callable[..., Array], *arguments: Array | flo
     return out
 
 
-def single_integral(line: Line, lower: Array, upper: Array, x: Array) -> Array:
+def single_integral(line: LineKernel, lower: Array, upper: Array, x: Array) -> Array:
     """Return ∫ k(t, x) dt from `lower` up to `upper`."""
     cut = np.clip(x, lower, upper)
     left, right = cut - lower, upper - cut
@@ -54,7 +49,9 @@ def single_integral(line: Line, lower: Array, upper: Array, x: Array) -> Array:
     return before + _weighted(right, line.apart, x, 0.0, cut - x, right)
 
 
-def double_integral(line: Line, one: tuple[Array, Array], other: tuple[Array, Array]) -> Array:
+def double_integral(
+    line: LineKernel, one: tuple[Array, Array], other: tuple[Array, Array]
+) -> Array:
     """Return ∬ k(s, t) over two intervals, each given by its lower and upper limits."""
     (a, b), (c, d) = np.where(one[0] <= other[0], (one, other), (other, one))
     cut = np.minimum(b, c)
@@ -84,7 +81,7 @@ def _moments(z: Array, count: int) -> Array:
 class Exponentials:
     """k(τ) = Σ p(τ) exp(−λτ): half-integer Matérns, waves, oscillators and their products."""
 
-    def __init__(self, modes: list[Mode]) -> None:
+    def __init__(self, modes: list[ExpPolynomial]) -> None:
         self.modes = modes
 
     def within(self, start: Array, length: Array) -> Array:
@@ -112,10 +109,10 @@ class Exponentials:
         return total
 
 
-class Bell:
-    """A smooth, bell-shaped kernel, by differences of the areas under its tail.
+class TailIntegrals:
+    """A smooth stationary kernel, given by its repeated integrals.
 
-    `tail(0, t)` is k at t lengthscales. The derivative of each higher level is minus the last.
+    `tail(0, t)` is k at t lengthscales, and the derivative of `tail(j + 1, t)` is −`tail(j, t)`.
     """
 
     def __init__(self, ls: float, tail: Callable[[int, Array], Array]) -> None:
@@ -150,7 +147,7 @@ class Bell:
         return self._mean(0, gap / self.ls, first / self.ls, second / self.ls)
 
 
-class Lagged:
+class LagQuadrature:
     """Any other stationary kernel, by quadrature in the lag. Its kink is then at an end."""
 
     def __init__(self, kernel: Callable[[Array], Array], name: str) -> None:
@@ -164,7 +161,9 @@ class Lagged:
             return values * (begin[i, None] * (1 - s) + end[i, None] * s)
 
         # The kernel is 1 at lag 0, so what is far below that need not be resolved.
-        return average(integrand, grain_of(gap, length), self.name, least_size=1e-12)[0][:, 0]
+        return average(integrand, rounding_of_start(gap, length), self.name, least_size=1e-12)[0][
+            :, 0
+        ]
 
     def within(self, start: Array, length: Array) -> Array:
         return _weighted(np.full(len(length), 2.0), self._ramp, 0.0, length, 1.0, 0.0)
@@ -174,24 +173,3 @@ class Lagged:
         rise = _weighted(short, self._ramp, gap, short, 0.0, 1.0)
         level = _weighted(long - short, self._ramp, gap + short, long - short, 1.0, 1.0)
         return (rise + level + _weighted(short, self._ramp, gap + long, short, 1.0, 0.0)) / long
-
-
-def _product(left: list[Mode], right: list[Mode]) -> list[Mode]:
-    return [(a + b, np.convolve(p, q)) for a, p in left for b, q in right]
-
-
-def line_of(leaves: list[Leaf], points: Points, column: int) -> Line | None:
-    """Return the product of the leaves along `column`, if the other columns only scale it."""
-    if any(leaf.slot or not leaf.is_product_of_columns for leaf in leaves):
-        return None
-    if leaves and (line := leaves[0].line(points, column, leaves[1:])):
-        return line
-    if not all(leaf.is_stationary for leaf in leaves):
-        return None
-    known = [modes for leaf in leaves if (modes := leaf.modes(points, column))]
-    if len(known) == len(leaves) and math.prod(map(len, known)) <= 2 * MOST_HARMONICS + 1:
-        return Exponentials(reduce(_product, known, [(0.0, np.ones(1))]))
-    return Lagged(
-        lambda lags: np.prod([leaf.at_lags(points, column, lags) for leaf in leaves], axis=0),
-        " × ".join(leaf.name for leaf in leaves),
-    )

@@ -8,8 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from pmgp.algebra.leaf import Leaf
-from pmgp.algebra.points import Gradient, Points
+from pmgp.algebra.points import Gradient, LeafSlots, Points
 from pmgp.jit.arrays import contiguous, sums_by
 
 Array = np.ndarray
@@ -51,21 +50,25 @@ class PairList:
             done += panel.size
 
 
-def coordinates(points: Points, leaf: Leaf) -> Array:
+def coordinates(points: Points, leaf: LeafSlots) -> Array:
     """Return the leaf's inputs as p × n."""
     if leaf not in points.memo:
         points.memo[leaf] = contiguous(points.inputs(leaf).T)
     return points.memo[leaf]
 
 
-def ends(leaf: Leaf, left: Points, right: Points, pairs: PairList) -> tuple[Array, Array]:
+def ends(leaf: LeafSlots, left: Points, right: Points, pairs: PairList) -> tuple[Array, Array]:
     """Return the one input column at each end of each pair."""
     i, j = pairs.indices()
     return coordinates(left, leaf)[0, i], coordinates(right, leaf)[0, j]
 
 
 def pull_ends(
-    leaf: Leaf, points: Points, pairs: PairList, amounts: tuple[Array, Array], gradient: Gradient
+    leaf: LeafSlots,
+    points: Points,
+    pairs: PairList,
+    amounts: tuple[Array, Array],
+    gradient: Gradient,
 ) -> None:
     both = zip(pairs.indices(), amounts, strict=True)
     first, second = (sums_by(rows, amount, len(points)) for rows, amount in both)

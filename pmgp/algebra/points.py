@@ -7,13 +7,12 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from enum import StrEnum
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import pandas as pd
 
-from pmgp.algebra.form import Role, Term
-from pmgp.algebra.leaf import Leaf
 from pmgp.jit.arrays import DOUBLE, EXTENDED, Precision, as_doubles, peek
 from pmgp.jit.extended import as_extended, is_extended
 from pmgp.jit.recording import stop_recording
@@ -23,9 +22,34 @@ Array = np.ndarray
 type InValues = Literal["rows", "total", "none"]
 
 
+class Role(StrEnum):
+    """What a slot holds."""
+
+    PARAMETER = "parameter"
+    ROWS = "rows"  # (n, p): the inputs, or a function of them
+    PAIRS = "pairs"  # (n, n): a kernel that only PyTensor can evaluate
+
+
+@dataclass(frozen=True)
+class LeafSlots:
+    """Where a leaf's numbers are among the slots."""
+
+    name: str  # as the user knows it
+    columns: tuple[int, ...]  # the columns of X that it depends on
+    slot: int = 0  # where its inputs are; slot 0 means `X[:, columns]`
+    parameters: tuple[int, ...] = ()  # the slot of each of `parameter_names`
+
+
+class TermSlots(Protocol):
+    @property
+    def index(self) -> int: ...
+    @property
+    def scale(self) -> int: ...
+
+
 @dataclass
 class Points:
-    """A kernel's slots at some inputs: the data, or new points."""
+    """The values of a kernel's slots at some inputs: the data, or new points."""
 
     values: Sequence[Array]
     roles: tuple[Role, ...]
@@ -40,6 +64,8 @@ class Points:
     slopes: Mapping[int, Array] = field(default_factory=dict)
     # The precision that kernels are evaluated in, where these are the right-hand points.
     number: Precision = DOUBLE
+    # How many times the usual rounding error a solver may leave in its results at these data.
+    slack: float = 1.0
     memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __len__(self) -> int:
@@ -65,23 +91,24 @@ class Points:
         return self.in_extended() if other.is_extended else self
 
     def peeked(self) -> Points:
-        """Return the present values, to plan with."""
+        """Return them with plain arrays, even inside a recording."""
         return replace(self, values=[peek(each) for each in self.values])
 
     def places(self, rows: Array) -> Array:
+        """Return where these rows were in the inputs that `take` was first called on."""
         return rows if self.index is None else self.index[rows]
 
-    def scale(self, term: Term) -> float:
+    def scale(self, term: TermSlots) -> float:
         return 1.0 if term.scale < 0 else self.values[term.scale].item()
 
-    def inputs(self, leaf: Leaf) -> Array:
+    def inputs(self, leaf: LeafSlots) -> Array:
         """Return the leaf's inputs, n × p."""
         rows = self.values[leaf.slot]
         if leaf.slot or leaf.columns == tuple(range(rows.shape[1])):
             return rows
         return rows[:, list(leaf.columns)]
 
-    def series(self, leaf: Leaf) -> Array:
+    def series(self, leaf: LeafSlots) -> Array:
         """Return the Taylor coefficients of the leaf's inputs along `column`: (order + 1, n, p)."""
         inputs = self.inputs(leaf)
         if self.orders is None:
@@ -127,7 +154,9 @@ class Points:
         before = (len(self), 0)
         orders = None if new.orders is None else np.pad(new.orders, before)
         slopes = {slot: np.pad(s, ((0, 0), before, (0, 0))) for slot, s in new.slopes.items()}
-        return Points(values, self.roles, orders=orders, column=new.column, slopes=slopes)
+        return Points(
+            values, self.roles, orders=orders, column=new.column, slopes=slopes, slack=self.slack
+        )
 
 
 def factorials(orders: Array) -> Array:
@@ -141,15 +170,16 @@ class Target:
     points: Points
     terms: frozenset[int]
 
-    def among(self, terms: Iterable[Term]) -> tuple[Term, ...]:
+    def among[T: TermSlots](self, terms: Iterable[T]) -> tuple[T, ...]:
         return tuple(term for term in terms if term.index in self.terms)
 
 
 class Gradient:
-    """Gathers the gradient in each wanted slot.
+    """Accumulates the gradient of one scalar in each of the `wanted` slots.
 
-    `in_values` says what is read of the gradient in R: its "rows", only their "total", or "none".
-    A solver may return just that total, as a 1 × 1 matrix.
+    `in_values` says what the caller needs of the gradient in the residuals R: its "rows", only
+    their "total", or "none". For the last two, a solver may return just the total, as a 1 × 1
+    matrix.
     """
 
     def __init__(
@@ -158,7 +188,7 @@ class Gradient:
         self.wanted, self.in_values = wanted, in_values
         self.slots = {slot: DOUBLE.zeros(points.values[slot].shape) for slot in wanted}
 
-    def wants(self, leaf: Leaf) -> bool:
+    def wants(self, leaf: LeafSlots) -> bool:
         return not self.wanted.isdisjoint((leaf.slot, *leaf.parameters))
 
     @contextmanager
@@ -190,7 +220,7 @@ class Gradient:
         else:
             total += self._in_precision(slot, amount).reshape(total.shape)
 
-    def add_rows(self, points: Points, leaf: Leaf, amount: Array) -> None:
+    def add_rows(self, points: Points, leaf: LeafSlots, amount: Array) -> None:
         """Add to the leaf's inputs, given n × p for the rows of `points`."""
         if leaf.slot not in self.wanted:
             return
@@ -203,7 +233,10 @@ class Gradient:
 
 
 def distinct(columns: Iterable[Array], size: int) -> tuple[Array, Array]:
-    """Number the distinct rows. Return each row's number, and each number's first row."""
+    """Number the distinct rows of these columns, in the order in which they first appear.
+
+    Return each row's number, (size,), and the first row with each number.
+    """
     codes = np.zeros(size, dtype=np.intp)
     for column in columns:
         own, levels = pd.factorize(column, use_na_sentinel=False)
@@ -214,7 +247,7 @@ def distinct(columns: Iterable[Array], size: int) -> tuple[Array, Array]:
     return codes, np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))
 
 
-def keys_of(points: Points, leaves: Iterable[Leaf]) -> list[Array]:
+def keys_of(points: Points, leaves: Iterable[LeafSlots]) -> list[Array]:
     """Return columns that are equal in two rows only if these leaves cannot tell them apart."""
     leaves = list(leaves)
     columns = sorted({column for leaf in leaves for column in leaf.columns})

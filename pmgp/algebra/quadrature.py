@@ -36,7 +36,7 @@ def _rules() -> tuple[Array, Array]:
 _NODES, _WEIGHTS = _rules()
 
 
-def grain_of(start: Array, length: Array) -> Array:
+def rounding_of_start(start: Array, length: Array) -> Array:
     """Return the share of `length` by which rounding moves the start of the interval."""
     return _ROUNDING * np.abs(start) / np.where(length > 0, length, np.inf)
 
@@ -44,10 +44,10 @@ def grain_of(start: Array, length: Array) -> Array:
 def average(
     f: Integrand, grain: Array, name: str, panels: int = 1, least_size: Array | float = 0.0
 ) -> tuple[Array, Array]:
-    """Return each function's mean over [0, 1], (functions, p), and the mean of its magnitude.
+    """Return each function's mean over [0, 1], (functions, p), and that of its absolute value.
 
-    A panel is halved until two rules agree to 1e-13 of that magnitude (or of `least_size`), or to
-    what moving the nodes by `grain` would change.
+    A panel is halved until two rules agree to 1e-13 of the latter (or of `least_size`), or to what
+    rounding the nodes by `grain` would change.
     """
     least = np.broadcast_to(least_size, grain.shape)
     starts = range(0, len(grain), _FUNCTIONS_AT_ONCE)

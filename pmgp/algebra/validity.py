@@ -6,22 +6,22 @@ import numpy as np
 from scipy import linalg
 
 from pmgp.algebra.covariance import matrix
-from pmgp.algebra.form import Role, Term, leaves_of
-from pmgp.algebra.points import Points
+from pmgp.algebra.form import KernelTerm, leaves_of
+from pmgp.algebra.points import Points, Role
 from pmgp.errors import InvalidKernelError
 
 # An eigenvalue below this share of the mean variance is no rounding error.
 CLEARLY_NEGATIVE = -1e-6
 
 
-def check_kernel(terms: tuple[Term, ...], points: Points) -> None:
+def check_kernel(terms: tuple[KernelTerm, ...], points: Points) -> None:
     """Raise if the kernel is unusable at these points. Each check relies on those before it."""
     check_shapes(terms, points)
     check_values(terms, points)
     check_semidefinite(terms, points)
 
 
-def check_shapes(terms: tuple[Term, ...], points: Points) -> None:
+def check_shapes(terms: tuple[KernelTerm, ...], points: Points) -> None:
     """Raise if an array has a shape that the compiled loops would read past."""
     n = len(points)
     for leaf in leaves_of(terms):
@@ -40,7 +40,7 @@ def check_shapes(terms: tuple[Term, ...], points: Points) -> None:
                 )
 
 
-def check_values(terms: tuple[Term, ...], points: Points) -> None:
+def check_values(terms: tuple[KernelTerm, ...], points: Points) -> None:
     """Raise if a number is one that no kernel can use."""
     for term in terms:
         if not np.isfinite(points.scale(term)):
@@ -57,11 +57,13 @@ def check_values(terms: tuple[Term, ...], points: Points) -> None:
                 raise InvalidKernelError(f"{leaf.name} has {name}={value}. Pass a positive number.")
 
 
-def has_negative_scale(terms: tuple[Term, ...], points: Points) -> bool:
+def has_negative_scale(terms: tuple[KernelTerm, ...], points: Points) -> bool:
     return any(points.values[term.scale] < 0 for term in terms)
 
 
-def check_semidefinite(terms: tuple[Term, ...], points: Points, most_rows: int = 1000) -> None:
+def check_semidefinite(
+    terms: tuple[KernelTerm, ...], points: Points, most_rows: int = 1000
+) -> None:
     """Raise if the kernel is clearly not positive semi-definite on a spread of the rows.
 
     Sums and products of valid leaves with positive scales need no look.

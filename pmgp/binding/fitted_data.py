@@ -12,7 +12,7 @@ from pytensor.graph.traversal import ancestors
 from pmgp.binding.log_density import RecordedDensity
 from pmgp.binding.recorded import Recorded
 from pmgp.binding.regression import Likelihood, Regression
-from pmgp.data.observed import slipped_in
+from pmgp.data.observed import unannounced_values
 from pmgp.data.traces import Trace
 from pmgp.graphs.evaluator import Evaluator, shared_values, sources, unknowns, unmasked
 from pmgp.likelihoods.latent_values import marker_of
@@ -39,7 +39,12 @@ def _close(first: Array, second: Array) -> bool:
 
 
 def fitted_data(
-    regression: Regression, trace: Trace, held: Recorded, fixed: Values, drawn: Values
+    regression: Regression,
+    trace: Trace,
+    held: Recorded,
+    density: RecordedDensity,
+    fixed: Values,
+    drawn: Values,
 ) -> Values:
     """Return the values of y and of the shared variables when the draws were made."""
     likelihood, y, known = regression.likelihood, regression.y, fixed | drawn
@@ -71,7 +76,7 @@ def fitted_data(
     if rewritten and not _equal(recorded, at_build):
         candidates.append(at_build)
 
-    density, verdicts = RecordedDensity(regression, trace, held), []
+    verdicts = []
     for data in candidates:
         verdicts.append(density.agrees(data | fixed))
         if verdicts[-1]:
@@ -103,7 +108,7 @@ def fitted_data(
 
 def _check_no_twin(density: RecordedDensity, data: Values, y: Variable) -> None:
     """Refuse if other values of y, such as −y, were sampled and have the same log density."""
-    if any(density.agrees(data | {y: other}) for other in slipped_in(data[y])):
+    if any(density.agrees(data | {y: other}) for other in unannounced_values(data[y])):
         raise ValueError(
             f"source does not record {density.name}, and a compiled model was given other values "
             "of it that fit the recorded log density just as well. Set the values that source was "
@@ -120,7 +125,7 @@ def _with_y(y: Variable, data: Values, known: Values) -> Values:
 def _own(likelihood: Likelihood, y: Variable, data: Values, at_build: Values) -> Values:
     """Refuse other values of a constant y, unless this very likelihood was given them."""
     constant = likelihood.observed and y in data and not sources([y])
-    if constant and not _equal({y: data[y]}, at_build) and not likelihood.values.has_met(data[y]):
+    if constant and not _equal({y: data[y]}, at_build) and not likelihood.values.was_given(data[y]):
         raise ValueError(
             f"source was fitted to other values of {likelihood.name} than this GP has. If they "
             f"came from pm.observe, build the GP with them. {_ON_PURPOSE}"
@@ -142,7 +147,7 @@ def _check_order(
             stayed |= bool(np.any(ours != ours.flat[0]))
         elif _close(np.sort(theirs, None), np.sort(ours, None)):
             # The model may have been given that order on purpose.
-            met = likelihood.values.has_met(theirs) if each is y else _holds(each, theirs)
+            met = likelihood.values.was_given(theirs) if each is y else _holds(each, theirs)
             moved += [] if met else [likelihood.name if each is y else each.name]
     if moved and stayed:
         raise ValueError(

@@ -18,11 +18,13 @@ from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors
 from pytensor.scalar import Cast
 
+from pmgp.binding.earlier_traces import earlier_f, earlier_shares, may_be_earlier
 from pmgp.binding.fingerprint import SUFFIX, Fingerprint, fingerprint
 from pmgp.binding.recorded import Recorded, reads_data
 from pmgp.binding.regression import Regression
 from pmgp.data.traces import Trace
 from pmgp.graphs.evaluator import Evaluator, sources, unknowns
+from pmgp.graphs.formula import FAILURES
 from pmgp.likelihoods.latent_values import marker_of
 
 Array = np.ndarray
@@ -32,6 +34,7 @@ type Values = Mapping[Variable, Array]
 _MOST_SUBSETS, _MOST_STALE = 4096, 32
 # A gap this small moves no result.
 _NEGLIGIBLE = 1e-3
+_ROUNDING = 1e-11
 
 
 def _subsets[T](items: Sequence[T], most: int) -> Iterator[tuple[T, ...]]:
@@ -54,6 +57,7 @@ class RecordedDensity:
         self.f = None if regression.observation.outcome else regression.observation.f
         self.subject = "the log density"
         self.slack = np.zeros(0)  # by term, for any that is known only within a range
+        self.has_earlier_jitter: bool | None = None  # whether the record suggests so
 
     def agrees(self, data: Values) -> bool | None:
         """Return whether these data give the recorded log density, or None if nothing can tell."""
@@ -61,12 +65,18 @@ class RecordedDensity:
         if own is False:
             return False
         whole = self._has_the_density(data)
+        if whole is False and self.has_earlier_jitter is not False:
+            whole = self._has_the_earlier_density(data)
         return own if whole is None else whole
 
     def _fingerprint(self, data: Values) -> bool | None:
         """Return whether the trace has the fingerprint of this model, as built or on these data."""
         held = self.trace.held("constant_data").get(self.name + SUFFIX)
-        if held is None or self.name + SUFFIX not in self.model.named_vars:
+        if self.name + SUFFIX not in self.model.named_vars:
+            return None
+        if held is not None or self.trace.held("observed_data"):
+            self.has_earlier_jitter = held is None
+        if held is None:
             return None
         theirs, ours = Fingerprint(*held.to_numpy()), fingerprint(self.regression, data)
         on_these_data = ours.agrees(theirs)
@@ -76,7 +86,24 @@ class RecordedDensity:
             return False
         return on_these_data
 
-    def _has_the_density(self, data: Values) -> bool | None:
+    def _has_the_earlier_density(self, data: Values) -> bool | None:
+        """Return the same with the jitter of earlier versions, in every `LatentGP` of the model."""
+        gap, shares, f = self.gap, earlier_shares(self.model.basic_RVs), {}
+        if marker_of(own := self.regression.y) and own.name not in self.held.draws:
+            with suppress(ValueError, KeyError):
+                f[own] = self._earlier_f(own, data)
+        found = self._has_the_density({**data, **shares}, f) if shares or f else False
+        self.gap, self.has_earlier_jitter = gap, self.has_earlier_jitter or found is not False
+        return found
+
+    def _earlier_f(self, f: Variable, data: Values) -> Array:
+        known = {k: v for k, v in data.items() if k is not f}
+        # The number of normals may have been another.
+        z = pt.tensor(f"{f.name}_rotated_", dtype="float64", shape=(None,) * f.ndim)
+        needed = [z if each.name == z.name else each for each in unknowns([f], known)]
+        return earlier_f(self.regression, known, {x: self.held.at(x, self.picks) for x in needed})
+
+    def _has_the_density(self, data: Values, drawn: Values | None = None) -> bool | None:
         if self.recorded is None or self.name not in self.model.named_vars:
             return None
         if self.name in self.trace.held("constant_data"):
@@ -85,7 +112,7 @@ class RecordedDensity:
         if any(not each.dtype.startswith("float") for each in self._sampled):
             return None
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-            terms = self._terms(data, self.picks)
+            terms = self._terms(data, self.picks, drawn)
             if terms is None:
                 return None
             table, complete = terms
@@ -107,10 +134,17 @@ class RecordedDensity:
         needed = unknowns([f], known)
         if any(each.name not in {*self.held.draws, *self.held.constants} for each in needed):
             return None
-        ours = Evaluator([f], known, {each: self.held.at(each, self.picks) for each in needed})
         theirs, self.gap = self.held.at(f, self.picks), np.inf
         with suppress(ValueError):
+            ours = Evaluator([f], known, {x: self.held.at(x, self.picks) for x in needed})
             self.gap = np.abs([ours(draw)[0] for draw in range(len(theirs))] - theirs).max()
+        if self.gap <= _ROUNDING * np.abs(theirs).max():
+            self.has_earlier_jitter = False
+        elif may_be_earlier(self.regression):
+            with suppress(ValueError, *FAILURES):
+                if (gap := np.abs(self._earlier_f(f, data) - theirs).max()) < self.gap / 10:
+                    self.gap, self.has_earlier_jitter = gap, True
+        needed = [each for each in needed if each.name != f"{f.name}_rotated_"] + [f]
         same = self.gap <= max(10 * self.held.tolerance(needed), 1e-6) * np.abs(theirs).max()
         self.subject = "the log density" if same else "the f"
         return bool(same)
@@ -157,14 +191,17 @@ class RecordedDensity:
                 return True
         return False
 
-    def _terms(self, data: Values, picks: list[int]) -> tuple[Array, bool] | None:
+    def _terms(
+        self, data: Values, picks: list[int], drawn: Values | None = None
+    ) -> tuple[Array, bool] | None:
         """Return each term at these draws, the GP's first, and whether that is all of them."""
         model, held, own = self.model, self.held, self.model[self.name]
         own = model[f"{self.name}_rotated_"] if marker_of(own) else own
-        names, values = {*held.draws, *held.constants}, {}
+        names, values = {*held.draws, *held.constants}, dict(drawn or {})
         for variable in model.named_vars.values():
             computed = variable in model.deterministics and variable.name not in held.constants
-            looked_up = variable.name in names and not (computed and reads_data(variable))
+            follows_data = computed and reads_data(variable) and not marker_of(variable)
+            looked_up = variable.name in names and not follows_data
             if looked_up and variable not in data and variable not in model.potentials:
                 with suppress(ValueError):
                     values[variable] = held.at(variable, picks)

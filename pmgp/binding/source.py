@@ -13,7 +13,9 @@ import xarray as xr
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors, walk
 
+from pmgp.binding.earlier_traces import earlier_f
 from pmgp.binding.fitted_data import fitted_data
+from pmgp.binding.log_density import RecordedDensity
 from pmgp.binding.recorded import Recorded, reads_data, shaped
 from pmgp.binding.regression import Regression
 from pmgp.data.traces import Trace, is_trace
@@ -48,6 +50,7 @@ class Draws:
     # The source's other variables by name, with one row for each draw or for all.
     others: Mapping[str, Array] = field(default_factory=dict)
     origin: Origin | None = None  # if these were resampled for rows that came later
+    has_earlier_jitter: bool | None = None  # if the trace's record tells; see `earlier_traces`
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -216,8 +219,12 @@ def _read_trace(
     likelihood = regression.likelihood
     if fitted and likelihood and not likelihood.observed and likelihood.name in held.draws:
         drawn[regression.y] = held.drawn(regression.y, likelihood.name)
+    is_earlier = None
     if fitted and likelihood:
-        fixed |= fitted_data(regression, trace, held, fixed, drawn)
+        density = RecordedDensity(regression, trace, held)
+        fixed |= fitted_data(regression, trace, held, density, fixed, drawn)
+        if (is_earlier := density.has_earlier_jitter) and density.f not in (None, *drawn):
+            drawn[density.f] = earlier_f(regression, fixed, drawn)
     beside = (trace.beside(group) for group in ("posterior_predictive", "predictions"))
     later = {k: v for group in beside if group for k, v in group.data_vars.items()}
     everything = Recorded(regression, {**later, **held.draws}, {})
@@ -230,6 +237,7 @@ def _read_trace(
         draws,
         sampled=True,
         others=everything.others(skipped, _OTHERS_BYTES),
+        has_earlier_jitter=is_earlier,
     )
 
 

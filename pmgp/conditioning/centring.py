@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from pmgp.algebra.form import NOISE, Term, leaves_of
+from pmgp.algebra.form import NOISE, KernelTerm, leaves_of
 from pmgp.algebra.integrals import Integrals
 from pmgp.algebra.points import Points, Target, distinct
 from pmgp.conditioning.conditioned import BatchSolver, Conditioned
@@ -23,7 +23,7 @@ from pmgp.jit.arrays import DOUBLE, pinned
 Array = np.ndarray
 
 # Each term's kernel times w. Every part of one posterior needs the same products.
-_PRODUCTS: WeakKeyDictionary[BatchSolver, dict[Term, Array]] = WeakKeyDictionary()
+_PRODUCTS: WeakKeyDictionary[BatchSolver, dict[KernelTerm, Array]] = WeakKeyDictionary()
 
 
 def row_weights(conditioned: Conditioned) -> Array:
@@ -47,7 +47,7 @@ def average_of(conditioned: Conditioned, selection: frozenset[int]) -> Average:
 class Average:
     """Its posterior `mean` and `variance` are (k,), before any factor from a `scale_prior`."""
 
-    def __init__(self, conditioned: Conditioned, terms: tuple[Term, ...]) -> None:
+    def __init__(self, conditioned: Conditioned, terms: tuple[KernelTerm, ...]) -> None:
         self.conditioned, self.terms = conditioned, terms
         self.weights = {system: self._weights(system) for system in conditioned.batch_solvers}
         moments = {system: self._moments(system.settled()) for system in conditioned.batch_solvers}
@@ -67,7 +67,7 @@ class Average:
         codes = distinct(X[:, columns].T, conditioned.n)[0]
         return np.bincount(codes, every)[codes[rows]] / np.bincount(codes[rows])[codes[rows]]
 
-    def _product(self, system: BatchSolver, terms: Sequence[Term]) -> Array:
+    def _product(self, system: BatchSolver, terms: Sequence[KernelTerm]) -> Array:
         """Return these terms' kernel times w, as a column."""
         known, points = _PRODUCTS.setdefault(system, {}), system.batch.points
         for term in (each for each in terms if each not in known):

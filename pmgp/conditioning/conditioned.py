@@ -13,7 +13,7 @@ from functools import cached_property
 import numpy as np
 
 from pmgp.algebra.covariance import diagonal, prior_spread
-from pmgp.algebra.form import NOISE, Term
+from pmgp.algebra.form import NOISE, KernelTerm
 from pmgp.algebra.integrals import Integrals
 from pmgp.algebra.points import Points, Target
 from pmgp.algebra.validity import CLEARLY_NEGATIVE, check_shapes
@@ -249,7 +249,7 @@ class Conditioned:
             at_new[noisy] += draw_prior(self.planner, fresh, new, harmonics, count * k, rng)
         selections = [each - self._noise_terms for each in selections]
         # Terms that are in the same selections are drawn as one sum.
-        sums: dict[tuple[int, ...], list[Term]] = {}
+        sums: dict[tuple[int, ...], list[KernelTerm]] = {}
         for term in self.terms:
             places = tuple(i for i, each in enumerate(selections) if term.index in each)
             sums.setdefault(places, []).append(term)

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from pmgp.algebra.form import Form, Role
-from pmgp.algebra.points import Points
+from pmgp.algebra.form import Form
+from pmgp.algebra.points import Points, Role
 from pmgp.conditioning import likelihood
 from pmgp.conditioning.conditioned import Conditioned
 from pmgp.jit.arrays import pinned

@@ -7,12 +7,12 @@ from contextlib import suppress
 
 import numpy as np
 
-from pmgp.algebra.form import GROUPS, Term
+from pmgp.algebra.form import GROUPS, KernelTerm
 from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.points import Points
 from pmgp.errors import Declined
 from pmgp.jit.arrays import DOUBLE
-from pmgp.solvers.choice import DRAWS_OF_ONE_TERM, draw_any_terms
+from pmgp.solvers.choice import DRAW_OF_ANY_TERMS, DRAWS_OF_ONE_TERM
 from pmgp.solvers.method import DrawRequest
 from pmgp.solvers.planner import Planner
 from pmgp.solvers.seam import PlanRequest
@@ -22,7 +22,7 @@ Array = np.ndarray
 
 def draw_prior(
     planner: Planner,
-    terms: tuple[Term, ...],
+    terms: tuple[KernelTerm, ...],
     points: Points,
     harmonics: Mapping[Leaf, int],
     count: int,
@@ -41,8 +41,8 @@ def draw_prior(
         terms = tuple(term for term in terms if term not in approximated)
     # A negative term is valid only together with the others.
     if any(points.scale(term) < 0 for term in terms):
-        return total + draw_any_terms(terms, job)
-    left: dict[tuple[Leaf, ...], list[Term]] = {}
+        return total + DRAW_OF_ANY_TERMS(terms, job)
+    left: dict[tuple[Leaf, ...], list[KernelTerm]] = {}
     for term in terms:
         for draw in DRAWS_OF_ONE_TERM:
             with suppress(Declined):
@@ -51,5 +51,5 @@ def draw_prior(
         else:
             left.setdefault(term.having(GROUPS), []).append(term)
     for together in left.values():
-        total += draw_any_terms(tuple(together), job)
+        total += DRAW_OF_ANY_TERMS(tuple(together), job)
     return total

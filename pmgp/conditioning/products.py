@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from pmgp.algebra.covariance import diagonal, matrix
-from pmgp.algebra.form import OPAQUE, Role, Term
-from pmgp.algebra.points import Points, Target
+from pmgp.algebra.form import OPAQUE, KernelTerm
+from pmgp.algebra.points import Points, Role, Target
 from pmgp.conditioning.conditioned import BatchSolver
 from pmgp.errors import TooLargeError
 from pmgp.solvers.observations import Batch
@@ -24,7 +24,7 @@ _FEWEST_PAIRS, _MOST_PAIRS = 40_000, 4e9
 _DOMINANT_NOISE = 1e17
 
 
-def sibling(planner: Planner, solver: str, terms: tuple[Term, ...] | None = None) -> Planner:
+def sibling(planner: Planner, solver: str, terms: tuple[KernelTerm, ...] | None = None) -> Planner:
     """Return a planner for another solver or for some of the terms. It keeps its plans too."""
     form = planner.form if terms is None else replace(planner.form, terms=terms)
     key = "planner", solver, tuple(term.index for term in form.terms)
@@ -43,7 +43,9 @@ def rows_as_new_points(data: Points, new: Points | None = None) -> Points:
     return replace(both, crosses={slot: both.values[slot][:, columns] for slot in pairs})
 
 
-def kernel_times(planner: Planner, term: Term, at: Points, data: Points, weights: Array) -> Array:
+def kernel_times(
+    planner: Planner, term: KernelTerm, at: Points, data: Points, weights: Array
+) -> Array:
     """Return k(at, data) @ weights."""
     if not term.leaves:
         return data.scale(term) * np.full(len(at), weights.sum())
@@ -72,7 +74,7 @@ def blocks(points: Points, size: int) -> list[Points]:
 
 
 def _by_solver(
-    planner: Planner, term: Term, at: Points, data: Points, weights: Array
+    planner: Planner, term: KernelTerm, at: Points, data: Points, weights: Array
 ) -> Array | None:
     """The posterior mean k(at, data) (K + λ)⁻¹ λw is k(at, data) w once λ is far above K."""
     noise = _DOMINANT_NOISE * diagonal((term,), data).sum(keepdims=True) + 1e-100

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from pmgp.algebra.covariance import prior_spread
-from pmgp.algebra.form import Term
+from pmgp.algebra.form import KernelTerm
 from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.conditioning.conditioned import Conditioned
 from pmgp.errors import Declined
@@ -40,7 +40,7 @@ class _NoData(Solver):
 class _NoDataPlan(Plan):
     name, seconds, column_seconds, memory = "prior", 0.0, 0.0, 0.0
 
-    def __init__(self, terms: tuple[Term, ...]) -> None:
+    def __init__(self, terms: tuple[KernelTerm, ...]) -> None:
         self.terms = terms
 
     def solver(self, points: Points, noise: Array) -> Solver:

@@ -26,9 +26,10 @@ _MOST_ROUNDING = 1e-3
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """One column of the inputs. Groups have `labels`, in their one order.
+    """How one column of X is encoded as numbers.
 
-    Of the kind "labels", a group is encoded as its position. Of the kind "numbers", it keeps its
+    A column of groups has their `labels`, in the order that the model uses. If its `kind` is
+    "labels", a group is encoded as its position in those. If it is "numbers", a group keeps its
     value.
     """
 
@@ -147,7 +148,7 @@ class Encoding:
     def learn(
         cls, table: Table, unit: pd.Timedelta | None, labels: Mapping[int, pd.Index] | None = None
     ) -> Encoding:
-        """`labels` gives the order of the labels in each column that is encoded by position."""
+        """Return a table's encoding. `labels` has the groups of each column that holds labels."""
         names, labels = table.names or default_names(len(table.columns)), labels or {}
         if len(set(map(str, names))) < len(names):
             raise ValueError(f"X has two columns with one name: {names}. Rename one.")
@@ -183,9 +184,9 @@ class Encoding:
         optional: Mapping[int, float] | None = None,
         ignored: Container[int] = (),
     ) -> Inputs:
-        """Encode `X`, which may leave out the columns in `optional`. Those take its values.
+        """Encode `X`. A column in `optional` takes the value there if `X` lacks it.
 
-        So do those among them that are `ignored`, whatever `X` holds.
+        It does so in any case if it is also `ignored`.
         """
         optional = optional or {}
         given = self.match(argument, X, optional)
@@ -202,7 +203,7 @@ class Encoding:
         shown = {self.columns[place].coordinate: encoded[place][1] for place in sorted(encoded)}
         return Inputs(np.column_stack(values), shown)
 
-    def match(self, argument: str, X: Any, optional: Any = ()) -> dict[int, pd.Series]:
+    def match(self, argument: str, X: Any, optional: Container[int] = ()) -> dict[int, pd.Series]:
         """Return the columns of `X` by their places: by name if both sides have names."""
         table = X if isinstance(X, Table) else read_table(argument, self._inputs_of_result(X))
         names, width = [column.name for column in self.columns], len(table.columns)

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pymc as pm
 import xarray as xr
+from pytensor.graph.basic import Variable
 
 from pmgp.data.tables import is_counted, kind_of
 
 Array = np.ndarray
 
 
-def label_index(labels: Iterable[Any]) -> pd.Index:
+def label_index(labels: Iterable[Hashable]) -> pd.Index:
     """Return labels in the plainest index that holds them. A tuple stays one label."""
     if getattr(getattr(labels, "dtype", None), "kind", "O") in "biuf":
         return pd.Index(np.asarray(labels))
@@ -59,6 +61,7 @@ def places_of(wanted: pd.Index, labels: pd.Index) -> Array:
 
 
 def covers(labels: pd.Index, wanted: pd.Index) -> bool:
+    """Whether `labels` are distinct, and include all that are `wanted`."""
     return labels.is_unique and bool(np.all(places_of(wanted, labels) >= 0))
 
 
@@ -66,7 +69,7 @@ def same_labels(first: pd.Index, second: pd.Index) -> bool:
     return len(first) == len(second) and (first.equals(second) or list(first) == list(second))
 
 
-def some_of(labels: Iterable[Any]) -> str:
+def some_of(labels: Iterable[Hashable]) -> str:
     """Return the first few labels, for a message."""
     listed = pd.Index(labels, tupleize_cols=False)[:7].tolist()
     return ", ".join(map(repr, listed[:6])) + (", …" if len(listed) > 6 else "")
@@ -125,15 +128,14 @@ def by_rows(name: str, values: Any, rows: pd.Index | None) -> Any:
     return values[places] if isinstance(values, xr.DataArray) else values.iloc[places]
 
 
-def axis_labels(model: Any, variable: Any) -> list[pd.Index | None]:
+def axis_labels(model: pm.Model | None, variable: Variable) -> list[pd.Index | None]:
     """Return the coordinates of each axis of one of the model's variables, where it has them."""
-    dims = dims_of(model, variable)
-    return [None if model.coords.get(d) is None else label_index(model.coords[d]) for d in dims] + [
-        None
-    ] * (getattr(variable, "ndim", 0) - len(dims))
+    dims, coords = dims_of(model, variable), {} if model is None else model.coords
+    labels = [None if coords.get(dim) is None else label_index(coords[dim]) for dim in dims]
+    return labels + [None] * (getattr(variable, "ndim", 0) - len(dims))
 
 
-def dims_of(model: Any, variable: Any) -> tuple[str | None, ...]:
+def dims_of(model: pm.Model | None, variable: Variable) -> tuple[str | None, ...]:
     if model is None or model.named_vars.get(variable.name) is not variable:
         return ()
     return tuple(model.named_vars_to_dims.get(variable.name) or ())

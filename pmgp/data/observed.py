@@ -1,4 +1,4 @@
-"""The checks on the data, which are the same whenever their values arrive."""
+"""Checks on X and y, which are the same when a model is built and when its data are set."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from pmgp.errors import MissingDataWarning, warn
 Array = np.ndarray
 
 
-# The digests of the latest values of y that likelihoods have met, and a few values that a compiled
-# log density was given behind their backs, as by nutpie's `with_data`.
-_MET: deque[bytes] = deque(maxlen=1024)
-_SLIPPED_IN: deque[Array] = deque(maxlen=4)
+# Digests of the latest values of y that were given to a model, and the latest values that only a
+# compiled log density was given, as by nutpie's `with_data`.
+_GIVEN: deque[bytes] = deque(maxlen=1024)
+_UNANNOUNCED: deque[Array] = deque(maxlen=4)
 
 
 def check_inputs(X: Array) -> None:
@@ -43,40 +43,41 @@ def warn_of_missing(y: Array) -> None:
 
 
 class ObservedValues:
-    """Remembers the values of y that one likelihood has met.
+    """Digests of every value of y that one likelihood was given.
 
-    `pm.observe` and `pm.set_data` change them without a word to the GP. The first that it hears is
-    that its log density is wanted at the new values.
+    `pm.observe` and `pm.set_data` do not notify the GP, so it records y each time that its log
+    density is built.
     """
 
     def __init__(self, first: Array) -> None:
-        self._missing, self._met = np.flatnonzero(np.isnan(first)), {_digest(first)}
-        _MET.extend(self._met)
+        self._missing, self._given = np.flatnonzero(np.isnan(first)), {_digest(first)}
+        _GIVEN.extend(self._given)
 
     def check(self, y: Array) -> None:
         check_observed(y)
         if not np.array_equal(np.flatnonzero(np.isnan(y)), self._missing):
             warn_of_missing(y)
 
-    def meet(self, y: Array) -> None:
+    def record(self, y: Array) -> None:
         self.check(y)
-        self._met.add(digest := _digest(y))
-        _MET.append(digest)
+        self._given.add(digest := _digest(y))
+        _GIVEN.append(digest)
 
-    def has_met(self, y: Array) -> bool:
-        return _digest(y) in self._met
+    def was_given(self, y: Array) -> bool:
+        return _digest(y) in self._given
 
 
 def note_evaluated(y: Array) -> None:
-    if _digest(y) not in list(_MET) and not any(
-        np.array_equal(y, x, True) for x in list(_SLIPPED_IN)
+    """Keep a y at which a log density was evaluated, if no model was given it."""
+    if _digest(y) not in list(_GIVEN) and not any(
+        np.array_equal(y, x, True) for x in list(_UNANNOUNCED)
     ):
-        _SLIPPED_IN.append(y.copy())
+        _UNANNOUNCED.append(y.copy())
 
 
-def slipped_in(like: Array) -> list[Array]:
-    """Return such values that could have stood in the place of these."""
-    others = (each for each in list(_SLIPPED_IN) if each.size == like.size)
+def unannounced_values(like: Array) -> list[Array]:
+    """Return the values that `note_evaluated` kept, which have this size but differ from these."""
+    others = (each for each in list(_UNANNOUNCED) if each.size == like.size)
     return [each.reshape(like.shape) for each in others if _digest(each) != _digest(like)]
 
 

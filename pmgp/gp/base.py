@@ -15,6 +15,7 @@ from pytensor.graph.basic import Variable
 
 from pmgp.binding import binding
 from pmgp.binding.binding import Arguments, bind
+from pmgp.binding.earlier_traces import as_sampled
 from pmgp.binding.regression import Regression
 from pmgp.binding.source import read_source
 from pmgp.data.tables import read_table
@@ -48,6 +49,7 @@ def fitted(
     tensors = [each for each in also if isinstance(each, Variable)]
     draws = read_source(regression, source, tensors, data)
     regression.observation.check_draws(draws)
+    regression = as_sampled(regression, draws.fixed, draws.drawn, draws.has_earlier_jitter)
     if (outcome := regression.observation.outcome) is not None:
         # They may have been set since the model was built.
         graphs = [regression.y, regression.prior.mean, *outcome.inputs]

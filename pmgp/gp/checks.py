@@ -5,23 +5,23 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from pytensor.graph.basic import Variable
 
 from pmgp.algebra.covariance import diagonal
-from pmgp.algebra.form import Role
+from pmgp.algebra.points import Role
 from pmgp.algebra.validity import check_semidefinite, check_shapes, check_values
 from pmgp.conditioning import likelihood
 from pmgp.errors import InvalidKernelError, NotPositiveDefiniteError
 from pmgp.graphs.evaluator import Evaluator, unknowns
-from pmgp.graphs.typical import central_values, prior_values
+from pmgp.graphs.typical import InitialValues, central_values, prior_values
 from pmgp.solvers.escalation import jitter_ladder
 from pmgp.solvers.memory import require_memory
 from pmgp.solvers.method import Choice
 from pmgp.solvers.observations import EvidenceInputs, Observations
 from pmgp.solvers.options import PlannerOptions
+from pmgp.solvers.planner import Planner
 
 Array = np.ndarray
 
@@ -32,9 +32,11 @@ _AMPLE_NOISE = 1e-8
 
 
 class Trials:
-    """The observations at the initial point, and at the ends of the priors."""
+    """The `Observations` at the initial point, at a few prior draws and in the priors' tails."""
 
-    def __init__(self, graphs: Sequence[Variable], options: PlannerOptions, initial: Any) -> None:
+    def __init__(
+        self, graphs: Sequence[Variable], options: PlannerOptions, initial: InitialValues
+    ) -> None:
         self.graphs, self.options, self.terms = graphs, options, options.form.terms
         self.planner, self.centre = options.planner(evaluations=1), central_values(graphs, initial)
         self.planner.adds_jitter, self.inputs = False, EvidenceInputs.of(graphs)
@@ -129,7 +131,7 @@ def require_room_for_opaque(n: int, count: int) -> None:
     )
 
 
-def least_jitter(trials: Trials, first_row: Any = 0) -> float:
+def least_jitter(trials: Trials, first_row: int | Array = 0) -> float:
     """Return the relative jitter on the rows from `first_row` on that lets every trial factor."""
     amount, planner = 0.0, trials.planner
     for observations in trials.every():
@@ -149,7 +151,7 @@ def least_jitter(trials: Trials, first_row: Any = 0) -> float:
     return amount
 
 
-def _factors(planner: Any, observations: Observations, added: Array) -> bool:
+def _factors(planner: Planner, observations: Observations, added: Array) -> bool:
     noise = observations.noise + added if added.any() else observations.noise
     try:
         likelihood.log_evidence(planner, replace(observations, noise=noise))

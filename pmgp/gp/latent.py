@@ -19,16 +19,16 @@ from pmgp.gp.base import GP, read_given
 from pmgp.gp.ops import observations
 from pmgp.gp.ops.conditional import ConditionalLaw
 from pmgp.gp.ops.marginal import MarginalLaw
-from pmgp.gp.ops.shaped import ShapedInputs, ShapedLaw, Sites
+from pmgp.gp.ops.shaped import ShapedInputs, ShapedLaw, SitesTransform
 from pmgp.gp.ops.variable import add_variable
 from pmgp.gp.roots import colouring_of, explain_roots
 from pmgp.graphs.typical import typical
-from pmgp.likelihoods.colour import jitter_variance, noise_given_f
+from pmgp.likelihoods.jitter import earlier_jitter, noise_given_f
 from pmgp.likelihoods.latent_values import LatentValues
 from pmgp.likelihoods.sampled_model import SampledModel
 from pmgp.posterior.quantity import Quantity, check_predicts
 from pmgp.posterior.results import check_count
-from pmgp.solvers.roots.root import JITTER
+from pmgp.solvers.root import ROUNDING_JITTER, Jitter
 
 _GIVEN_KEYS = ("gp", "X", "f")
 
@@ -54,7 +54,7 @@ class LatentGP(GP, pm.gp.Latent):
     """
 
     _FIRST_CALL = "prior or observe"
-    _jitter: float | None = None  # what the user asked for in f
+    _jitter = Jitter()
 
     def prior(
         self,
@@ -79,8 +79,9 @@ class LatentGP(GP, pm.gp.Latent):
         reparameterize
             If False, f itself is the random variable.
         jitter
-            The variance of white noise in f, which lets the covariance factor. By default it is
-            1e-6 of the kernel's variance, and nothing for terms of fixed features.
+            The variance of white noise in f, which lets the covariance factor. By default there is
+            none where the factor needs none, and otherwise about 1e-12 of the kernel's variance. A
+            chosen amount is in predictions too.
         **kwargs
             Passed on to PyMC, such as `dims`.
 
@@ -92,26 +93,26 @@ class LatentGP(GP, pm.gp.Latent):
         (2, 3)
         """
         X = self._first_inputs(X, Xs, kwargs)
-        model, jitter = pm.modelcontext(None), binding.check_jitter(jitter)
+        model, white = pm.modelcontext(None), Jitter(binding.check_jitter(jitter))
         arguments = replace(self._without_y(X, time_unit), sigma=0.0)
         regression = self._bind(arguments, model.root)
         count = _outputs_in(model, kwargs.get("dims"), check_count("n_outputs", n_outputs))
         if reparameterize:
             holder: Any = LatentValues()
-            f = _coloured(name, regression, count, jitter, kwargs, holder)
+            f = _coloured(name, regression, count, white, kwargs, holder)
         else:
-            colouring_of(regression, jitter)
-            noise = noise_given_f(regression.structure, regression.X, jitter)
+            colouring_of(regression, white)
+            noise = noise_given_f(regression.structure, regression.X, white)
             parameters = regression.prior._replace(noise=noise).flat()[1:]
             sized = count is None or "dims" in kwargs
             holder = MarginalLaw(regression.options, count is not None, None)
             f = add_variable(
                 name, parameters, holder, **kwargs | ({} if sized else {"size": count})
             )
-        regression = regression.observed_by(SampledModel(f, None, jitter), y=f)
+        regression = regression.observed_by(SampledModel(f, None, white), y=f)
         self._model, self._arguments = model.root, arguments.copied()
         self._regression = holder.regression = regression.placed(model.name_for(name), False)
-        self.X, self.f, self.n_outputs, self._jitter = X, f, count or 1, jitter
+        self.X, self.f, self.n_outputs, self._jitter = X, f, count or 1, white
         return f
 
     def observe(
@@ -142,28 +143,33 @@ class LatentGP(GP, pm.gp.Latent):
         ([y_f], [y])
         """
         X = self._first_inputs(X, Xs, kwargs)
-        model, jitter = pm.modelcontext(None), binding.check_jitter(jitter)
+        model, white = pm.modelcontext(None), Jitter(binding.check_jitter(jitter))
         arguments = Arguments(X, y, 0.0, None, time_unit)
         regression = self._bind(arguments, model.root)
         regression.options.method.require("sites")
         for taken in (name, f"{name}_f", name + SUFFIX):
             if model.name_for(taken) in model.named_vars:
                 raise ValueError(f"The model already has a variable {taken!r}. Pass another name.")
-        colouring, own = colouring_of(regression, jitter)
+        colouring, own = colouring_of(regression, white)
         outcome = observations.read_outcome(regression, likelihood, data)
         pilot, shift = observations.pilot_of(regression, outcome, model.root)
         structure, prior, law = regression.structure, regression.prior, ShapedLaw(colouring)
+        earlier = earlier_jitter(structure, regression.X) if white.is_least else 0.0
         inputs = ShapedInputs(
             pilot.values - shift,
             pilot.variances,
-            noise_given_f(structure, regression.X, jitter),
+            noise_given_f(structure, regression.X, white),
             own,
-            prior._replace(noise=prior.noise + jitter_variance(structure, regression.X, jitter)),
+            prior._replace(noise=sum(own[1:], own[0]) + earlier),
         )
         f = add_variable(
-            f"{name}_f", inputs.flat(), law, default_transform=Sites(law), dims=kwargs.get("dims")
+            f"{name}_f",
+            inputs.flat(),
+            law,
+            default_transform=SitesTransform(law),
+            dims=kwargs.get("dims"),
         )
-        regression = regression.observed_by(SampledModel(f, outcome, jitter))
+        regression = regression.observed_by(SampledModel(f, outcome, white))
         law.regression = regression = regression.placed(model.name_for(name))
         observed = observations.observed_as(regression, outcome)
         given_f = observations.GivenF(regression, outcome, observed.dtype)
@@ -171,7 +177,7 @@ class LatentGP(GP, pm.gp.Latent):
         numbers = np.array(fingerprint(regression, {}))
         model.register_data_var(pt.constant(numbers, model.name_for(name + SUFFIX)))
         self._model, self._regression, self._arguments = model.root, regression, arguments.copied()
-        self.X, self.f, self.n_outputs, self._jitter = X, f, 1, jitter
+        self.X, self.f, self.n_outputs, self._jitter = X, f, 1, white
         return variable
 
     def _given(self, given: Mapping[str, Any] | None) -> tuple[Regression, Quantity]:
@@ -208,7 +214,7 @@ class LatentGP(GP, pm.gp.Latent):
         given
             "X" and "f" to use in place of the GP's own, and "gp": the sum that it is a part of.
         jitter
-            A variance to add at the new inputs in the log density. By default it is 1e-6 of the
+            A variance to add at the new inputs in the log density. By default it is 1e-12 of the
             kernel's. Draws need none.
         **kwargs
             Passed on to PyMC, such as `dims`.
@@ -226,7 +232,7 @@ class LatentGP(GP, pm.gp.Latent):
         check_predicts(regression, [quantity], now)
         if binding.check_jitter(jitter) is None:
             variance = regression.structure.mean_variance(regression.X)
-            jitter = JITTER * float(typical(variance, regression.model))
+            jitter = ROUNDING_JITTER * float(typical(variance, regression.model))
         law = ConditionalLaw.of(name, regression, quantity, Xnew, None, jitter)
         return add_variable(name, law.original, law, **kwargs)
 
@@ -240,10 +246,10 @@ class LatentGP(GP, pm.gp.Latent):
         >>> print(pmgp.LatentGP(cov_func=rough).explain([0, 1, 2]))
         f at n = 3 rows comes from 3 standard normals: about ... for each gradient.
         Matern32: a recursion on a state of size 2.
-        f has jitter of 1e-06 of the kernel's variance.
+        f has no jitter.
         """
         regression, note = self._to_explain(X)
-        lines = explain_roots(regression, self._jitter if X is None else None)
+        lines = explain_roots(regression, self._jitter if X is None else Jitter())
         if regression.observation.outcome is not None:
             lines += f"\nIts sites take the {observations.with_sites(regression).explain()}"
         return lines + note
@@ -260,23 +266,15 @@ def _coloured(
     name: str,
     regression: Regression,
     count: int | None,
-    jitter: float | None,
+    jitter: Jitter,
     options: Any,
     mark: LatentValues,
 ) -> TensorVariable:
     (colouring, own), prior = colouring_of(regression, jitter), regression.prior
-    dims, size, parameters = (
-        options.pop("dims", None),
-        colouring.size(prior.X),
-        [*own, *prior.slots],
-    )
+    dims, size = options.pop("dims", None), colouring.size(prior.X)
     # As in PyMC, the normals have the dimensions of f, where there is one for each row.
     if dims is not None and colouring.goes_by_row:
         options["dims"] = dims
     shape = (size,) if count is None else (count, size)
     z = pm.Normal(f"{name}_rotated_", **options | ({} if "dims" in options else {"shape": shape}))
-    if count is None:
-        f = prior.mean[0] + colouring(z, parameters)
-    else:
-        f = prior.mean + pt.stack([colouring(z[i], parameters) for i in range(count)])
-    return pm.Deterministic(name, mark(f), dims=dims)
+    return pm.Deterministic(name, mark(colouring.f(z, own, prior, count)), dims=dims)

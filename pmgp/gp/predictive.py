@@ -13,7 +13,8 @@ import xarray as xr
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
-from pmgp.algebra.form import NOISE, Term
+from pmgp.algebra.form import NOISE, KernelTerm
+from pmgp.binding.earlier_traces import as_sampled
 from pmgp.binding.groups import check_positions
 from pmgp.binding.present import Present
 from pmgp.binding.regression import Regression
@@ -98,7 +99,8 @@ def sample_posterior_predictive(
         is_observed = variable in model.observed_RVs
         if variable in needed and (is_observed or present.differs(regression.prior_graphs, draws)):
             _check_hyperparameters(variable, regression, draws, present, resampled)
-            values = _drawn(variable, regression, draws, present, rng, Execution(progressbar))
+            own_gp = as_sampled(regression, draws.fixed, draws.drawn, draws.has_earlier_jitter)
+            values = _drawn(variable, own_gp, draws, present, rng, Execution(progressbar))
             present.replaced[variable] = values
         frozen += [x.name for x in {variable, own} if x in present.replaced or x.name in held.draws]
         resampled = [name for name in resampled if name != variable.name]
@@ -188,7 +190,7 @@ def _check_hyperparameters(
         )
 
 
-def _slots(term: Term) -> set[int]:
+def _slots(term: KernelTerm) -> set[int]:
     own = {term.scale, *(slot for leaf in term.leaves for slot in (leaf.slot, *leaf.parameters))}
     return {slot for slot in own if slot > 0}
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import replace
 
+import numpy as np
 import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable
 
 from pmgp.algebra.points import Points
 from pmgp.algebra.validity import check_kernel
@@ -12,10 +14,11 @@ from pmgp.binding.regression import Regression
 from pmgp.errors import Declined, InvalidKernelError
 from pmgp.gp.checks import Trials
 from pmgp.graphs.typical import initial_values, typical
-from pmgp.likelihoods.colour import Colour, Colouring, describe_jitter
-from pmgp.solvers.advice import duration
-from pmgp.solvers.choice import method_of
-from pmgp.solvers.roots.choice import WAY_OUT
+from pmgp.likelihoods.colour import Colour, Colouring, request_for
+from pmgp.likelihoods.jitter import describe_jitter
+from pmgp.solvers.advice import duration, root_way_out
+from pmgp.solvers.planner import Planner
+from pmgp.solvers.root import Jitter
 
 
 def _valid_points(regression: Regression) -> Points:
@@ -34,32 +37,31 @@ def _valid_points(regression: Regression) -> Points:
     raise errors[0]
 
 
-def colouring_of(regression: Regression, jitter: float | None) -> tuple[Colouring, list[Any]]:
+def colouring_of(regression: Regression, jitter: Jitter) -> tuple[Colouring, list[TensorVariable]]:
     return _colouring_at(_valid_points(regression), regression, jitter)
 
 
 def _colouring_at(
-    points: Points, regression: Regression, jitter: float | None
-) -> tuple[Colouring, list[Any]]:
-    solver = regression.solver
-    if jitter is not None and not isinstance(solver, str):
-        raise ValueError("jitter cannot be chosen with solver=pmgp.Vecchia. Leave it out.")
-    if solver not in ("auto", "dense") and isinstance(solver, str):
-        planner = regression.options.planner()
-        planner.choice(points, points.number([1.0]))
+    points: Points, regression: Regression, jitter: Jitter
+) -> tuple[Colouring, list[TensorVariable]]:
+    method = regression.options.method
+    if method.is_exact and not method.takes_any_kernel:
+        # It is the posterior that will need this solver, and that is too late to refuse it.
+        regression.options.planner().choice(points, np.ones(1))
     try:
-        return Colouring.of(regression.structure, regression.options, points, regression.X, jitter)
+        return Colouring.of(regression, points, jitter)
     except Declined as reason:
-        raise method_of(solver).refusal(reason) from None
+        raise method.refusal(reason) from None
 
 
-def explain_roots(regression: Regression, jitter: float | None) -> str:
-    points = _valid_points(regression)
+def explain_roots(regression: Regression, jitter: Jitter) -> str:
+    points, options = _valid_points(regression), regression.options
     colouring = _colouring_at(points, regression, jitter)[0]
     parts = colouring.parts
-    roots = [Colour(regression.options, part).root(points)[0] for part in parts]
+    roots = [Colour(options, part).root(points)[0] for part in parts]
     size = int(typical(pt.as_tensor(colouring.size(pt.constant(points.values[0])))))
-    seconds = sum(root.seconds for root in roots)
+    seconds, share = sum(x.seconds for x in roots), max((x.share for x in parts), default=0.0)
+    amount = f"jitter of {share:.0e} of the kernel's variance" if share else "no jitter"
     lines = [
         f"f at n = {len(points):,} rows comes from {size:,} standard normals: about "
         f"{duration(seconds)} for each gradient.",
@@ -67,7 +69,10 @@ def explain_roots(regression: Regression, jitter: float | None) -> str:
             f"{' + '.join(term.name for term in part.terms)}: {root.detail}."
             for part, root in zip(parts, roots, strict=True)
         ),
-        f"f has {describe_jitter(regression.structure, jitter)}.",
+        f"f has {amount if jitter.is_least else describe_jitter(regression.structure, jitter)}.",
     ]
-    is_dense = any(part.kind == "cholesky" and not part.groups for part in parts)
-    return "\n".join(lines + [WAY_OUT] * is_dense)
+    if any(part.is_dense for part in parts):
+        cuts = Planner(options.form).harmonics(points)
+        request = replace(request_for(options, points), harmonics=cuts)
+        lines.append(root_way_out(options.form.terms, request, seconds))
+    return "\n".join(filter(None, lines))

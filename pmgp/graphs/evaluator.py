@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from pymc.logprob.abstract import MeasurableOp
 from pytensor.compile.ops import ViewOp
 from pytensor.compile.sharedvalue import SharedVariable
@@ -37,8 +38,8 @@ def is_random(variable: Variable) -> bool:
     )
 
 
-def sources(outputs: Iterable[Variable], known: Any = ()) -> list[Variable]:
-    """Return the random, shared and free variables that `outputs` need beyond the `known` ones."""
+def sources(outputs: Iterable[Variable], known: Container[Variable] = ()) -> list[Variable]:
+    """Return the random, shared and input variables that `outputs` need, short of `known` ones."""
 
     def is_source(variable: Variable) -> bool:
         return is_random(variable) or (
@@ -52,8 +53,8 @@ def sources(outputs: Iterable[Variable], known: Any = ()) -> list[Variable]:
     return [each for each in walk(outputs, parents) if each not in known and is_source(each)]
 
 
-def unknowns(outputs: Iterable[Variable], known: Any = ()) -> list[Variable]:
-    """Return the sources that hold no value of their own."""
+def unknowns(outputs: Iterable[Variable], known: Container[Variable] = ()) -> list[Variable]:
+    """Return the `sources` that have no value of their own: all but the shared variables."""
     return [each for each in sources(outputs, known) if not isinstance(each, SharedVariable)]
 
 
@@ -83,7 +84,7 @@ class UnmaskedData(TensorSharedVariable):
     Compiled graphs refuse a masked array, or else read the values under its mask.
     """
 
-    def set_value(self, new_value: Any, borrow: bool = False) -> None:
+    def set_value(self, new_value: Array, borrow: bool = False) -> None:
         if np.ma.is_masked(new_value) and not self.dtype.startswith("float"):
             raise ValueError(
                 f"{self.name!r} holds {self.dtype}, which has no NaN for a missing value. Build "
@@ -101,7 +102,9 @@ def read_masks_as_nan(outputs: Iterable[Variable]) -> None:
             each.set_value(value)
 
 
-def shared_values(outputs: Iterable[Variable], known: Any = ()) -> dict[Variable, Array]:
+def shared_values(
+    outputs: Iterable[Variable], known: Container[Variable] = ()
+) -> dict[Variable, Array]:
     """Return a copy of what each shared variable that `outputs` need holds now."""
     needed = (each for each in sources(outputs, known) if isinstance(each, SharedVariable))
     return {each: unmasked(each.get_value(borrow=True)) for each in needed}
@@ -116,7 +119,7 @@ class Evaluator:
     def __init__(
         self,
         outputs: Sequence[Variable],
-        fixed: Mapping[Variable, Any] | None = None,
+        fixed: Mapping[Variable, ArrayLike] | None = None,
         drawn: Mapping[Variable, Array] | None = None,
     ) -> None:
         self._arguments = list(outputs), dict(fixed or {}), dict(drawn or {})
@@ -133,17 +136,19 @@ class Evaluator:
         }
         if inputs or constants:
             outputs = clone_replace(outputs, inputs | constants)
-        moving, steady = set(inputs.values()), list(outputs)
-        for node in toposort(outputs) if moving else ():
-            if not moving.isdisjoint(node.inputs):
-                moving.update(node.outputs)
-                steady.extend(node.inputs)
-        steady = [each for each in dict.fromkeys(steady) if each not in moving]
-        computed = [each for each in steady if not isinstance(each, Constant)]
+        varying_nodes, invariant = set(inputs.values()), list(outputs)
+        for node in toposort(outputs) if varying_nodes else ():
+            if not varying_nodes.isdisjoint(node.inputs):
+                varying_nodes.update(node.outputs)
+                invariant.extend(node.inputs)
+        invariant = [each for each in dict.fromkeys(invariant) if each not in varying_nodes]
+        computed = [each for each in invariant if not isinstance(each, Constant)]
         values = dict(zip(computed, interpret([], computed)() if computed else [], strict=True))
-        constant = {each: each.data for each in steady if isinstance(each, Constant)} | values
-        self.varying = [place for place, output in enumerate(outputs) if output in moving]
-        self._steady = [None if each in moving else np.asarray(constant[each]) for each in outputs]
+        constant = {each: each.data for each in invariant if isinstance(each, Constant)} | values
+        self.varying = [place for place, output in enumerate(outputs) if output in varying_nodes]
+        self._invariant = [
+            None if each in varying_nodes else np.asarray(constant[each]) for each in outputs
+        ]
         self._draws = [np.asarray(drawn[variable], variable.dtype) for variable in inputs]
         if self.varying:
             held = {each: each.type.make_constant(value) for each, value in values.items()}
@@ -190,7 +195,7 @@ class Evaluator:
         return self._last.values
 
     def __call__(self, draw: int = 0) -> list[Array]:
-        results: list[Any] = list(self._steady)
+        results: list[Any] = list(self._invariant)
         if self.varying:
             self._calls += 1
             table = self._table if self._calls > _FEWEST_CALLS else None

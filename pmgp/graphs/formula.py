@@ -41,7 +41,11 @@ _STEP = 1e-4
 
 
 class Formula(ABC):
-    """A function of arrays of doubles. Its `repr` and its equality must tell it from any other."""
+    """A function of arrays of doubles, written in recordable NumPy. Calling it makes its Op.
+
+    Its `repr` and its equality must distinguish it from any other, since compiled code is cached by
+    them.
+    """
 
     # What fills the output where the parameters are not valid, unless that is to raise.
     on_failure: ClassVar[float | None] = None
@@ -64,7 +68,7 @@ class Formula(ABC):
 
 
 class Map(Formula):
-    """A formula with one output, and a pullback."""
+    """A formula with one output, and its vector-Jacobian product."""
 
     on_failure = np.nan
 
@@ -78,7 +82,7 @@ class Map(Formula):
         """Return the gradient of Σ adjoint · value. An input that is left out has no effect."""
 
 
-class Density(Formula):
+class LogDensity(Formula):
     """A log density, whose value comes with its gradient in one pass."""
 
     on_failure = -np.inf
@@ -105,7 +109,7 @@ class FormulaOp(HostOp):
     """A formula's outputs, or its gradient in the `wanted` inputs.
 
     `is_data` has an entry for each of the formula's inputs. A gradient takes `extras` more: a
-    `Map`'s value and adjoint, or a `Density`'s weights. A `Density`'s gives its value first.
+    `Map`'s value and adjoint, or a `LogDensity`'s weights. A `LogDensity`'s gives its value first.
     """
 
     __props__ = ("formula", "is_data", "wanted", "extras")
@@ -131,14 +135,14 @@ class FormulaOp(HostOp):
             return gradients
         return self.formula.shapes(shapes[: len(self.is_data)]) + gradients
 
-    def make_node(self, *inputs: Any) -> Apply:
+    def make_node(self, *inputs: Variable) -> Apply:
         tensors = [pt.cast(pt.as_tensor(each), "float64") for each in inputs]
         shapes = self.infer_shape(None, [each.type.shape for each in tensors])
         return Apply(self, tensors, [pt.tensor(dtype="float64", shape=each) for each in shapes])
 
     @cached_property
     def roles(self) -> list[int]:
-        """What `replay` takes each input for."""
+        """For each input, whether a replay may take it as constant."""
         is_steady = [x and place not in self.wanted for place, x in enumerate(self.is_data)]
         return [replay.STEADY if x else replay.CHANGING for x in is_steady + [False] * self.extras]
 
@@ -162,7 +166,7 @@ class FormulaOp(HostOp):
         formula, wanted, first = self.formula, frozenset(self.wanted), list[Any]()
         if wanted and isinstance(formula, Map):
             found = formula.pull(arrays, wanted, *extras)
-        elif wanted and isinstance(formula, Density):
+        elif wanted and isinstance(formula, LogDensity):
             *first, found = formula.score(arrays, wanted, *extras)
         else:
             return formula.values(*arrays)
@@ -212,7 +216,7 @@ class FormulaOp(HostOp):
         outputs: Sequence[Variable],
         cotangents: Sequence[Variable],
     ) -> list[Variable]:
-        """Return the pullback of a `Density`'s value and gradient."""
+        """Return the pullback of a `LogDensity`'s value and gradient."""
         is_used = [not isinstance(each.type, DisconnectedType) for each in cotangents]
         adjoint, *steps = (
             each if used else out.zeros_like()
@@ -230,7 +234,7 @@ class FormulaOp(HostOp):
 
 
 class HessianProduct(HostOp):
-    """The slope of a `Density`'s value and gradient along a step in the wanted inputs.
+    """The slope of a `LogDensity`'s value and gradient along a step in the wanted inputs.
 
     The steps come last. It is a central difference, of fourth order, of the exact gradient.
     """
@@ -240,7 +244,7 @@ class HessianProduct(HostOp):
     def __init__(self, gradient: FormulaOp) -> None:
         self.gradient, self.count = gradient, len(gradient.roles)
 
-    def make_node(self, *inputs: Any) -> Apply:
+    def make_node(self, *inputs: Variable) -> Apply:
         tensors = [pt.cast(each, "float64") for each in inputs]
         outputs = self.gradient.make_node(*tensors[: self.count]).outputs
         return Apply(self, tensors, [each.type() for each in outputs])
@@ -262,14 +266,21 @@ class HessianProduct(HostOp):
         with np.errstate(invalid="ignore"):
             return [np.asarray((8 * (a - b) - (c - d)) / (12 * size)) for a, b, c, d in found]
 
-    def pullback(self, inputs: Sequence[Variable], outputs: Any, cotangents: Any) -> list[Variable]:
+    def pullback(
+        self,
+        inputs: Sequence[Variable],
+        outputs: Sequence[Variable],
+        cotangents: Sequence[Variable],
+    ) -> list[Variable]:
         reason = "pmgp gives two derivatives of the log density."
         return [grad_not_implemented(self, i, each, reason) for i, each in enumerate(inputs)]
 
 
 @register_specialize("fast_compile")
 @node_rewriter([FormulaOp])
-def share_one_pass(fgraph: FunctionGraph, node: Apply) -> Any:
+def share_one_pass(
+    fgraph: FunctionGraph, node: Apply
+) -> dict[Variable, Variable] | list[Variable] | None:
     """Drop the gradients that nothing uses, and take a density from its gradient's node."""
     op, count = node.op, len(node.op.is_data)
     if op.wanted:
@@ -283,7 +294,7 @@ def share_one_pass(fgraph: FunctionGraph, node: Apply) -> Any:
         fewer = op.gradient(list(used), extras)(*node.inputs[: count + extras], return_list=True)
         pairs = zip([*node.outputs[:first], *used.values()], fewer, strict=False)
         return {old: new for old, new in pairs if fgraph.clients[old]}
-    for other, _ in fgraph.clients[node.inputs[0]] if isinstance(op.formula, Density) else ():
+    for other, _ in fgraph.clients[node.inputs[0]] if isinstance(op.formula, LogDensity) else ():
         is_twin = isinstance(other.op, FormulaOp) and other.op.formula == op.formula
         is_twin = is_twin and other.op.wanted and other.inputs[:count] == node.inputs
         if is_twin and node.outputs[0] not in ancestors(other.inputs[count:]):
@@ -316,7 +327,7 @@ def with_large_constants(op: FormulaOp, node: Apply) -> FormulaOp:
 
 
 @register_funcify_and_cache_key(FormulaOp)
-def _compile_replay(op: FormulaOp, node: Apply, **_: Any) -> tuple[Callable[..., Any], str]:
+def _compile_replay(op: FormulaOp, node: Apply, **_: object) -> tuple[Callable[..., Any], str]:
     """Return code that replays a recording, and calls Python only if none fits."""
     op = with_large_constants(op, node)
     in_python, label = compile_call(op, node)

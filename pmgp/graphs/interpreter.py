@@ -12,6 +12,7 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.mode import Mode
 from pytensor.compile.rewriting import inline_ofg_node
 from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.graph.traversal import ancestors, graph_inputs, toposort
@@ -26,7 +27,7 @@ _INTERPRETING = threading.RLock()
 
 
 @node_rewriter([OpFromGraph])
-def _inline(fgraph: Any, node: Apply) -> list[Variable]:
+def _inline(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
     return inline_ofg_node(node)
 
 

@@ -1,14 +1,12 @@
 """Small pieces of graphs that PyTensor's own versions would get subtly wrong."""
 
-from typing import Any
-
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.tensor import TensorVariable
 
 
-def as_tensor(name: str, value: Any) -> TensorVariable:
+def as_tensor(name: str, value: object) -> TensorVariable:
     """Convert to double precision; PyTensor would store 0.5 in single precision."""
     if isinstance(value, list | tuple) and any(isinstance(item, Variable) for item in value):
         return pt.stack([as_tensor(name, item) for item in value])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import pymc as pm
@@ -18,11 +17,15 @@ from pmgp.graphs.evaluator import Evaluator, is_random, shared_values, unknowns
 from pmgp.graphs.interpreter import without_compiler
 
 Array = np.ndarray
+# The `initval` of each variable that has one.
+type InitialValues = dict[Variable, Array | Variable | str]
 
 _NO_COMPILER = without_compiler("fast_compile")
 
 
-def central_values(outputs: Sequence[Variable], initial: Any = None) -> dict[Variable, Array]:
+def central_values(
+    outputs: Sequence[Variable], initial: InitialValues | None = None
+) -> dict[Variable, Array]:
     """Return each random variable's initial value, which is where samplers start.
 
     `initial` holds the `initval` of any variable that has one.
@@ -49,16 +52,17 @@ def central_values(outputs: Sequence[Variable], initial: Any = None) -> dict[Var
         return dict(zip(variables, pytensor.function([], graphs, mode=_NO_COMPILER)(), strict=True))
 
 
-def initial_values(model: Any) -> dict[Variable, Any]:
+def initial_values(model: pm.Model | None) -> InitialValues:
     given = {} if model is None else model.rvs_to_initial_values
     return {variable: value for variable, value in given.items() if value is not None}
 
 
-def at_initial_point(graphs: Sequence[Variable], model: Any) -> list[Array]:
+def at_initial_point(graphs: Sequence[Variable], model: pm.Model | None) -> list[Array]:
     return Evaluator(graphs, central_values(graphs, initial_values(model)))()
 
 
-def typical(tensor: Variable, model: Any = None) -> Array:
+def typical(tensor: Variable, model: pm.Model | None = None) -> Array:
+    """Return a tensor's value at the model's initial point."""
     return at_initial_point([tensor], model)[0]
 
 
@@ -68,7 +72,7 @@ class TrialValues:
     They are off the initial point, where a coefficient of 0 would hide what it multiplies.
     """
 
-    def __init__(self, model: Any, constants: Sequence[Variable]) -> None:
+    def __init__(self, model: pm.Model | None, constants: Sequence[Variable]) -> None:
         self._initial = initial_values(model)
         self._values = {each: each.data.copy() for each in constants}
 

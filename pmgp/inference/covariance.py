@@ -16,9 +16,9 @@ from pytensor.tensor import TensorVariable
 from scipy import linalg
 
 from pmgp.algebra.covariance import diagonal
-from pmgp.algebra.form import Form, Role, Term
+from pmgp.algebra.form import Form, KernelTerm
 from pmgp.algebra.leaf import Leaf
-from pmgp.algebra.points import Points
+from pmgp.algebra.points import Points, Role
 from pmgp.gp.ops.evidence import Evidence
 from pmgp.graphs.batches import shape_of, size_of
 from pmgp.graphs.folding import Folder
@@ -96,7 +96,11 @@ class _Builder:
         self.n, self.folder = n, folder
         self.columns: list[TensorVariable] = []
         self.slots: list[TensorVariable] = [pt.constant(0.0)]
-        self.roles, self.terms, self.white = [Role.ROWS], list[Term](), pt.constant(np.zeros(1))
+        self.roles, self.terms, self.white = (
+            [Role.ROWS],
+            list[KernelTerm](),
+            pt.constant(np.zeros(1)),
+        )
 
     def column(self, values: Array | TensorVariable) -> int:
         """Return its place in X. Terms on one column may share a solver, so equal ones are one."""
@@ -126,7 +130,7 @@ class _Builder:
         else:
             variance = sd[0] ** 2 * variance
         self.terms.append(
-            Term(len(self.terms), len(self.terms), self.slot(variance), tuple(leaves))
+            KernelTerm(len(self.terms), len(self.terms), self.slot(variance), tuple(leaves))
         )
 
     def add_gp(self, loading: Loading) -> None:

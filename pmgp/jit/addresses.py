@@ -1,8 +1,9 @@
-"""What lets compiled code read memory, and call other code, by address."""
+"""Intrinsics that let compiled code read memory and call functions, given their addresses."""
 
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -10,7 +11,12 @@ import numpy as np
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
+
+# What a Numba intrinsic returns: its signature, and the function that emits its LLVM code.
+type Intrinsic = tuple[Signature, Callable[..., ir.Value]]
 
 WORD = ir.IntType(64)
 # What `invoke` returns if a Numba function raised an exception.
@@ -24,10 +30,15 @@ def address_of(array: np.ndarray) -> int:
     return array.__array_interface__["data"][0]
 
 
-def _reader(element: Any) -> Any:
+def _reader(element: types.Type) -> Any:
     @intrinsic
-    def at(typingctx: Any, address: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def at(typingctx: Context, address: types.Type) -> Intrinsic:
+        def emit(
+            context: BaseContext,
+            builder: ir.IRBuilder,
+            signature: Signature,
+            values: Sequence[ir.Value],
+        ) -> ir.Value:
             return builder.inttoptr(values[0], context.get_value_type(signature.return_type))
 
         return types.CPointer(element)(types.int64), emit
@@ -40,32 +51,46 @@ ints_at, bytes_at = _reader(types.int32), _reader(types.uint8)
 
 
 @intrinsic(prefer_literal=True)
-def stack_words(typingctx: Any, count: Any) -> Any:
+def stack_words(typingctx: Context, count: types.Type) -> Intrinsic:
     """Return the address of this many words, which last until the calling function returns."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        values: Sequence[ir.Value],
+    ) -> ir.Value:
         return builder.ptrtoint(cgutils.alloca_once(builder, WORD, count.literal_value), WORD)
 
     return types.int64(count), emit
 
 
-def emit_invoke(builder: Any, adapter: Any, function: Any, words: Any) -> Any:
+def emit_invoke(
+    builder: ir.IRBuilder, adapter: ir.Value, function: ir.Value, words: ir.Value
+) -> ir.Value:
     callee = builder.inttoptr(adapter, ir.FunctionType(WORD, [WORD, WORD]).as_pointer())
     return builder.call(callee, [function, words])
 
 
 @intrinsic
-def invoke(typingctx: Any, adapter: Any, function: Any, words: Any) -> Any:
+def invoke(
+    typingctx: Context, adapter: types.Type, function: types.Type, words: types.Type
+) -> Intrinsic:
     """Call `function` through its `adapter`, with the arguments that lie at `words`."""
     signature = types.int64(types.int64, types.int64, types.int64)
     return signature, lambda context, builder, _, values: emit_invoke(builder, *values)
 
 
 @intrinsic
-def exchange(typingctx: Any, address: Any, value: Any) -> Any:
+def exchange(typingctx: Context, address: types.Type, value: types.Type) -> Intrinsic:
     """Store a word and return the one that was there, as one step that every thread sees."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        values: Sequence[ir.Value],
+    ) -> ir.Value:
         pointer = builder.inttoptr(values[0], WORD.as_pointer())
         return builder.atomic_rmw("xchg", pointer, values[1], "acq_rel")
 
@@ -73,10 +98,15 @@ def exchange(typingctx: Any, address: Any, value: Any) -> Any:
 
 
 @intrinsic
-def thread_number(typingctx: Any) -> Any:
+def thread_number(typingctx: Context) -> Intrinsic:
     """Return `threading.get_ident()`, which needs no GIL."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        values: Sequence[ir.Value],
+    ) -> ir.Value:
         kind = ir.FunctionType(ir.IntType(8 * np.dtype("L").itemsize), [])
         function = cgutils.get_or_insert_function(builder.module, kind, "PyThread_get_thread_ident")
         return builder.zext(builder.call(function, []), WORD)

@@ -14,19 +14,20 @@ from pmgp.jit.extended import as_extended, is_extended
 from pmgp.jit.traced import Traced
 
 Array = np.ndarray
+type Shape = int | tuple[int, ...]
 
 
 class Precision:
-    """Doubles. Any array that is written to must come from here, so that a recording owns it."""
+    """Makes arrays of doubles. Any array that is written to comes from here, to be recorded."""
 
     def __call__(self, values: Any) -> Any:
         """Return `values` in this precision, to be read."""
         return values if isinstance(values, Traced) else np.asarray(values)
 
-    def empty(self, shape: Any) -> Any:
+    def empty(self, shape: Shape) -> Any:
         return np.empty(shape) if active.recording is None else traced.empty(shape)
 
-    def zeros(self, shape: Any) -> Any:
+    def zeros(self, shape: Shape) -> Any:
         return np.zeros(shape) if active.recording is None else traced.full(shape, 0.0)
 
     def copy(self, values: Any) -> Any:
@@ -39,10 +40,10 @@ class _Extended(Precision):
     def __call__(self, values: Any) -> Any:
         return as_extended(values)
 
-    def empty(self, shape: Any) -> Any:
+    def empty(self, shape: Shape) -> Any:
         return as_extended(np.empty(shape, complex))
 
-    def zeros(self, shape: Any) -> Any:
+    def zeros(self, shape: Shape) -> Any:
         return as_extended(np.zeros(shape, complex))
 
 
@@ -53,8 +54,8 @@ def as_doubles(values: Any) -> Any:
     return values if isinstance(values, Traced) else extended.rounded(values)
 
 
-def empty_beside(source: Any, shape: Any) -> Any:
-    """Return room for doubles that follow from `source` alone, and so vary only if it does."""
+def empty_beside(source: Any, shape: Shape) -> Any:
+    """Return an uninitialised array that a recording takes as varying only if `source` is."""
     return traced.empty(shape) if isinstance(source, Traced) else np.empty(shape)
 
 
@@ -77,7 +78,7 @@ def log_sum(values: Array) -> Any:
 
 
 def sums_by(codes: Array, values: Array, count: int) -> Array:
-    """Return the sum of the rows of `values` for each code, in their own precision."""
+    """Return (count, …), whose row c is the sum of the rows i of `values` with codes[i] = c."""
     values = contiguous(values)
     totals = np.zeros_like(values, shape=(count, *values.shape[1:]), order="C")
     width = math.prod(values.shape[1:])
@@ -105,7 +106,8 @@ def all_finite(values: Any) -> bool:
     return all_between(as_doubles(values))
 
 
-def is_varying(values: Any) -> bool:
+def is_varying(values: object) -> bool:
+    """Whether a recording is running, and these values may differ in its replays."""
     return isinstance(values, Traced)
 
 
@@ -117,12 +119,12 @@ def read_only(values: Any) -> Any:
 
 
 def peek(values: Any) -> Any:
-    """Return the present values with no guard, for a choice that something else will check."""
+    """Return the present values as a plain array. A replay does not check that they still hold."""
     return np.array(traced.present(values)) if isinstance(values, Traced) else values
 
 
 def pinned(values: Any) -> Any:
-    """Return the present values as constants, with a guard that each replay meets the same."""
+    """Return the present values as a plain array. A replay with other values fails its guard."""
     if isinstance(values, Traced):
         whole = values.in_c_order()
         active.recording.are_equal(whole.array, active.recording.constant(whole.array))

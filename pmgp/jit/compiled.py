@@ -14,6 +14,7 @@ from typing import Any
 import numba
 import numpy as np
 from llvmlite import ir
+from numba import types
 from numba.extending import register_jitable
 
 from pmgp.jit.addresses import adapter
@@ -44,7 +45,7 @@ class _Active(threading.local):
 active = _Active()
 
 
-def describe(value: Any) -> Hashable:
+def describe(value: object) -> Hashable:
     """Return a cheap, printable stand-in for the Numba types of a tuple of arguments."""
     if not isinstance(value, tuple):
         return "float" if isinstance(value, float) else type(value).__name__
@@ -58,7 +59,7 @@ def describe(value: Any) -> Hashable:
     )
 
 
-def numba_type(value: Any) -> Any:
+def numba_type(value: object) -> types.Type:
     """Return the Numba type of `value`. Complex storage holds double-double numbers."""
     if isinstance(value, np.ndarray):
         if not value.flags.c_contiguous:
@@ -70,7 +71,7 @@ def numba_type(value: Any) -> Any:
     return numba.typeof(value)
 
 
-def variant_of(function: Any, variant: Hashable, **names: Any) -> Any:
+def variant_of(function: Callable[..., Any], variant: Hashable, **names: Any) -> Any:
     """Return a copy of `function` with `names` among its globals, and its own cache file."""
     label = hashlib.sha256(repr((SOURCE_DIGEST, numba.__version__, variant)).encode())
     copy = FunctionType(function.__code__, function.__globals__ | names, function.__name__)
@@ -82,7 +83,10 @@ class MachineCode:
     """`function`, compiled for these arguments alone. Calls to `entry` skip type checks."""
 
     def __init__(
-        self, function: Any, arguments: tuple[Any, ...], fastmath: tuple[str, ...] = ("contract",)
+        self,
+        function: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        fastmath: tuple[str, ...] = ("contract",),
     ) -> None:
         signature = tuple(numba_type(argument) for argument in arguments)
         # Double-double arithmetic recovers each rounding error, so nothing in it may be fused.
@@ -99,7 +103,7 @@ class MachineCode:
         [result] = self._dispatcher.overloads.values()
         return result
 
-    def _flat_types(self, kinds: Sequence[Any]) -> list[ir.Type]:
+    def _flat_types(self, kinds: Sequence[types.Type]) -> list[ir.Type]:
         """Return the LLVM types of the words that arguments of these Numba types are passed as."""
         return self._result.target_context.get_arg_packer(kinds).argument_types
 
@@ -136,7 +140,7 @@ class MachineCode:
         return found
 
 
-def _flattened(kinds: Iterable[Any]) -> Iterator[Any]:
+def _flattened(kinds: Iterable[types.Type]) -> Iterator[types.Type]:
     for kind in kinds:
         yield from _flattened(kind) if isinstance(kind, numba.types.BaseTuple) else [kind]
 

@@ -44,7 +44,7 @@ def _busy_processes(own: int, period: int) -> int:
 
 
 def free_cores() -> int:
-    """Return how many threads this one may be, itself included."""
+    """Return how many threads the caller may use, with the cores shared among the chains."""
     now, own, chains = time.monotonic(), threading.get_ident(), 1
     for caller, finished in _CALLERS.copy().items():
         if finished < now - _RECENT_SECONDS:
@@ -55,9 +55,10 @@ def free_cores() -> int:
 
 
 def share_out(count: int, seconds: float, work: Callable[[Iterator[range]], None]) -> None:
-    """Have one or more threads `work` through the pieces of a loop that takes about `seconds`.
+    """Run a loop of `count` steps, which takes about `seconds`, on one or more threads.
 
-    Which thread gets which piece is chance, so no result may depend on that.
+    Each thread calls `work` once, with an iterator over the ranges that fall to it. No result may
+    depend on which those are.
     """
     size = math.ceil(count * min(_PIECE_SECONDS / seconds, 1.0))
     starts, errors = iter(range(0, count, size)), list[BaseException]()

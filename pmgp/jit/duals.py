@@ -10,25 +10,27 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from pmgp.jit.unroll import Emitter
+
 LANES = 4
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 
 
-class Lanes:
-    """One number for each lane. As in `unroll`, sums and products with a plain 0 drop out."""
+class Tangents:
+    """The derivatives of one number in `LANES` directions. Arithmetic with a plain 0 drops out."""
 
-    def __init__(self, emitter: Any, vector: Any) -> None:
+    def __init__(self, emitter: Emitter, vector: Any) -> None:
         self.emitter, self.vector = emitter, vector
 
-    def __add__(self, other: Any) -> Lanes:
-        if not isinstance(other, Lanes):
+    def __add__(self, other: Any) -> Tangents:
+        if not isinstance(other, Tangents):
             return self
-        return Lanes(self.emitter, self.emitter.builder.fadd(self.vector, other.vector))
+        return Tangents(self.emitter, self.emitter.builder.fadd(self.vector, other.vector))
 
     __radd__ = __add__
 
-    def __neg__(self) -> Lanes:
-        return Lanes(self.emitter, self.emitter.builder.fneg(self.vector))
+    def __neg__(self) -> Tangents:
+        return Tangents(self.emitter, self.emitter.builder.fneg(self.vector))
 
     def __mul__(self, factor: Any) -> Any:
         if isinstance(factor, int | float) and factor == 0:
@@ -37,21 +39,21 @@ class Lanes:
         for lane in range(LANES):
             number = self.emitter.lower(factor, types.float64)
             spread = builder.insert_element(spread, number, ir.IntType(32)(lane))
-        return Lanes(self.emitter, builder.fmul(self.vector, spread))
+        return Tangents(self.emitter, builder.fmul(self.vector, spread))
 
 
-class Carried:
-    """A row of an array of lanes, held in a register until `write_back`."""
+class TangentRegister:
+    """Tangents that a loop carries in a register, and stores in a row of `memory` at the end."""
 
     def __init__(self, memory: Any, row: int) -> None:
         self.emitter, builder = memory.emitter, memory.emitter.builder
         self.home = builder.bitcast(memory.pointer((row, 0)), _VECTOR.as_pointer())
         self.slot = cgutils.alloca_once_value(builder, builder.load(self.home, align=8))
 
-    def get(self) -> Lanes:
-        return Lanes(self.emitter, self.emitter.builder.load(self.slot))
+    def get(self) -> Tangents:
+        return Tangents(self.emitter, self.emitter.builder.load(self.slot))
 
-    def set(self, lanes: Lanes) -> None:
+    def set(self, lanes: Tangents) -> None:
         self.emitter.builder.store(lanes.vector, self.slot)
 
     def write_back(self) -> None:
@@ -59,7 +61,7 @@ class Carried:
 
 
 class Dual:
-    """A value, and its derivatives: `Lanes`, or 0."""
+    """A dual number for forward-mode differentiation. Its `slopes` are `Tangents`, or 0."""
 
     __array_ufunc__ = None
 
@@ -91,8 +93,8 @@ def _dual(number: Any) -> Dual:
     return number if isinstance(number, Dual) else Dual(number)
 
 
-class Seeded:
-    """Reads an array as dual numbers, whose derivatives are a function of the index."""
+class DualArray:
+    """An array read as dual numbers. `slopes(index)` gives each entry's tangents."""
 
     def __init__(self, memory: Any, slopes: Callable[[Any], Any] = lambda _: 0) -> None:
         self.memory, self.slopes = memory, slopes
@@ -101,6 +103,6 @@ class Seeded:
         return Dual(self.memory[index], self.slopes(index))
 
 
-def unit_lanes(count: Any) -> list[Lanes]:
-    """Return a derivative of 1 in each lane, inside the function that `count` was traced for."""
-    return [Lanes(count.emitter, _VECTOR(row.tolist())) for row in np.eye(LANES)]
+def unit_tangents(count: Any) -> list[Tangents]:
+    """Return the unit vectors as tangents, inside the function that `count` was traced for."""
+    return [Tangents(count.emitter, _VECTOR(row.tolist())) for row in np.eye(LANES)]

@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
+from pmgp.jit.addresses import Intrinsic
 from pmgp.jit.compiled import Compiled, inlined
 
 _EXP_SERIES = tuple(1 / math.factorial(j) for j in range(13, -1, -1))
 
 
 @intrinsic
-def _power_of_two(typingctx: Any, exponent: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+def _power_of_two(typingctx: Context, exponent: types.Type) -> Intrinsic:
+    def emit(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        values: Sequence[ir.Value],
+    ) -> ir.Value:
         whole = ir.IntType(64)
         biased = builder.add(builder.sext(values[0], whole), whole(1023))
         return builder.bitcast(builder.shl(biased, whole(52)), ir.DoubleType())

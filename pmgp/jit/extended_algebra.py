@@ -1,6 +1,6 @@
 """Factorisations in double-double arithmetic, which LAPACK does not have.
 
-Each goes in short compiled calls, so that Ctrl-C is heard between them.
+Each runs as many short compiled calls, so that Ctrl-C can interrupt it.
 """
 
 from __future__ import annotations

@@ -9,8 +9,12 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from llvmlite import ir
 from numba import types
+from numba.core.base import BaseContext
+from numba.core.datamodel import DataModelManager
 from numba.core.typeconv import Conversion
+from numba.core.typing import Context
 from numba.extending import (
     intrinsic,
     lower_cast,
@@ -20,6 +24,8 @@ from numba.extending import (
     register_jitable,
     register_model,
 )
+
+from pmgp.jit.addresses import Intrinsic
 
 _REAL = (types.Float, types.Integer)
 _EXACT = {"fastmath": False, "error_model": "numpy"}
@@ -31,10 +37,10 @@ class DoubleDoubleType(types.Type):
     def __init__(self) -> None:
         super().__init__(name="double_double")
 
-    def can_convert_from(self, typingctx: Any, other: Any) -> Any:
+    def can_convert_from(self, typingctx: Context, other: Any) -> Any:
         return Conversion.safe if isinstance(other, _REAL) else None
 
-    def unify(self, typingctx: Any, other: Any) -> Any:
+    def unify(self, typingctx: Context, other: Any) -> Any:
         return self if isinstance(other, _REAL) else None
 
 
@@ -43,7 +49,7 @@ DOUBLE_DOUBLE = DoubleDoubleType()
 
 @register_model(DoubleDoubleType)
 class _DoubleDoubleModel(models.StructModel):
-    def __init__(self, manager: Any, front_type: Any) -> None:
+    def __init__(self, manager: DataModelManager, front_type: types.Type) -> None:
         super().__init__(manager, front_type, [("hi", types.float64), ("lo", types.float64)])
 
 
@@ -53,32 +59,34 @@ make_attribute_wrapper(DoubleDoubleType, "lo", "lo")
 make_attribute_wrapper(DoubleDoubleType, "hi", "real")
 
 
-def _pack(context: Any, builder: Any, hi: Any, lo: Any) -> Any:
+def _pack(context: BaseContext, builder: ir.IRBuilder, hi: ir.Value, lo: ir.Value) -> Any:
     packed = context.get_constant_undef(DOUBLE_DOUBLE)
     return builder.insert_value(builder.insert_value(packed, hi, 0), lo, 1)
 
 
 @lower_cast(types.Float, DoubleDoubleType)
 @lower_cast(types.Integer, DoubleDoubleType)
-def _from_real(context: Any, builder: Any, source: Any, target: Any, value: Any) -> Any:
+def _from_real(
+    context: BaseContext, builder: ir.IRBuilder, source: types.Type, target: types.Type, value: Any
+) -> Any:
     hi = context.cast(builder, value, source, types.float64)
     return _pack(context, builder, hi, context.get_constant(types.float64, 0.0))
 
 
 @intrinsic
-def double_double(typingctx: Any, hi: Any, lo: Any) -> Any:
+def double_double(typingctx: Context, hi: types.Type, lo: types.Type) -> Intrinsic:
     """Return hi + lo."""
     signature = DOUBLE_DOUBLE(types.float64, types.float64)
     return signature, lambda context, builder, _, args: _pack(context, builder, *args)
 
 
 @intrinsic
-def _as_double_double(typingctx: Any, value: Any) -> Any:
+def _as_double_double(typingctx: Context, value: types.Type) -> Intrinsic:
     return DOUBLE_DOUBLE(DOUBLE_DOUBLE), lambda context, builder, _, args: args[0]
 
 
 @intrinsic
-def _fused(typingctx: Any, a: Any, b: Any, c: Any) -> Any:
+def _fused(typingctx: Context, a: types.Type, b: types.Type, c: types.Type) -> Intrinsic:
     signature = types.float64(types.float64, types.float64, types.float64)
     return signature, lambda context, builder, _, args: builder.fma(*args)
 

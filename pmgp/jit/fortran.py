@@ -14,7 +14,7 @@ from scipy.linalg import cython_blas, cython_lapack
 from pmgp.jit.addresses import adapter, ints_at, invoke, stack_words, words_at
 from pmgp.jit.compiled import Compiled, active
 from pmgp.jit.recording import Varying
-from pmgp.jit.threads import Switch, move_limit, one_blas_thread
+from pmgp.jit.threads import ThreadControl, enter_or_leave, one_blas_thread
 
 Array = np.ndarray
 
@@ -54,15 +54,15 @@ def _routine(name: str) -> _Routine:
 
 @Compiled
 def _call_each(
-    routine: tuple[int, int], switch: Switch, places: Array, owners: Array, arrays: Any
+    routine: tuple[int, int], switch: ThreadControl, places: Array, owners: Array, arrays: Any
 ) -> bool:
-    """Return whether all succeeded. Argument j of call i is `places[i, j]` bytes into its owner."""
+    """Return whether all succeeded. Argument j of call i is `places[i, j]` bytes into its array."""
     words, info, succeeded = stack_words(_MOST_ARGUMENTS), stack_words(1), True
     own = stack_words(3)
     words_at(info)[0] = words_at(own)[0] = words_at(own)[1] = 0
     limit = switch.shared or own
     if switch.get:
-        move_limit(switch, limit, 1)
+        enter_or_leave(switch, limit, 1)
     for call in range(places.shape[0]):
         for j in range(owners.size):
             start = info if owners[j] < 0 else np.int64(arrays[owners[j]].ctypes.data)
@@ -70,16 +70,16 @@ def _call_each(
         invoke(routine[0], routine[1], words)
         succeeded &= ints_at(info)[0] == 0
     if switch.get:
-        move_limit(switch, limit, -1)
+        enter_or_leave(switch, limit, -1)
     return succeeded
 
 
-class Calls:
-    """A routine's arguments, checked against its signature and laid out once.
+class LapackCalls:
+    """A batch of calls to one routine, with the arguments checked and laid out once.
 
-    A letter or a number serves every call, and a vector of whole numbers has one for each. A pair
-    says which of the arrays given later is meant, and each call's place in it. Those arrays hold
-    doubles: where the routine wants integers, they only give it the room.
+    An argument is a letter or a number for all calls, an integer vector with one value for each
+    call, or a pair (which of the arrays passed later, each call's offset into it). Those arrays
+    hold doubles, and serve as raw memory where the routine wants integers.
     """
 
     def __init__(self, name: str, *arguments: Any) -> None:
@@ -113,7 +113,9 @@ class Calls:
             raise TypeError("LAPACK takes C-contiguous arrays of doubles.")
         flat = self.constants, *map(_flat, arrays), *(_UNUSED,) * _MOST_ARRAYS
         recording = active.recording is not None
-        switch = one_blas_thread.switch if recording and one_blas_thread.is_held else Switch()
+        switch = (
+            one_blas_thread.switch if recording and one_blas_thread.is_held else ThreadControl()
+        )
         arguments = self.routine[:2], switch, self.places, self.owners, flat[: _MOST_ARRAYS + 1]
         if recording:
             written = [flat[1 + place] for place in self.written]
@@ -139,11 +141,11 @@ def product(a: Any, b: Any, out: Any) -> None:
     (first, flip_first), (second, flip_second) = _as_fortran_sees(b), _as_fortran_sees(a)
     flips, sizes = ("NT"[flip_first], "NT"[flip_second]), (out.shape[1], len(out), len(b))
     operands = (0, 0), first.shape[1], (1, 0), second.shape[1]
-    Calls("dgemm", *flips, *sizes, 1.0, *operands, 0.0, (2, 0), sizes[0])(first, second, out)
+    LapackCalls("dgemm", *flips, *sizes, 1.0, *operands, 0.0, (2, 0), sizes[0])(first, second, out)
 
 
 def upper_gram(a: Any, out: Any) -> None:
     """Write the upper triangle of a aᵀ."""
     rows, flipped = _as_fortran_sees(a)
     operands = 1.0, (0, 0), rows.shape[1], 0.0, (1, 0), len(a)
-    Calls("dsyrk", "L", "TN"[flipped], *a.shape, *operands)(rows, out)
+    LapackCalls("dsyrk", "L", "TN"[flipped], *a.shape, *operands)(rows, out)

@@ -6,12 +6,18 @@ LLVM splits them over whatever vector registers the machine has.
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.datamodel import DataModelManager
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic, models, overload, register_model
+
+from pmgp.jit.addresses import Intrinsic
 
 LANES = 8
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
@@ -27,28 +33,40 @@ _TYPE = _Lanes()
 
 @register_model(_Lanes)
 class _Model(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Any) -> None:
+    def __init__(self, manager: DataModelManager, kind: types.Type) -> None:
         super().__init__(manager, kind, _VECTOR)
 
 
-def _pointer(context: Any, builder: Any, kind: Any, array: Any, place: Any) -> Any:
+def _pointer(
+    context: BaseContext, builder: ir.IRBuilder, kind: types.Type, array: ir.Value, place: ir.Value
+) -> Any:
     data = context.make_array(kind)(context, builder, array).data
     return builder.gep(builder.bitcast(data, _VECTOR.as_pointer()), [place], source_etype=_VECTOR)
 
 
 @intrinsic
-def load(typingctx: Any, array: Any, place: Any) -> Any:
+def load(typingctx: Context, array: types.Type, place: types.Type) -> Intrinsic:
     """Return the `place`-th run of lanes in a contiguous array."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        values: Sequence[ir.Value],
+    ) -> ir.Value:
         return builder.load(_pointer(context, builder, array, *values), align=8, typ=_VECTOR)
 
     return _TYPE(array, types.int64), emit
 
 
 @intrinsic
-def store(typingctx: Any, array: Any, place: Any, lanes: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+def store(typingctx: Context, array: types.Type, place: types.Type, lanes: types.Type) -> Intrinsic:
+    def emit(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        values: Sequence[ir.Value],
+    ) -> ir.Value:
         builder.store(values[2], _pointer(context, builder, array, *values[:2]), align=8)
         return context.get_dummy_value()
 
@@ -56,8 +74,13 @@ def store(typingctx: Any, array: Any, place: Any, lanes: Any) -> Any:
 
 
 @intrinsic
-def in_every_lane(typingctx: Any, number: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+def in_every_lane(typingctx: Context, number: types.Type) -> Intrinsic:
+    def emit(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        values: Sequence[ir.Value],
+    ) -> ir.Value:
         lanes = _VECTOR(ir.Undefined)
         for lane in range(LANES):
             lanes = builder.insert_element(lanes, values[0], ir.IntType(32)(lane))
@@ -67,8 +90,13 @@ def in_every_lane(typingctx: Any, number: Any) -> Any:
 
 
 @intrinsic
-def root(typingctx: Any, lanes: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+def root(typingctx: Context, lanes: types.Type) -> Intrinsic:
+    def emit(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        values: Sequence[ir.Value],
+    ) -> ir.Value:
         kind, name = ir.FunctionType(_VECTOR, [_VECTOR]), f"llvm.sqrt.v{LANES}f64"
         return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
 
@@ -76,10 +104,15 @@ def root(typingctx: Any, lanes: Any) -> Any:
 
 
 @intrinsic
-def all_above(typingctx: Any, lanes: Any, bounds: Any) -> Any:
+def all_above(typingctx: Context, lanes: types.Type, bounds: types.Type) -> Intrinsic:
     """Whether each lane is above its bound. NaN is not."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        values: Sequence[ir.Value],
+    ) -> ir.Value:
         bits = builder.bitcast(builder.fcmp_ordered(">", *values), ir.IntType(LANES))
         return builder.icmp_unsigned("==", bits, bits.type(2**LANES - 1))
 
@@ -88,8 +121,13 @@ def all_above(typingctx: Any, lanes: Any, bounds: Any) -> Any:
 
 def _define(operators: tuple[Any, ...], instruction: str) -> None:
     @intrinsic
-    def apply(typingctx: Any, a: Any, b: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def apply(typingctx: Context, a: types.Type, b: types.Type) -> Intrinsic:
+        def emit(
+            context: BaseContext,
+            builder: ir.IRBuilder,
+            signature: Signature,
+            values: Sequence[ir.Value],
+        ) -> ir.Value:
             return getattr(builder, instruction)(*values, flags=("contract",))
 
         return _TYPE(_TYPE, _TYPE), emit

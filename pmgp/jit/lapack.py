@@ -14,7 +14,7 @@ import numpy as np
 
 from pmgp.jit import small_blocks
 from pmgp.jit.arrays import DOUBLE, contiguous
-from pmgp.jit.fortran import INFO, Calls
+from pmgp.jit.fortran import INFO, LapackCalls
 
 Array = np.ndarray
 
@@ -23,11 +23,11 @@ _LARGEST_TRIANGLE = 32
 _KEPT_CALLS = 32
 
 
-def _kept(lay_out: Callable[..., Calls]) -> Callable[..., Calls]:
-    """Keep a method's results on its `Blocks`: at small sizes they cost more than the calls."""
+def _kept(lay_out: Callable[..., LapackCalls]) -> Callable[..., LapackCalls]:
+    """Cache a method's `LapackCalls`: for small blocks, making them costs more than the calls."""
 
     @wraps(lay_out)
-    def method(self: Blocks, *options: Hashable) -> Calls:
+    def method(self: Blocks, *options: Hashable) -> LapackCalls:
         key = lay_out.__name__, options
         if (calls := self._calls.get(key)) is None:
             calls = lay_out(self, *options)
@@ -57,7 +57,7 @@ class Blocks:
         self.ends = (self.starts + self.sizes)[self.block_of]
         self.largest = self.sizes.max(initial=0)
         self.are_small = self.largest <= small_blocks.MOST_INVERTED
-        self._calls: dict[Hashable, Calls] = {}
+        self._calls: dict[Hashable, LapackCalls] = {}
 
     def _matrix(self, array: int) -> tuple[Any, Array]:
         return (array, self.offsets), self.sizes
@@ -68,8 +68,8 @@ class Blocks:
         return (1, np.cumsum(self.sizes * width) - self.sizes * width), width
 
     @_kept
-    def _in_place(self, name: str) -> Calls:
-        return Calls(name, "L", self.sizes, *self._matrix(0), INFO)
+    def _in_place(self, name: str) -> LapackCalls:
+        return LapackCalls(name, "L", self.sizes, *self._matrix(0), INFO)
 
     def factor(self, buffer: Array) -> bool:
         """Overwrite each block with its Cholesky factor L, and say whether all exist."""
@@ -78,7 +78,7 @@ class Blocks:
         return self._in_place("dpotrf")(buffer)
 
     @cached_property
-    def _inversion(self) -> list[Calls]:
+    def _inversion(self) -> list[LapackCalls]:
         """Halve triangles until they are small. Corner C of [[A, 0], [C, B]] becomes −B⁻¹ C A⁻¹."""
         parts, cuts, small = np.array([self.offsets, self.sizes, self.sizes]), [], []
         while parts.size:
@@ -90,11 +90,11 @@ class Blocks:
             cuts.append([A, B, A + first, stride, first, second])
             parts = np.hstack([[A, stride, first], [B, stride, second]])
         A, B, C, stride, first, second = np.hstack(cuts)
-        divide = Calls("dtrsm", *"RLNN", second, first, -1.0, (0, A), stride, (0, C), stride)
+        divide = LapackCalls("dtrsm", *"RLNN", second, first, -1.0, (0, A), stride, (0, C), stride)
         A, B, C, stride, first, second = np.hstack(cuts)[:, ::-1]
-        multiply = Calls("dtrmm", *"LLNN", second, first, 1.0, (0, B), stride, (0, C), stride)
+        multiply = LapackCalls("dtrmm", *"LLNN", second, first, 1.0, (0, B), stride, (0, C), stride)
         A, stride, size = np.hstack(small)
-        every = [divide, Calls("dtrtri", *"LN", size, (0, A), stride, INFO), multiply]
+        every = [divide, LapackCalls("dtrtri", *"LN", size, (0, A), stride, INFO), multiply]
         return [calls for calls in every if len(calls.places)]
 
     def invert(self, factors: Array) -> None:
@@ -106,13 +106,13 @@ class Blocks:
             calls(factors)
 
     @_kept
-    def _triangular(self, name: str, transposed: bool, k: int) -> Calls:
+    def _triangular(self, name: str, transposed: bool, k: int) -> LapackCalls:
         columns, width = self._columns(k)
         if name == "dtrsm" and np.all(width == 1):
             flip = "T" if transposed else "N"
-            return Calls("dtrsv", "L", flip, "N", self.sizes, *self._matrix(0), columns, 1)
+            return LapackCalls("dtrsv", "L", flip, "N", self.sizes, *self._matrix(0), columns, 1)
         shape = "N" if transposed else "T", "N", width, self.sizes
-        return Calls(name, "R", "L", *shape, 1.0, *self._matrix(0), columns, width)
+        return LapackCalls(name, "R", "L", *shape, 1.0, *self._matrix(0), columns, width)
 
     def _apply(self, name: str, factors: Array, R: Array, transposed: bool = False) -> Array:
         out = DOUBLE.copy(R)
@@ -129,14 +129,14 @@ class Blocks:
         return self._apply("dtrmm", factors, R, transposed)
 
     @_kept
-    def _symmetric_product(self, k: int) -> Calls:
+    def _symmetric_product(self, k: int) -> LapackCalls:
         (_, places), width = self._columns(k)
         if np.all(width == 1):
-            return Calls(
+            return LapackCalls(
                 "dsymv", "L", self.sizes, 1.0, *self._matrix(0), (1, places), 1, 0.0, (2, places), 1
             )
         sides = (1, places), width, 0.0, (2, places), width
-        return Calls("dsymm", *"RL", width, self.sizes, 1.0, *self._matrix(0), *sides)
+        return LapackCalls("dsymm", *"RL", width, self.sizes, 1.0, *self._matrix(0), *sides)
 
     def multiply_symmetric(self, buffer: Array, R: Array) -> Array:
         out = DOUBLE.empty(R.shape)
@@ -148,13 +148,15 @@ class Blocks:
         """Overwrite each v with L⁻¹v. `vectors` holds `counts` of them for each block in turn."""
         lengths = counts * self.sizes
         columns = (1, np.cumsum(lengths) - lengths), self.sizes
-        calls = Calls("dtrsm", *"LLNN", self.sizes, counts, 1.0, *self._matrix(0), *columns)
+        calls = LapackCalls("dtrsm", *"LLNN", self.sizes, counts, 1.0, *self._matrix(0), *columns)
         calls(factors, vectors)
 
     @_kept
-    def _one_side(self, side: str, flip: str) -> Calls:
+    def _one_side(self, side: str, flip: str) -> LapackCalls:
         shape = "N", self.sizes, self.sizes
-        return Calls("dtrsm", side, "L", flip, *shape, 1.0, *self._matrix(0), *self._matrix(1))
+        return LapackCalls(
+            "dtrsm", side, "L", flip, *shape, 1.0, *self._matrix(0), *self._matrix(1)
+        )
 
     def solve_both_sides(self, factors: Array, buffer: Array) -> None:
         """Overwrite each block M, which has both triangles, with L⁻ᵀ M L⁻¹."""
@@ -162,21 +164,23 @@ class Blocks:
         self._one_side("R", "N")(factors, buffer)
 
     @_kept
-    def _outer(self, keep: float, k: int) -> Calls:
+    def _outer(self, keep: float, k: int) -> LapackCalls:
         rows, width = self._columns(k)
-        return Calls("dsyrk", *"LT", self.sizes, width, 1.0, rows, width, keep, *self._matrix(0))
+        return LapackCalls(
+            "dsyrk", *"LT", self.sizes, width, 1.0, rows, width, keep, *self._matrix(0)
+        )
 
     def add_outer(self, buffer: Array, keep: float, A: Array) -> None:
         """Overwrite each block M with keep · M + A Aᵀ, summed over its copies."""
         self._outer(float(keep), A.shape[1])(buffer, contiguous(A))
 
     @_kept
-    def _symmetric(self, side: str) -> Calls:
+    def _symmetric(self, side: str) -> LapackCalls:
         shape, (first, second, out) = (self.sizes,) * 2, map(self._matrix, range(3))
         if self.are_small:
             pair = (*first, *second) if side == "L" else (*second, *first)
-            return Calls("dgemm", *"NN", *shape, self.sizes, 1.0, *pair, 0.0, *out)
-        return Calls("dsymm", side, "L", *shape, 1.0, *first, *second, 0.0, *out)
+            return LapackCalls("dgemm", *"NN", *shape, self.sizes, 1.0, *pair, 0.0, *out)
+        return LapackCalls("dsymm", side, "L", *shape, 1.0, *first, *second, 0.0, *out)
 
     def sandwich(self, outer: Array, inner: Array) -> None:
         """Overwrite each M of `inner`, which has both triangles, with Z M Z. Z is from `invert`."""
@@ -184,7 +188,7 @@ class Blocks:
         self._symmetric("L")(outer, inner, half)
         self._symmetric("R")(outer, half, inner)
 
-    def colour(self, buffer: Array, normals: Array) -> Array:
+    def draw(self, buffer: Array, normals: Array) -> Array:
         """Return draws whose covariance is the matrix, which may be singular and is overwritten.
 
         A pivoted Cholesky factor stops where what is left is rounding error.
@@ -192,7 +196,7 @@ class Blocks:
         n, each = len(self.block_of), np.arange(len(self.sizes))
         room = np.zeros(n), np.zeros(len(each))
         results = (1, self.starts), (2, each), -1.0, (3, 2 * self.starts), INFO
-        calls = Calls("dpstrf", "L", self.sizes, *self._matrix(0), *results)
+        calls = LapackCalls("dpstrf", "L", self.sizes, *self._matrix(0), *results)
         calls(buffer, *room, np.empty(2 * n))
         pivots, ranks = (x.view(np.int32)[: len(x)] for x in room)
         first = self.starts[self.block_of]
@@ -218,7 +222,9 @@ def times_triangle(rows: Array, start: int, upper: Array, transposed: bool = Fal
     """Overwrite the columns of `rows` from `start` on, C, with C U, or with C Uᵀ."""
     sizes, stride = (len(upper), len(rows)), rows.shape[1]
     operands = 1.0, (0, 0), len(upper), (1, start), stride
-    Calls("dtrmm", "L", "L", "NT"[transposed], "N", *sizes, *operands)(contiguous(upper), rows)
+    LapackCalls("dtrmm", "L", "L", "NT"[transposed], "N", *sizes, *operands)(
+        contiguous(upper), rows
+    )
 
 
 def qr(matrix: Array) -> tuple[Array, Array]:
@@ -226,17 +232,21 @@ def qr(matrix: Array) -> tuple[Array, Array]:
     (n, m), columns = matrix.shape, DOUBLE.copy(matrix.T)
     scales, work = DOUBLE.empty(m), DOUBLE.empty(64 * m)
     rest = (0, 0), n, (1, 0), (2, 0), len(work), INFO
-    Calls("dgeqrf", n, m, *rest)(columns, scales, work)
+    LapackCalls("dgeqrf", n, m, *rest)(columns, scales, work)
     triangle = upper_triangle(columns[:, :m].T)
-    Calls("dorgqr", n, m, m, *rest)(columns, scales, work)
+    LapackCalls("dorgqr", n, m, m, *rest)(columns, scales, work)
     return columns.T, triangle
 
 
 @lru_cache(maxsize=64)
-def _eigen_calls(n: int) -> tuple[Calls, int, int]:
+def _eigen_calls(n: int) -> tuple[LapackCalls, int, int]:
     reals, wholes = 1 + 6 * n + 2 * n * n, 3 + 5 * n
     work = (2, 0), reals, (3, 0), wholes
-    return Calls("dsyevd", "V", "L", np.array([n]), (0, 0), n, (1, 0), *work, INFO), reals, wholes
+    return (
+        LapackCalls("dsyevd", "V", "L", np.array([n]), (0, 0), n, (1, 0), *work, INFO),
+        reals,
+        wholes,
+    )
 
 
 def eigh(matrix: Array) -> tuple[Array, Array] | None:

@@ -18,11 +18,13 @@ import numpy as np
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from pmgp.errors import warn
 from pmgp.jit import addresses
-from pmgp.jit.addresses import WORD, address_of, exchange, thread_number, words_at
+from pmgp.jit.addresses import WORD, Intrinsic, address_of, exchange, thread_number, words_at
 from pmgp.jit.arrays import DOUBLE, read_only
 from pmgp.jit.compiled import Compiled, inlined
 from pmgp.jit.recording import NotRecordable, Recording, recording_by, run_steps
@@ -143,11 +145,18 @@ def _replay(table_at: int, key: int, steady: int, arguments: int, inputs: int, t
 
 
 @intrinsic
-def replayed(typingctx: Any, key: Any, steady: Any, inputs: Any, outputs: Any) -> Any:
+def replayed(
+    typingctx: Context, key: types.Type, steady: types.Type, inputs: types.Type, outputs: types.Type
+) -> Intrinsic:
     """In compiled code: fill a tuple of outputs from one of inputs, and say whether that worked."""
     kinds = [*inputs, *outputs]
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        values: Sequence[ir.Value],
+    ) -> ir.Value:
         if any(kind.ndim > 2 or kind.dtype != types.float64 for kind in kinds):
             return cgutils.false_bit
         table = builder.module.globals.get(_SYMBOL) or ir.GlobalVariable(

@@ -1,4 +1,4 @@
-"""A limit on BLAS threads that is cheap to take, and that threads can share."""
+"""Limits BLAS to one thread inside a `with` block, which any number of threads may be in."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import ctypes
 import os
 import threading
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import cython_blas
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import LibController, ThreadpoolController
 
 from pmgp.jit.addresses import adapter, address_of, exchange, invoke, stack_words, words_at
 from pmgp.jit.compiled import inlined
@@ -23,8 +23,8 @@ _SYMBOLS = (
 )
 
 
-class Switch(NamedTuple):
-    """What compiled code, which cannot call threadpoolctl, invokes to set the limit itself."""
+class ThreadControl(NamedTuple):
+    """The addresses of BLAS's functions that get and set its threads, for compiled code."""
 
     get_adapter: int = 0
     get: int = 0
@@ -41,8 +41,12 @@ if hasattr(os, "register_at_fork"):
 
 
 @inlined
-def move_limit(switch: Switch, limit: int, step: int) -> None:
-    """Go inside, with a `step` of 1, or come out. `limit` is the address of three such words."""
+def enter_or_leave(switch: ThreadControl, limit: int, step: int) -> None:
+    """Enter the one-thread limit with a `step` of 1, or leave it with −1.
+
+    `limit` is the address of three words: a lock, the number of callers inside, and the number of
+    threads to restore.
+    """
     words, argument = words_at(limit), stack_words(1)
     while exchange(limit, 1):
         pass
@@ -58,12 +62,12 @@ def move_limit(switch: Switch, limit: int, step: int) -> None:
 class _Limit:
     """Holds some libraries to one thread for as long as any caller is inside."""
 
-    def __init__(self, libraries: list[Any]) -> None:
+    def __init__(self, libraries: list[LibController]) -> None:
         self.libraries, self.lock, self.inside = libraries, threading.Lock(), 0
-        self.before: dict[Any, int] = {}
+        self.before: dict[LibController, int] = {}
 
     @staticmethod
-    def _set(library: Any, count: int) -> None:
+    def _set(library: LibController, count: int) -> None:
         # OpenBLAS takes limits from one thread only, and pm.sample has made that the main one.
         release = getattr(library, "clear_controlling_thread", lambda force: None)
         release(force=True)
@@ -86,7 +90,8 @@ class _Limit:
                 self._set(library, count)
 
 
-def _goes_by_thread(library: Any) -> bool:
+def _goes_by_thread(library: LibController) -> bool:
+    """Whether the library's limit applies to the calling thread alone."""
     return library.internal_api == "mkl" or (
         library.internal_api == "openblas" and library.threading_layer == "openmp"
     )
@@ -97,7 +102,7 @@ class _OneBlasThread:
         self._own, self._lock = threading.local(), threading.Lock()
 
     @cached_property
-    def libraries(self) -> list[Any]:
+    def libraries(self) -> list[LibController]:
         return ThreadpoolController().select(user_api="blas").lib_controllers
 
     @cached_property
@@ -118,7 +123,7 @@ class _OneBlasThread:
         return self._limits[0].inside > 0
 
     @cached_property
-    def switch(self) -> Switch:
+    def switch(self) -> ThreadControl:
         library = ctypes.CDLL(cython_blas.__file__)
         for names in _SYMBOLS:
             if all(hasattr(library, name) for name in names):
@@ -126,14 +131,14 @@ class _OneBlasThread:
                     ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names
                 )
                 shared = 0 if self._limits[0].libraries else address_of(_SHARED)
-                return Switch(adapter((), "i32"), get, adapter(("i32",)), put, shared)
-        return Switch()
+                return ThreadControl(adapter((), "i32"), get, adapter(("i32",)), put, shared)
+        return ThreadControl()
 
     def __enter__(self) -> None:
         for limit in self._limits:
             limit.enter()
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         for limit in self._limits:
             limit.exit()
 

@@ -9,16 +9,20 @@ out, and small arrays live in registers. Only the loop over `each_row` is left.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic, overload
 
 from pmgp.errors import warn
+from pmgp.jit.addresses import Intrinsic
 from pmgp.jit.compiled import Compiled, MachineCode
 
 # Replaced in each unrolled variant's copy of this module's globals.
@@ -42,8 +46,8 @@ def _each_row(count: Any) -> Any:
     return rows
 
 
-class _Emitter:
-    def __init__(self, context: Any, builder: Any) -> None:
+class Emitter:
+    def __init__(self, context: BaseContext, builder: ir.IRBuilder) -> None:
         self.context, self.builder = context, builder
         self.registers: list[_Registers] = []
 
@@ -51,7 +55,7 @@ class _Emitter:
         for registers in self.registers:
             registers.known.clear()
 
-    def lower(self, value: Any, kind: Any) -> Any:
+    def lower(self, value: Any, kind: types.Type) -> Any:
         if isinstance(value, _Value):
             return self.context.cast(self.builder, value.value, value.kind, kind)
         source = types.int64 if kind == types.int64 else types.float64
@@ -87,7 +91,7 @@ class _Value:
 
     __array_ufunc__ = None
 
-    def __init__(self, emitter: _Emitter, value: Any, kind: Any) -> None:
+    def __init__(self, emitter: Emitter, value: Any, kind: types.Type) -> None:
         self.emitter, self.value, self.kind = emitter, value, kind
 
     def __bool__(self) -> bool:
@@ -104,7 +108,7 @@ class _Value:
 class _Memory:
     """An array that stays in memory."""
 
-    def __init__(self, emitter: _Emitter, value: Any, kind: Any) -> None:
+    def __init__(self, emitter: Emitter, value: Any, kind: types.Type) -> None:
         self.emitter, self.kind = emitter, kind
         self.array = emitter.context.make_array(kind)(emitter.context, emitter.builder, value)
 
@@ -212,10 +216,15 @@ def _run_body(arguments: tuple[Any, ...]) -> None:
 def trace(function: Callable[..., Any], constants: Any, shapes: Any) -> Any:
     """Return `function` unrolled, given the shapes of its carried and its scratch arrays."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        emitter = _Emitter(context, builder)
+    def emit(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        values: Sequence[ir.Value],
+    ) -> ir.Value:
+        emitter = Emitter(context, builder)
 
-        def stand_in(value: Any, kind: Any) -> Any:
+        def stand_in(value: Any, kind: types.Type) -> Any:
             if isinstance(kind, types.BaseTuple):
                 items = map(stand_in, cgutils.unpack_tuple(builder, value), kind)
                 return kind.instance_class(*items) if hasattr(kind, "fields") else tuple(items)
@@ -233,7 +242,7 @@ def trace(function: Callable[..., Any], constants: Any, shapes: Any) -> Any:
         return context.get_dummy_value()
 
     @intrinsic
-    def body(typingctx: Any, arguments: Any) -> Any:
+    def body(typingctx: Context, arguments: types.Type) -> Intrinsic:
         return types.none(arguments), emit
 
     return body

@@ -14,31 +14,31 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.gradient import disconnected_grad
 from pytensor.tensor import TensorVariable
 
-from pmgp.algebra.form import GROUPS, NOISE, Term, leaves_of
-from pmgp.algebra.points import Gradient, Points, distinct
+from pmgp.algebra.form import GROUPS, leaves_of
+from pmgp.algebra.points import Gradient, Points
 from pmgp.algebra.validity import check_shapes
-from pmgp.graphs.evaluator import sources, unknowns
+from pmgp.graphs.evaluator import sources
 from pmgp.graphs.formula import Formula, Gradients, Map, Shape
 from pmgp.graphs.tensors import as_tensor, safe_sqrt
-from pmgp.graphs.typical import typical
 from pmgp.jit.arrays import pinned
 from pmgp.jit.recording import recording_by
+from pmgp.likelihoods.jitter import has_white_terms
+from pmgp.likelihoods.observation_model import Problem
 from pmgp.solvers.costs import SAMPLER_CALLS
+from pmgp.solvers.observations import EvidenceInputs
 from pmgp.solvers.options import PlannerOptions
-from pmgp.solvers.roots.choice import Part, can_pool, columns_of, has_weights, split
-from pmgp.solvers.roots.root import JITTER, Root
+from pmgp.solvers.root import Jitter, Root, RootPlan, columns_of
 from pmgp.solvers.seam import PlanRequest
-from pmgp.structure.structure import Structure
 
 Array = np.ndarray
 type Tensors = Sequence[TensorVariable]
 
-# Features need no jitter to be drawn, and this share of their variance to be read back from f.
-FEATURES_JITTER = 1e-12
 _FIRST_SLOT, _KEPT_ROOTS = 2, 8
 
 
-def request_for(options: PlannerOptions, points: Points, also: Any = ()) -> PlanRequest:
+def request_for(
+    options: PlannerOptions, points: Points, also: frozenset[int] = frozenset()
+) -> PlanRequest:
     varying = frozenset([*options.random_slots, *also])
     return PlanRequest(points.peeked(), np.ones(1), varying, SAMPLER_CALLS, {})
 
@@ -53,7 +53,7 @@ class Colour(Map):
     """One part of the kernel. Its inputs are the normals, the jitter and the slots."""
 
     options: PlannerOptions
-    part: Part
+    part: RootPlan
 
     def shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
         return [shapes[_FIRST_SLOT][:1]]
@@ -61,7 +61,7 @@ class Colour(Map):
     @property
     def is_approximate(self) -> bool:
         """Whether the covariance of its values is not quite that of `part.terms` and the jitter."""
-        return not isinstance(self.options.solver, str)
+        return not self.part.is_exact
 
     def seconds(self, arrays: Sequence[Array]) -> float:
         """Return the time of a gradient at these inputs."""
@@ -71,7 +71,7 @@ class Colour(Map):
         """Return the root for these inputs, and how many normals it takes."""
         check_shapes(self.part.terms, points)
         X, key = points.values[0], (wanted, [each.shape for each in points.values])
-        is_random = 0 in (*self.options.random_slots, *wanted)
+        is_random = 0 in self.options.random_slots
         X = pinned(X[:, list(columns_of(leaves_of(self.part.terms, GROUPS)))] if is_random else X)
         kept = _kept(self)
         for own_key, own_X, found in list(kept):
@@ -108,7 +108,7 @@ class Colour(Map):
 
 @dataclass(frozen=True)
 class _Sizes(Formula):
-    parts: tuple[Part, ...]
+    parts: tuple[RootPlan, ...]
 
     def shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
         return [(len(self.parts),)]
@@ -118,96 +118,43 @@ class _Sizes(Formula):
 
 
 @dataclass(frozen=True)
-class _Ties(Formula):
-    """For each row, how many are equal to it in these columns."""
-
-    columns: tuple[int, ...]
-
-    def shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
-        return [shapes[0][:1]]
-
-    def values(self, *arrays: Array) -> Sequence[Array]:
-        X = np.asarray(arrays[0])
-        codes = distinct(X[:, list(self.columns)].T, len(X))[0]
-        return [np.bincount(codes)[codes].astype(float)]
-
-
-def _factored(structure: Structure) -> tuple[Term, ...]:
-    return tuple(term for term in structure.form.terms if not has_weights(term))
-
-
-def _has_whites(structure: Structure) -> bool:
-    return any(white.summand != NOISE for white in structure.whites)
-
-
-def jitter_variance(structure: Structure, X: Any, jitter: float | None) -> TensorVariable:
-    """Return the variance of all the jitter in f. `jitter` is what the user asked for, if any."""
-    if jitter is not None:
-        return pt.constant(np.full(1, jitter))
-    return JITTER * structure.mean_variance(X, _factored(structure))[None]
-
-
-def describe_jitter(structure: Structure, jitter: float | None) -> str:
-    if jitter is not None:
-        return f"jitter of {jitter:g}"
-    if _factored(structure):
-        return f"jitter of {JITTER:g} of the kernel's variance"
-    return f"no jitter, but is read back with {FEATURES_JITTER:g} of the kernel's variance"
-
-
-def noise_given_f(structure: Structure, X: Any, jitter: float | None) -> TensorVariable:
-    """Return the noise with which draws of f stand for observations of the GP."""
-    noise, terms = jitter_variance(structure, X, jitter), _factored(structure)
-    if not terms and not jitter:
-        noise = FEATURES_JITTER * structure.mean_variance(X)[None]
-    elif terms and not _has_whites(structure):
-        inputs = as_tensor("X", X)
-        if can_pool(terms, frozenset([0] * len(unknowns([inputs])))):
-            # Tied rows share their jitter, so together they say no more than one.
-            ties = _Ties(columns_of(leaves_of(terms)))
-            if sources([inputs]):
-                noise = noise * ties(inputs)
-            elif (counts := ties.values(typical(inputs))[0]).max() > 1:
-                noise = noise * (counts if np.ptp(counts) else counts[:1])
-    return structure.white_variance(X) + noise
-
-
-@dataclass(frozen=True)
 class Colouring:
     """The whole kernel. Its parameters are the white variance, each part's jitter and the slots."""
 
     options: PlannerOptions
-    parts: tuple[Part, ...]
+    parts: tuple[RootPlan, ...]
     has_white: bool
     sizes: tuple[int, ...] | None  # unless X may be set
     rows: int
 
     @classmethod
     def of(
-        cls, structure: Structure, options: PlannerOptions, points: Points, X: Any, jitter: Any
+        cls, problem: Problem, points: Points, jitter: Jitter
     ) -> tuple[Colouring, list[TensorVariable]]:
-        """Return it for these inputs, whose slots are now `points`, and its first parameters."""
-        parts = split(structure.form.terms, request_for(options, points), options.solver)
-        factored, white = [x for x in parts if x.kind != "weights"], structure.white_variance(X)
-        jitters = [
-            pt.zeros(1)
-            if part not in factored
-            else JITTER * structure.mean_variance(X, part.terms)[None]
-            if jitter is None
-            else pt.constant(np.full(1, jitter / len(factored)))
-            for part in parts
-        ]
-        alone = bool(jitter) and not factored
+        """Return it for a prior whose slots are now `points`, and its first parameters."""
+        structure, options, X = problem.structure, problem.options, problem.X
+        parts = options.method.roots(structure.form.terms, request_for(options, points), jitter)
+        takers = sum(part.takes_jitter for part in parts)
+
+        def jitter_of(part: RootPlan) -> TensorVariable:
+            if jitter.variance is not None and part.takes_jitter:
+                return pt.constant(np.full(1, jitter.variance / takers))
+            if not part.share:
+                return pt.constant(np.zeros(1))
+            return part.share * structure.mean_variance(X, part.terms)[None]
+
+        white, has_white = structure.white_variance(X), has_white_terms(structure)
+        if jitter.variance and not takers:
+            white, has_white = white + jitter.variance, True
         sizes = tuple(Colour(options, part).root(points)[1] for part in parts)
         may_be_set = any(isinstance(x, SharedVariable) for x in sources([as_tensor("X", X)]))
-        has_white = alone or _has_whites(structure)
         colouring = cls(options, parts, has_white, None if may_be_set else sizes, len(points))
-        return colouring, [white + jitter if alone else white, *jitters]
+        return colouring, [white, *map(jitter_of, parts)]
 
     @property
     def goes_by_row(self) -> bool:
         """Whether there is one normal for each row."""
-        return not self.has_white and self.sizes == (self.rows,) and self.parts[0].kind != "weights"
+        return not self.has_white and self.sizes == (self.rows,) and self.parts[0].takes_jitter
 
     def _ends(self, X: TensorVariable) -> list[Any]:
         sizes: Any = self.sizes
@@ -232,3 +179,16 @@ class Colouring:
         if self.has_white:
             pieces.append(safe_sqrt(white) * z[ends[-2] :])
         return sum(pieces[1:], pieces[0]) if pieces else pt.zeros(slots[0].shape[:1])
+
+    def f(
+        self,
+        z: TensorVariable,
+        first: Tensors,
+        prior: EvidenceInputs[TensorVariable],
+        count: int | None = None,
+    ) -> TensorVariable:
+        """Return f, given the `first` parameters: (n,), or (count, n) for as many rows of z."""
+        parameters = [*first, *prior.slots]
+        if count is None:
+            return prior.mean[0] + self(z, parameters)
+        return prior.mean + pt.stack([self(z[i], parameters) for i in range(count)])

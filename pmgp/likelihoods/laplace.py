@@ -26,7 +26,7 @@ from pytensor.tensor import TensorVariable
 from pmgp.algebra.points import Points
 from pmgp.conditioning.likelihood import plan_for, without_jitter
 from pmgp.errors import InvalidKernelError
-from pmgp.graphs.formula import Density, Formula, Gradients, Shape
+from pmgp.graphs.formula import Formula, Gradients, LogDensity, Shape
 from pmgp.jit.arrays import DOUBLE, all_finite, contiguous, dot, log_sum, pinned
 from pmgp.jit.recording import stop_recording
 from pmgp.likelihoods.mode import Mode, find_mode
@@ -215,7 +215,7 @@ class _AtMode:
 
 
 @dataclass(frozen=True)
-class LaplaceEvidence(Approximation, Density):
+class LaplaceEvidence(Approximation, LogDensity):
     def values(self, *arrays: Array) -> Sequence[Array]:
         return [_AtMode(self, arrays, frozenset()).terms().sum(keepdims=True)]
 

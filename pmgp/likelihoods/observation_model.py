@@ -146,6 +146,15 @@ class ObservationModel(ABC):
         """Return the job that measures the sites' error, or None if they are exact."""
         return None
 
+    @property
+    def slack(self) -> float:
+        """The `Points.slack` with which to condition on the sites."""
+        return 1.0
+
+    def white_in_f(self, problem: Problem) -> Mapping[int, TensorVariable]:
+        """Return the variance of any white noise that each summand has beside its kernel's."""
+        return {}
+
     def check_draws(self, values: Values) -> None:
         """Raise if these values are not enough for a posterior of f."""
         return

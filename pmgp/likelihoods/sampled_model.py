@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -15,7 +15,7 @@ from pmgp.conditioning.conditioned import Conditioned
 from pmgp.graphs.evaluator import Evaluator
 from pmgp.graphs.tensors import as_tensor
 from pmgp.likelihoods import cavities
-from pmgp.likelihoods.colour import describe_jitter, noise_given_f
+from pmgp.likelihoods.jitter import SLACK, describe_jitter, jitter_at_new_inputs, noise_given_f
 from pmgp.likelihoods.laplace import LaplaceSites
 from pmgp.likelihoods.laplace_model import inputs_at_mean
 from pmgp.likelihoods.observation_model import (
@@ -31,6 +31,7 @@ from pmgp.likelihoods.refits import Fold, Refits, RefittedModel
 from pmgp.likelihoods.rows import RowLikelihood
 from pmgp.likelihoods.transport import Transport
 from pmgp.solvers.observations import EvidenceInputs
+from pmgp.solvers.root import Jitter
 
 Array = np.ndarray
 
@@ -41,7 +42,14 @@ class SampledModel(RefittedModel):
 
     f: TensorVariable
     outcome: Outcome | None = None
-    jitter: float | None = None  # what the user asked for in f
+    jitter: Jitter = field(default_factory=Jitter)
+
+    @property
+    def slack(self) -> float:
+        return SLACK if self.jitter.is_least else 1.0
+
+    def white_in_f(self, problem: Problem) -> Mapping[int, TensorVariable]:
+        return jitter_at_new_inputs(problem.structure, problem.X, self.jitter)
 
     def sites(self, problem: Problem) -> EvidenceInputs[TensorVariable]:
         noise = noise_given_f(problem.structure, problem.X, self.jitter)

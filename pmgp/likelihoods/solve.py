@@ -75,7 +75,7 @@ class Solve(Map):
     def _run[T](
         self, arrays: Sequence[Array], slots: frozenset[int], work: Callable[[Solver], T]
     ) -> T:
-        points = Points(arrays[_FIRST_SLOT:], self.options.form.roles)
+        points = Points(arrays[_FIRST_SLOT:], self.options.form.roles, slack=self.options.slack)
         return without_jitter(kept_planner(self.options, slots), points, arrays[1], work)
 
     def values(self, *arrays: Array) -> Sequence[Array]:

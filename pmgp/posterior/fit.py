@@ -59,6 +59,7 @@ class Fit:
             self.structure.form, regression.solver, self.varying, draws.count, data_may_change=False
         )
         self.planner.of_sites = not regression.observation.noise_is_additive
+        self.planner.slack = regression.observation.slack
         self.first = self.observations(0)
         self.k, self.n = self.first.y.shape
         self._y = (

@@ -12,7 +12,8 @@ import pytensor.tensor as pt
 from pytensor.gradient import NullTypeGradError, pushforward
 from pytensor.graph.basic import Variable
 
-from pmgp.algebra.form import NOISE, OPAQUE, Role, Term, leaves_of
+from pmgp.algebra.form import NOISE, OPAQUE, KernelTerm, leaves_of
+from pmgp.algebra.points import Role
 from pmgp.binding.functions import mean_at
 from pmgp.binding.regression import Regression
 from pmgp.cov.approximations import holds_approximation
@@ -50,7 +51,7 @@ class Quantity:
     def is_contrast(self) -> bool:
         return len(self.settings) > 1
 
-    def terms(self, structure: Structure) -> tuple[Term, ...]:
+    def terms(self, structure: Structure) -> tuple[KernelTerm, ...]:
         own = (term for term in structure.form.terms if term.summand in self.summands)
         # Centring removes a constant whole, and a vague one would leave its rounding behind.
         return tuple(t for t in own if t.leaves or t.summand == NOISE or not self.centred)

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize
 
-from pmgp.algebra.form import Form, Role, Term
+from pmgp.algebra.form import Form, KernelTerm
+from pmgp.algebra.points import Role
 from pmgp.conditioning import likelihood
 from pmgp.graphs.formula import FAILURES
 from pmgp.jit.threads import one_blas_thread
@@ -97,7 +98,7 @@ class Objective:
         roles, terms = [Role.ROWS], []
         for index, part in enumerate(shape.parts):
             leaves = (factor.leaf(len(roles) + 1 + i) for i, factor in enumerate(part.factors))
-            terms.append(Term(index, index, len(roles), tuple(leaves)))
+            terms.append(KernelTerm(index, index, len(roles), tuple(leaves)))
             roles += [Role.PARAMETER, *(factor.role for factor in part.factors)]
         self.series, self.shape, self.form = series, shape, Form(tuple(terms), tuple(roles))
         self.wanted = frozenset(range(1, len(roles)))

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
-from pmgp.algebra.form import Role
 from pmgp.algebra.leaf import Leaf
+from pmgp.algebra.points import Role
 from pmgp.cov import Fourier
 from pmgp.search.series import Series
 from pmgp.structure.leaves.dot_product import DotProduct

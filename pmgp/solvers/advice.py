@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pmgp.algebra.form import GROUPS, NOISE, Term, has_state, leaves_of
+from pmgp.algebra.form import GROUPS, NOISE, KernelTerm, has_state, leaves_of
 from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.points import Points
 from pmgp.errors import Declined
@@ -21,7 +21,7 @@ from pmgp.solvers.method import Choice
 from pmgp.solvers.seam import PlanRequest
 from pmgp.structure.leaves.matern import HalfIntegerMatern
 
-type Terms = tuple[Term, ...]
+type Terms = tuple[KernelTerm, ...]
 
 # A change must gain this factor, and this many seconds, to be worth a user's while.
 _LEAST_GAIN, _LEAST_SECONDS = 3, 2e-3
@@ -32,6 +32,8 @@ _SECONDS_A_ROW = 5e-6
 _RESOLVED, _DECAYED = 0.95, 1e-3
 # The number of inducing points to suggest where no lengthscale is known.
 _INDUCING_POINTS = 300
+# About how many solves one gradient of Laplace's approximation takes.
+_NEWTON_STEPS = 5
 
 
 class _Change(NamedTuple):
@@ -106,9 +108,15 @@ def way_out(terms: Terms, request: PlanRequest, choice: Choice) -> str:
     return " ".join(filter(None, [exact, _first(estimates, now, ", approximately")]))
 
 
-def approximate_way_out(terms: Terms, request: PlanRequest, now: float) -> str:
-    """Return a basis that would be much faster than `now` seconds, if there is one."""
-    return _first(_bases(terms, request), now, ", approximately")
+def root_way_out(terms: Terms, request: PlanRequest, now: float) -> str:
+    """Return what would be much faster than a dense square root that takes `now` seconds."""
+    request = replace(request, noise=np.ones(len(request.points)), of_sites=True)
+    exact = _first(_exact_changes(terms, request, only_filters=True), now, " with no approximation")
+    plan, words = AUTOMATIC.choose(terms, request).plan, "integrate f out with pmgp.LaplaceGP"
+    laplace = [_Estimate(words, _NEWTON_STEPS * plan.seconds, plan.memory)] * (not plan.is_dense)
+    keeping, merging = _other_solvers(terms, request)
+    estimates = [*laplace, *keeping, *_bases(terms, request), *merging]
+    return " ".join(filter(None, [exact, _first(estimates, now, ", approximately")]))
 
 
 def _first(estimates: Iterable[_Estimate], now: float, manner: str) -> str:
@@ -118,12 +126,15 @@ def _first(estimates: Iterable[_Estimate], now: float, manner: str) -> str:
     return ""
 
 
-def _exact_changes(terms: Terms, request: PlanRequest) -> Iterator[_Estimate]:
+def _exact_changes(
+    terms: Terms, request: PlanRequest, only_filters: bool = False
+) -> Iterator[_Estimate]:
     for change in _changes(terms, request):
         with suppress(Declined):
             plan = AUTOMATIC.choose(change.terms, change.request).plan
             words = f"{change.words}. The {plan.name} solver then applies"
-            yield _Estimate(words, plan.seconds, plan.memory)
+            if plan.is_filter or not only_filters:
+                yield _Estimate(words, plan.seconds, plan.memory)
 
 
 def _with_materns(terms: Terms, leaves: list[Leaf]) -> Terms:
@@ -193,7 +204,7 @@ def _lag_at(correlation: float, leaf: Leaf, points: Points, column: int, span: f
     return lags[is_low.argmax()] if is_low.any() else lags[-1]
 
 
-def _basis(term: Term, points: Points) -> tuple[str, int]:
+def _basis(term: KernelTerm, points: Points) -> tuple[str, int]:
     """Return the call that approximates a term closely, and its number of features."""
     leaves = [leaf for leaf in term.leaves if not leaf.is_finite or leaf.is_stationary]
     if any(leaf.slot or not leaf.is_stationary for leaf in leaves):
@@ -228,7 +239,7 @@ def _bases(terms: Terms, request: PlanRequest) -> Iterator[_Estimate]:
     rest, n = tuple(term for term in terms if term not in shared), len(request.points)
     calls, counts = zip(*(_basis(term, request.points) for term in shared), strict=True)
     inner, count = AUTOMATIC.choose(rest, request).plan, sum(counts)
-    seconds = costs.latent(n, count, (inner.seconds, inner.column_seconds), False)[0]
+    seconds = costs.woodbury(n, count, (inner.seconds, inner.column_seconds), False)[0]
     if not all("HilbertSpace" in call for call in calls):
         seconds *= 2  # The features move with the lengthscale.
     elif not rest and len(request.noise) == 1 and 0 not in request.varying:
@@ -238,5 +249,5 @@ def _bases(terms: Terms, request: PlanRequest) -> Iterator[_Estimate]:
         columns = sorted({column for leaf in term.leaves for column in leaf.columns})
         where = f" on column{'s' * (len(columns) > 1)} {', '.join(map(str, columns))}"
         parts.append(f"{term.name}{where * (len(shared) > 1)} in {call}")
-    memory = inner.memory + costs.latent_memory(n, count)
+    memory = inner.memory + costs.woodbury_memory(n, count)
     yield _Estimate(f"put {', and '.join(parts)}", seconds, memory)

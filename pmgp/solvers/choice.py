@@ -14,7 +14,7 @@ from operator import attrgetter
 import numpy as np
 
 from pmgp.algebra.features import width
-from pmgp.algebra.form import GROUPS, Term, leaves_of
+from pmgp.algebra.form import GROUPS, KernelTerm, leaves_of
 from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.points import distinct, keys_of
 from pmgp.errors import Declined
@@ -22,20 +22,25 @@ from pmgp.solvers import costs
 from pmgp.solvers.banded.solver import BandedPlan
 from pmgp.solvers.banded.solver import draw as draw_bumps
 from pmgp.solvers.dense.draws import draw as draw_dense
+from pmgp.solvers.dense.root import CholeskyRootPlan
 from pmgp.solvers.dense.solver import DensePlan
 from pmgp.solvers.grouped.panel import PanelPlan
 from pmgp.solvers.grouped.shared import SharedPlan
-from pmgp.solvers.holes.fallback import Fallback
+from pmgp.solvers.holes.fallback import FallbackPlan
 from pmgp.solvers.kronecker.draws import draw as draw_grid
+from pmgp.solvers.kronecker.root import GridRootPlan
 from pmgp.solvers.kronecker.solver import kronecker_plan
 from pmgp.solvers.low_rank.draws import draw as draw_weights
 from pmgp.solvers.low_rank.reduced import ReducedPlan
+from pmgp.solvers.low_rank.root import WeightsRootPlan
 from pmgp.solvers.low_rank.solver import LowRankPlan, check_series
-from pmgp.solvers.method import Ability, Choice, DrawRequest, Method
-from pmgp.solvers.repeats import Repeats, few_repeats
+from pmgp.solvers.method import Ability, Choice, Method
+from pmgp.solvers.repeats import DistinctInputs, few_distinct_inputs
+from pmgp.solvers.root import Jitter, RootPlan
 from pmgp.solvers.seam import Plan, PlanRequest
 from pmgp.solvers.state_space.diagonal import DiagonalPlan
 from pmgp.solvers.state_space.draws import draw as draw_state
+from pmgp.solvers.state_space.root import StateSpaceRootPlan
 from pmgp.solvers.state_space.solver import StateSpacePlan
 from pmgp.solvers.tied.solver import TiedPlan
 from pmgp.solvers.toeplitz.draws import draw as draw_series
@@ -43,7 +48,7 @@ from pmgp.solvers.toeplitz.solver import toeplitz_plan
 from pmgp.solvers.vecchia.method import VecchiaMethod
 from pmgp.solvers.vecchia.option import Vecchia
 
-type Terms = tuple[Term, ...]
+type Terms = tuple[KernelTerm, ...]
 # What a user passes as `solver=`.
 type Requested = str | Vecchia
 
@@ -75,7 +80,7 @@ def _cheapest(
         return plan.seconds * (handicap if plan.is_dense else 1)
 
     best = min(plans, key=price)
-    if isinstance(best, Fallback):
+    if isinstance(best, FallbackPlan):
         best.safer = min((plan for plan in plans if plan is not best), key=price)
     declined.pop(best.name, None)
     return Choice(best, declined, {x.name: x.seconds for x in plans if x.name != best.name})
@@ -124,14 +129,14 @@ def _banded(terms: Terms, request: PlanRequest, forced: bool) -> Plan:
     return BandedPlan(terms, request)
 
 
-def _latent_values(term: Term, request: PlanRequest) -> tuple[float, Repeats | None]:
+def _latent_values(term: KernelTerm, request: PlanRequest) -> tuple[float, DistinctInputs | None]:
     """Return a term's rank, with its distinct inputs if those serve better than features."""
     n, features = len(request.points), math.inf
     if all(leaf.has_features(request.harmonics) for leaf in term.leaves):
         features = width(term.leaves, request.points, request.harmonics)
     with suppress(Declined):
         if not all(leaf.is_dot_product for leaf in term.leaves):
-            repeats = few_repeats(term.leaves, request, min(features, n) / 2)
+            repeats = few_distinct_inputs(term.leaves, request, min(features, n) / 2)
             return len(repeats.first), repeats
     return features, None
 
@@ -181,7 +186,7 @@ def _grouped_by(leaves: tuple[Leaf, ...], terms: Terms, request: PlanRequest, fo
     points, n = request.points, len(request.points)
     block_of = distinct(keys_of(points, leaves), n)[0]
 
-    def stays_within(term: Term) -> bool:
+    def stays_within(term: KernelTerm) -> bool:
         codes, first = distinct(keys_of(points, term.having(GROUPS)), n)
         return bool(term.having(GROUPS)) and np.array_equal(block_of[first][codes], block_of)
 
@@ -192,14 +197,14 @@ def _grouped_by(leaves: tuple[Leaf, ...], terms: Terms, request: PlanRequest, fo
     within = tuple(filter(stays_within, terms))
     ways = recursion, partial(BandedPlan, within, request), partial(DensePlan, within, n, block_of)
     plan = _quickest(iter(ways))
-    by_columns: dict[frozenset[int], list[Term]] = {}
+    by_columns: dict[frozenset[int], list[KernelTerm]] = {}
     for term in (term for term in terms if term not in within):
         columns = frozenset(column for leaf in term.leaves for column in leaf.columns)
         by_columns.setdefault(columns, []).append(term)
     for shared in map(tuple, by_columns.values()):
         if reason := _obstacle(shared, within, request):
             raise Declined(reason)
-        repeats = Repeats(leaves_of(shared), request)
+        repeats = DistinctInputs(leaves_of(shared), request)
         if len(repeats.first) > n / 2 and not forced:
             raise Declined(
                 f"{shared[0].name} is shared between groups and has {len(repeats.first):,} "
@@ -209,6 +214,19 @@ def _grouped_by(leaves: tuple[Leaf, ...], terms: Terms, request: PlanRequest, fo
         with suppress(Declined):
             plan = min(plan, PanelPlan(shared, repeats, inner, request), key=attrgetter("seconds"))
     return plan
+
+
+def _roots(
+    terms: Terms, request: PlanRequest, jitter: Jitter, one_factor: bool = False
+) -> tuple[RootPlan, ...]:
+    """Let each kind of root in turn claim terms among those that are left."""
+    plans: list[RootPlan] = []
+    # A negative term is valid only together with others.
+    one_factor = one_factor or any(request.points.scale(term) < 0 for term in terms)
+    for kind in _ROOTS[:1] if one_factor else _ROOTS:
+        plans += kind.claim(terms, request, jitter)
+        terms = tuple(term for term in terms if not any(term in plan.terms for plan in plans))
+    return (*plans, CholeskyRootPlan.of(terms, request, jitter)) if terms else tuple(plans)
 
 
 class _Exact(Method):
@@ -225,6 +243,9 @@ class _Exact(Method):
     def choose(self, terms: Terms, request: PlanRequest) -> Choice:
         return Choice(self.build(terms, request, True))
 
+    def roots(self, terms: Terms, request: PlanRequest, jitter: Jitter) -> tuple[RootPlan, ...]:
+        return _roots(terms, request, jitter, one_factor=self is REFERENCE)
+
     def require(self, ability: Ability) -> None:
         if ability == "sites" and not self.takes_sites:
             raise ValueError(
@@ -239,6 +260,9 @@ class _Automatic(Method):
 
     def choose(self, terms: Terms, request: PlanRequest) -> Choice:
         return _cheapest(terms, request, tuple(_EXACT))
+
+    def roots(self, terms: Terms, request: PlanRequest, jitter: Jitter) -> tuple[RootPlan, ...]:
+        return _roots(terms, request, jitter)
 
 
 _EXACT = {
@@ -267,6 +291,8 @@ REFERENCE, FILTER = _EXACT["dense"], _EXACT["state_space"]
 APPROXIMATIONS = (VecchiaMethod(Vecchia()),)
 # Each returns prior draws (n, count), or raises `Declined`. The first that applies is the quickest.
 DRAWS_OF_ONE_TERM = draw_bumps, draw_weights, draw_state, draw_grid, draw_series
+DRAW_OF_ANY_TERMS = draw_dense
+_ROOTS = WeightsRootPlan, StateSpaceRootPlan, GridRootPlan, CholeskyRootPlan
 
 
 def method_of(solver: Requested) -> Method:
@@ -279,7 +305,3 @@ def method_of(solver: Requested) -> Method:
             "approximate, pmgp.Vecchia(neighbors=30)."
         )
     return _EXACT.get(solver, AUTOMATIC)
-
-
-def draw_any_terms(terms: Terms, job: DrawRequest) -> np.ndarray:
-    return draw_dense(terms, job)

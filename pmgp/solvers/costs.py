@@ -64,8 +64,8 @@ def banded(n: int, bumps: int) -> Cost:
     return 2 * REPLAYED + 6e-7 * n + 5e-7 * bumps, 2e-8 * (n + bumps)
 
 
-def latent(n: int, count: int, inner: Cost, eigenvalues: bool) -> Cost:
-    """For `count` latent values on top of an inner solver."""
+def woodbury(n: int, count: int, inner: Cost, eigenvalues: bool) -> Cost:
+    """Return the cost of `count` latent values on top of an inner solver."""
     # The inner solver runs forwards three times and backwards once.
     around = 2 * inner[0] + 1.5 * count * inner[1]
     own = n * count * (PRODUCT * count * (0.5 if eigenvalues else 2.5) + 14 * PASS)
@@ -75,7 +75,7 @@ def latent(n: int, count: int, inner: Cost, eigenvalues: bool) -> Cost:
     return 2 * REPLAYED + around + own + square, 2 * inner[1] + 5 * PRODUCT * n * count
 
 
-def latent_memory(n: int, count: int) -> float:
+def woodbury_memory(n: int, count: int) -> float:
     """Return the bytes that `count` latent values add."""
     return 8.0 * count * (7 * n + 6 * count)
 

@@ -65,7 +65,7 @@ def _check_sign(values: Array) -> None:
         raise NotPositiveDefiniteError("The kernel matrix has a negative eigenvalue.")
 
 
-def check_noise_survives(signal_to_noise: Array, most: float = EIGEN_LOSS) -> None:
+def check_noise_survives(signal_to_noise: Array, most: float) -> None:
     """An eigenvalue's error is a share of the largest one, which the noise must stand out from."""
     most = EXTENDED_LOSS if is_extended(signal_to_noise) else most
     if as_doubles(signal_to_noise).max() > most:

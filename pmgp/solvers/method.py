@@ -9,13 +9,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pmgp.algebra.form import Term
+from pmgp.algebra.form import KernelTerm
 from pmgp.algebra.points import Points
 from pmgp.errors import Declined
+from pmgp.solvers.root import Jitter, RootPlan
 from pmgp.solvers.seam import Plan, PlanRequest
 
 Array = np.ndarray
-type Terms = tuple[Term, ...]
+type Terms = tuple[KernelTerm, ...]
 # What not every solver can do: integrals of f, the covariance of its mean over fresh noise, the
 # log density of f at new inputs, and the sites of a likelihood, whose noise differs in every row.
 type Ability = Literal["integrals", "sampling covariance", "conditional density", "sites"]
@@ -55,6 +56,10 @@ class Method(ABC):
     @abstractmethod
     def choose(self, terms: Terms, request: PlanRequest) -> Choice:
         """Return the plan, or raise `Declined`."""
+
+    @abstractmethod
+    def roots(self, terms: Terms, request: PlanRequest, jitter: Jitter) -> tuple[RootPlan, ...]:
+        """Return independent square roots whose covariances add up to the terms', or decline."""
 
     def refusal(self, reason: Declined) -> ValueError:
         return ValueError(f'solver={self.label} cannot be used. {reason} Pass solver="auto".')

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special
 
 from pmgp.algebra.covariance import diagonal, on_pairs
-from pmgp.algebra.form import Form, Term, leaves_of
+from pmgp.algebra.form import Form, KernelTerm, leaves_of
 from pmgp.algebra.pairs import PairList
 from pmgp.algebra.points import Points, distinct
 from pmgp.errors import InvalidKernelError
@@ -86,7 +86,7 @@ class Observations:
             )
         return cls(y, mean, noise, scale_prior, Points(slots, form.roles))
 
-    def batches(self, terms: tuple[Term, ...], merge_repeats: bool) -> list[Batch]:
+    def batches(self, terms: tuple[KernelTerm, ...], merge_repeats: bool) -> list[Batch]:
         """Leave out the rows that are not observed, and those that only repeat another."""
         is_noisy = bool(self.noise.min() > 0)
         if is_noisy and is_varying(self.mean) and self.mean.size == 1 and all_finite(self.mean):
@@ -117,7 +117,7 @@ class Observations:
         return batches
 
     def _without_repeats(
-        self, terms: tuple[Term, ...], replicates: Array, rows: Array, residuals: Array
+        self, terms: tuple[KernelTerm, ...], replicates: Array, rows: Array, residuals: Array
     ) -> Array:
         """Drop noise-free rows that say what an earlier one said, and refuse any that differ."""
         exact = rows[np.broadcast_to(self.noise, len(self.points))[rows] == 0]

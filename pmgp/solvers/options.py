@@ -20,6 +20,7 @@ class PlannerOptions:
     solver: Requested
     random_slots: tuple[int, ...]
     merge_repeats: bool = True
+    slack: float = 1.0  # as in `Points`
 
     @property
     def method(self) -> Method:
@@ -35,7 +36,9 @@ class PlannerOptions:
         self, also_varying: frozenset[int] = frozenset(), evaluations: int = SAMPLER_CALLS
     ) -> Planner:
         varying = also_varying | set(self.random_slots)
-        return Planner(self.form, self.solver, varying, evaluations, self.merge_repeats)
+        planner = Planner(self.form, self.solver, varying, evaluations, self.merge_repeats)
+        planner.slack = self.slack
+        return planner
 
 
 @lru_cache(maxsize=16)

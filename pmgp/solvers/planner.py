@@ -63,13 +63,13 @@ class Planner:
         self._finite = tuple(term for term in form.terms if term.is_finite)
         approximated = self.method.approximated(form.terms)
         self._periodic = leaves_of((x for x in form.terms if x not in approximated), SERIES)
-        self._bells = leaves_of(
+        self._exp_quads = leaves_of(
             form.terms if self.method.uses_bumps else (),
             lambda leaf: leaf.has_bumps and len(leaf.by_axis()) == leaf.width,
         )
         self._groups = [leaf.columns[0] for leaf in leaves_of(form.terms, GROUPS)]
         self._plans: dict[Hashable, tuple[Array, Choice]] = {}
-        self.of_sites = False
+        self.of_sites, self.slack = False, 1.0  # as in `PlanRequest` and in `Points`
         self.plans_for_draws: dict[Hashable, Any] = {}
 
     def harmonics(
@@ -82,8 +82,8 @@ class Planner:
         cuts: dict[Leaf, int] = {}
         # With few rows, bumps cannot beat the dense solver, and each cut would be a new plan.
         rows = len(points) if self.method.is_automatic else math.inf
-        bells = (x for x in self._bells if rows > costs.ROWS_FOR_BUMPS**x.width)
-        for leaf in (*self._periodic, *bells):
+        exp_quads = (x for x in self._exp_quads if rows > costs.ROWS_FOR_BUMPS**x.width)
+        for leaf in (*self._periodic, *exp_quads):
             scales = (points.scale(term) for term in self.form.terms if leaf in term.leaves)
             tiny = noise is not None and any(each > _VAGUE * noise.min() for each in scales)
             for axis in leaf.by_axis():
@@ -204,4 +204,8 @@ class Planner:
     def batches(self, observations: Observations) -> list[Batch]:
         if has_negative_scale(self.form.terms, observations.points):
             check_semidefinite(self.form.terms, observations.points, most_rows=200)
+        if self.slack != 1:
+            observations = replace(
+                observations, points=replace(observations.points, slack=self.slack)
+            )
         return observations.batches(self.form.terms, self.merge_repeats)

@@ -1,4 +1,4 @@
-"""The rows that some leaves cannot tell apart."""
+"""The distinct inputs of some leaves, and which rows share each."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Array = np.ndarray
 _SAMPLED_FROM = 1000
 
 
-class Repeats:
+class DistinctInputs:
     """The distinct inputs of some leaves: `codes` for each row, and the `first` row of each."""
 
     def __init__(self, leaves: tuple[Leaf, ...], request: PlanRequest) -> None:
@@ -34,25 +34,27 @@ class Repeats:
         own = (key for leaf in self.own_keys for key in leaf.keys(points, self.varying) or ())
         return [*keys_of(points, self.others), *own]
 
-    def hold(self, points: Points) -> bool:
-        """Whether the same rows are still equal. Only mapped inputs and periods can change."""
+    def still_hold(self, points: Points) -> bool:
+        """Whether the same rows are still equal. Only warped inputs and periods can change."""
         if not self.own_keys and not any(leaf.slot for leaf in self.others):
             return True
         partners = self.first[self.codes]
         return all(np.all(key[partners] == key) for key in self._keys(points))
 
 
-def few_repeats(leaves: tuple[Leaf, ...], request: PlanRequest, most: float) -> Repeats:
-    """Return the distinct inputs, or raise if there are over `most`, which is below 0.8 n."""
+def few_distinct_inputs(
+    leaves: tuple[Leaf, ...], request: PlanRequest, most: float
+) -> DistinctInputs:
+    """Return the distinct inputs, or decline if there are over `most`, which is below 0.8 n."""
     n = len(request.points)
     if n > _SAMPLED_FROM:
         # That few would give this sample about 20 ties or more, and it spares a pass over all.
         sample = np.random.default_rng(0).choice(n, int(10 * n**0.5), replace=False)
-        if len(Repeats(leaves, replace(request, points=request.points.take(sample))).first) == len(
-            sample
-        ):
+        if len(
+            DistinctInputs(leaves, replace(request, points=request.points.take(sample))).first
+        ) == len(sample):
             raise Declined("Hardly any rows have equal inputs.")
-    repeats = Repeats(leaves, request)
+    repeats = DistinctInputs(leaves, request)
     if len(repeats.first) > most:
         raise Declined(f"There are {len(repeats.first):,} distinct inputs.")
     return repeats

@@ -6,21 +6,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from pmgp.algebra.covariance import matrix
-from pmgp.algebra.form import Term, leaves_of
+from pmgp.algebra.form import KernelTerm, leaves_of
+from pmgp.algebra.integrals import Integrals
 from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.errors import Declined, NotPositiveDefiniteError
 from pmgp.jit.arrays import as_doubles
 from pmgp.jit.extended import is_extended
 from pmgp.jit.threads import one_blas_thread
-
-if TYPE_CHECKING:
-    from pmgp.algebra.integrals import Integrals
 
 Array = np.ndarray
 type Spread = Literal["none", "diagonal", "full"]
@@ -78,7 +76,7 @@ class Plan(ABC):
     """A solver for one data set, with everything that outlasts the parameter values."""
 
     name: str
-    terms: tuple[Term, ...]
+    terms: tuple[KernelTerm, ...]
     seconds: float  # for one gradient, as `costs` reckons
     column_seconds: float  # for each further column of R
     memory: float  # bytes
@@ -97,18 +95,18 @@ class Plan(ABC):
         """Return the solver for these values."""
 
     @property
-    def rounded_terms(self) -> tuple[Term, ...]:
-        """The terms whose rounding the noise must stand out from."""
+    def rounded_terms(self) -> tuple[KernelTerm, ...]:
+        """The terms that go into a factorisation, whose variance jitter is a share of."""
         return self.terms
 
     def least_jitter(self, noise: Array) -> float:
-        """Return the least share of their variance that could let the covariance factor."""
+        """Return the least jitter worth trying, as a share of the variance of `rounded_terms`."""
         if not self.can_extend:
             return 0.1 / DOUBLE_LOSS
         return 1 / EXTENDED_LOSS if noise.min() > 0 else PIVOT_FLOOR
 
     def fits(self, points: Points, noise: Array) -> bool:
-        """Whether what the plan found in the values still holds."""
+        """Whether what the plan found in the data, such as ties or a grid, still holds."""
         return True
 
     @property
@@ -148,10 +146,13 @@ class Solver(ABC):
 
     @abstractmethod
     def score(self, R: Array, replicates: float, gradient: Gradient) -> Score:
-        """Differentiate −(tr RᵀK⁻¹R + replicates · log det K)/2, adding to `gradient`."""
+        """Differentiate −(tr RᵀK⁻¹R + replicates · log det K)/2.
+
+        The gradient in the kernel's slots is added to `gradient`.
+        """
 
     def score_less(self, R: Array, level: Array, replicates: float, gradient: Gradient) -> Score:
-        """Return the score of R less one number. R is then steady, and may be reduced once."""
+        """Return the score of R − level, for one number. A solver may cache its work on R."""
         return self.score(R - level, replicates, gradient)
 
     @abstractmethod
@@ -167,7 +168,7 @@ class Solver(ABC):
         """Return the diagonal of K⁻¹."""
 
     def precision_bound(self) -> Array | None:
-        """Return the diagonal that K⁻¹ was subtracted from, if it was."""
+        """If diag K⁻¹ comes from a subtraction, return its first operand, to judge rounding."""
         return None
 
     def precision_blocks(self, groups: list[Array]) -> list[Array]:
@@ -230,6 +231,17 @@ class Solver(ABC):
         )
         return np.broadcast_to(true_noise, len(weights)) @ weights**2
 
+    def unexplained(self, prior: Array, removed: Array, can_extend: bool) -> Array:
+        """Return prior − removed as doubles. Raise if it `can_extend` and few digits are left."""
+        left = prior - removed
+        if can_extend and left.ndim and not is_extended(left):
+            before, after = (np.diag(each) if left.ndim == 2 else each for each in (prior, left))
+            if np.any(10 * DOUBLE_LOSS * self.points.slack * after < before):
+                raise NotPositiveDefiniteError(
+                    "A posterior variance is below the prior's rounding."
+                )
+        return as_doubles(left)
+
 
 class Shortcut(Solver):
     """A faster way to some of a `general` solver's results, which gives all the others."""
@@ -267,7 +279,7 @@ class Shortcut(Solver):
 
 
 def explained(rows: Array, spread: Spread) -> Array:
-    """Return rows rowsᵀ, or its diagonal."""
+    """Return rows · rowsᵀ if `spread` is "full", its diagonal if "diagonal", and else 0."""
     if spread == "none":
         return np.zeros(())
     if spread == "full":
@@ -275,21 +287,11 @@ def explained(rows: Array, spread: Spread) -> Array:
     return (rows * rows).sum(axis=1) if is_extended(rows) else np.einsum("ij,ij->i", rows, rows)
 
 
-def extendable(terms: tuple[Term, ...]) -> bool:
+def extendable(terms: tuple[KernelTerm, ...]) -> bool:
     """Whether these terms can be evaluated to 32 digits."""
     return not leaves_of(terms, lambda leaf: not leaf.can_extend)
 
 
-def unexplained(prior: Array, removed: Array, can_extend: bool) -> Array:
-    """Return prior − removed as doubles. If too few digits are left and it `can_extend`, raise."""
-    left = prior - removed
-    if can_extend and left.ndim and not is_extended(left):
-        before, after = (np.diag(each) if left.ndim == 2 else each for each in (prior, left))
-        if np.any(10 * DOUBLE_LOSS * after < before):
-            raise NotPositiveDefiniteError("A posterior variance is below the prior's rounding.")
-    return as_doubles(left)
-
-
 def like_noise(by_row: Array, noise: Array) -> Array:
-    """Return a gradient in each row's noise in the shape of `noise`."""
+    """Return a gradient in each row's noise variance, summed if all rows share one."""
     return by_row if len(noise) == len(by_row) else by_row.sum(keepdims=True)

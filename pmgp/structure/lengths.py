@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from pymc.gp import cov as stock
+from pymc.gp.cov import BaseCovariance
 
 from pmgp import cov
 from pmgp.structure.views import View
@@ -28,7 +29,7 @@ class Length(NamedTuple):
     columns: tuple[int, ...]
 
 
-def lengths_of(kernel: Any, view: View) -> list[Length]:
+def lengths_of(kernel: BaseCovariance, view: View) -> list[Length]:
     """Return the kernel's own lengths. It has none if its inputs are warped or stretched."""
     usual = {_LENGTHSCALE: "ls"} if isinstance(kernel, stock.Stationary) else {}
     # A user's subclass may mean anything by its attributes.

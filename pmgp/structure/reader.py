@@ -17,8 +17,9 @@ from pymc.gp import cov as stock
 from pytensor.tensor import TensorVariable
 
 from pmgp import cov
-from pmgp.algebra.form import NOISE, Form, Role, Term
+from pmgp.algebra.form import NOISE, Form, KernelTerm
 from pmgp.algebra.leaf import ARRAY, Leaf
+from pmgp.algebra.points import Role
 from pmgp.cov.approximations import Approximation
 from pmgp.cov.by_group import ByGroup, SizedByGroup
 from pmgp.cov.columns import group_means, uses_names
@@ -36,7 +37,7 @@ from pmgp.structure.leaves.opaque import Opaque
 from pmgp.structure.leaves.same_group import SameGroup
 from pmgp.structure.lengths import Length, lengths_of
 from pmgp.structure.structure import Grouping, Structure, White, summands_of
-from pmgp.structure.views import ByLabel, Pairs, Rows, View
+from pmgp.structure.views import ByLabel, InputMatrix, Pairs, Rows, View
 
 _ON_ACTIVE_COLUMNS = {*KIND_OF, stock.Linear, stock.Polynomial, stock.WarpedInput, stock.ScaledCov}
 _LARGEST_POWER = 8
@@ -82,7 +83,7 @@ def read(
             )
     reader, view = _Reader(encoding, replacing), View(tuple(range(width)))
     summands = summands_of(cov_func)
-    terms: list[Term] = []
+    terms: list[KernelTerm] = []
     whites: list[White] = []
     approximate, lengths = set(), {}
     for place, summand in (*enumerate(summands), (NOISE, noise)):
@@ -93,7 +94,7 @@ def read(
             if product.white:
                 whites.append(White(place, scale, product.leaves))
             elif fixed_value(scale) != 0:
-                terms.append(Term(len(terms), place, reader.parameter(scale), product.leaves))
+                terms.append(KernelTerm(len(terms), place, reader.parameter(scale), product.leaves))
         lengths[place], reader.lengths = tuple(reader.lengths), []
     for mean in group_means(means):
         reader.visit_mean(mean, view)
@@ -136,19 +137,19 @@ def _whole_power(value: Any) -> int | None:
     return int(fixed.item())
 
 
-def _call(function: Callable[..., Any], args: Any, X: Any) -> Any:
+def _call(function: Callable[..., Any], args: Any, X: InputMatrix) -> TensorVariable:
     return function(X, args)
 
 
-def _flat_call(function: Callable[..., Any], args: Any, X: Any) -> Any:
+def _flat_call(function: Callable[..., Any], args: Any, X: InputMatrix) -> TensorVariable:
     return pt.flatten(function(pt.as_tensor(X), args))
 
 
-def _share(kernel: cov.ChangePoint, side: int, X: Any) -> Any:
+def _share(kernel: cov.ChangePoint, side: int, X: InputMatrix) -> TensorVariable:
     return kernel.shares(as_tensor("X", X)[:, 0])[side]
 
 
-def _centre(offset: Any, X: Any) -> Any:
+def _centre(offset: Any, X: InputMatrix) -> TensorVariable:
     return as_tensor("X", X) - as_tensor("c", offset)
 
 

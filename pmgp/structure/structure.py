@@ -11,18 +11,19 @@ import pytensor.tensor as pt
 from pymc.gp.cov import Add, Linear
 from pytensor.tensor import TensorVariable
 
-from pmgp.algebra.form import NOISE, Form, Role, Term, leaves_of
+from pmgp.algebra.form import NOISE, Form, KernelTerm, leaves_of
 from pmgp.algebra.leaf import Leaf
+from pmgp.algebra.points import Role
 from pmgp.graphs.evaluator import same_graphs
 from pmgp.graphs.internals import factors_of
 from pmgp.graphs.tensors import as_tensor
 from pmgp.structure.lengths import Length
-from pmgp.structure.views import ByLabel, Pairs, Rows, View
+from pmgp.structure.views import ByLabel, InputMatrix, Pairs, Rows, View
 
 
 @dataclass(frozen=True)
 class White:
-    """A term that is zero between different rows: `variance` times its leaves' diagonals."""
+    """White noise whose variance at a row is `variance` times its leaves' diagonals there."""
 
     summand: int
     variance: TensorVariable  # a scalar, or one value for each row of the data
@@ -41,7 +42,7 @@ class Grouping:
 
 @dataclass(frozen=True)
 class Structure:
-    """What `read` returns."""
+    """A PyMC kernel as a `Form`, with the recipes for its slots and its white noise."""
 
     form: Form
     recipes: tuple[Any, ...]  # by slot: a tensor, `Rows` or `Pairs`
@@ -57,11 +58,15 @@ class Structure:
     lengths: Mapping[int, tuple[Length, ...]]  # by summand
 
     def slots(
-        self, X: Any, anchor: Any = None, diag: bool = False, blank: Collection[int] = ()
+        self,
+        X: InputMatrix,
+        anchor: InputMatrix | None = None,
+        diag: bool = False,
+        blank: Collection[int] = (),
     ) -> list[TensorVariable]:
-        """Return each slot's graph at the inputs X; `anchor` is the data, if X is not.
+        """Return each slot's graph at the inputs X. `anchor` is the data's X, if this is another.
 
-        The slots in `blank` are not evaluated at these inputs, and are zero.
+        The slots in `blank` are zeros, and their functions are not called on X.
         """
         graphs, anchor = [as_tensor("X", X)], X if anchor is None else anchor
         for slot, recipe in enumerate(self.recipes[1:], 1):
@@ -73,7 +78,9 @@ class Structure:
             graphs.append(recipe)
         return graphs
 
-    def crosses(self, X: Any, Xnew: Any, blank: Collection[int] = ()) -> dict[int, TensorVariable]:
+    def crosses(
+        self, X: InputMatrix, Xnew: InputMatrix, blank: Collection[int] = ()
+    ) -> dict[int, TensorVariable]:
         """Return each opaque kernel between the new inputs (rows) and the data (columns)."""
         return {slot: self._pairs(slot, blank)(X, Xnew, X).T for slot in self.opaque_slots}
 
@@ -100,7 +107,9 @@ class Structure:
         terms: tuple[Any, ...] = (*self.form.terms, *self.whites)
         return [(term, leaf) for term in terms for leaf in term.leaves if leaf.slot == slot]
 
-    def _diagonal(self, scale: Any, leaves: tuple[Leaf, ...], X: Any, anchor: Any) -> Any:
+    def _diagonal(
+        self, scale: Any, leaves: tuple[Leaf, ...], X: InputMatrix, anchor: InputMatrix
+    ) -> TensorVariable:
         for leaf in leaves:
             recipe = self.diagonals.get(leaf)
             if isinstance(recipe, Rows):
@@ -110,7 +119,10 @@ class Structure:
         return scale
 
     def white_variance(
-        self, X: Any, anchor: Any = None, summands: Collection[int] | None = None
+        self,
+        X: InputMatrix,
+        anchor: InputMatrix | None = None,
+        summands: Collection[int] | None = None,
     ) -> TensorVariable:
         """Return the variance of the white terms, for each row or as one value for all."""
         anchor = X if anchor is None else anchor
@@ -121,16 +133,23 @@ class Structure:
         ]
         return pt.atleast_1d(sum(parts[1:], parts[0]) if parts else pt.constant(np.zeros(1)))
 
-    def variance(self, X: Any, anchor: Any, summands: Collection[int] | None = None) -> Any:
+    def variance(
+        self, X: InputMatrix, anchor: InputMatrix, summands: Collection[int] | None = None
+    ) -> TensorVariable:
         """Return the prior variance without the white terms, for each row or as one for all."""
         terms = [term for term in self.form.terms if summands is None or term.summand in summands]
         return self._variance_of(terms, X, anchor)
 
-    def _variance_of(self, terms: Collection[Term], X: Any, anchor: Any) -> Any:
+    def _variance_of(
+        self, terms: Collection[KernelTerm], X: InputMatrix, anchor: InputMatrix
+    ) -> TensorVariable:
         parts = (self._diagonal(self.recipes[t.scale], t.leaves, X, anchor) for t in terms)
         return sum(parts, pt.constant(np.float64(0)))
 
-    def mean_variance(self, X: Any, terms: Collection[Term] | None = None) -> TensorVariable:
+    def mean_variance(
+        self, X: InputMatrix, terms: Collection[KernelTerm] | None = None
+    ) -> TensorVariable:
+        """Return the prior variance of these terms, or of all, averaged over the rows of X."""
         return self._variance_of(self.form.terms if terms is None else terms, X, X).mean()
 
     def goes_by_row(self, summands: Collection[int]) -> bool:

@@ -1,8 +1,8 @@
-"""Recipes that turn inputs into the graph of a slot. They are plain data, so they pickle."""
+"""Picklable functions, or *recipes*, that give the graph of a slot at any inputs."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,8 +14,11 @@ from pytensor.tensor import TensorVariable
 from pmgp.cov.by_group import value_by_label
 from pmgp.graphs.tensors import as_tensor
 
+# The inputs, (n, p).
+type InputMatrix = np.ndarray | TensorVariable
 
-def on_floats(function: Callable[..., Any], *inputs: Any) -> Any:
+
+def on_floats(function: Callable[..., Any], *inputs: Any) -> TensorVariable:
     """Call a user's function on doubles, as powers of integers overflow, unless it indexes."""
     whole = [each is not None and str(each.dtype).startswith("int") for each in inputs]
     if any(whole):
@@ -27,20 +30,20 @@ def on_floats(function: Callable[..., Any], *inputs: Any) -> Any:
 
 @dataclass(frozen=True)
 class ByLabel:
-    """One value for each group. Any other group takes `spare`, which starts as NaN."""
+    """A hyperparameter with a value for each group. An unseen group gets `spare`, at first NaN."""
 
     values: TensorVariable
     spare: TensorVariable
     column: int
     keys: tuple[float, ...] | None  # what the column holds for each group, if not its position
 
-    def __call__(self, X: Any) -> TensorVariable:
+    def __call__(self, X: InputMatrix) -> TensorVariable:
         return value_by_label(X, self.values, self.spare, self.column, self.keys)[:, None]
 
 
 @dataclass(frozen=True)
 class View:
-    """The inputs as a kernel inside `WarpedInput`, `ScaledCov` or `ByGroup` sees them."""
+    """The map from X to the inputs of a kernel inside `WarpedInput`, `ScaledCov` or `ByGroup`."""
 
     columns: tuple[int, ...]  # the columns of X that are read
     warps: tuple[Callable[[Any], Any] | tuple[int, ...], ...] = ()  # then maps and selections
@@ -50,10 +53,11 @@ class View:
 
     @property
     def plain(self) -> bool:
+        """Whether it only picks columns."""
         return not self.warps and not self.stretches
 
-    def select(self, dims: Any) -> View:
-        dims = tuple(int(dim) for dim in dims)
+    def select(self, columns: Iterable[int | str]) -> View:
+        dims = tuple(int(dim) for dim in columns)
         if self.warps:
             return replace(self, warps=(*self.warps, dims))
         if max(dims) >= len(self.columns) or min(dims) < -len(self.columns):
@@ -68,11 +72,12 @@ class View:
 
     @property
     def sources(self) -> tuple[int, ...]:
+        """The columns of X that its result depends on."""
         extra = [each.column for each in self.stretches if each.column not in self.columns]
         return (*self.columns, *dict.fromkeys(extra))
 
-    def __call__(self, X: Any, anchor: Any) -> Any:
-        """Apply the view. `anchor` is the data, which every set of inputs is centred on alike."""
+    def __call__(self, X: InputMatrix, anchor: InputMatrix) -> TensorVariable:
+        """Return the mapped inputs. `anchor` is the data's X, whose first row is any origin."""
         seen = X if self.columns == tuple(range(_width(X))) else X[:, list(self.columns)]
         if self.stretches:
             seen = as_tensor("X", seen)
@@ -87,7 +92,7 @@ class View:
         return seen
 
 
-def _width(X: Any) -> int:
+def _width(X: InputMatrix) -> int:
     return X.shape[1] if isinstance(X, np.ndarray) else X.type.shape[1]
 
 
@@ -104,10 +109,10 @@ class Rows:
     def is_users(self) -> bool:
         return self.written_by_user or bool(self.view.warps)
 
-    def __call__(self, X: Any, anchor: Any) -> TensorVariable:
+    def __call__(self, X: InputMatrix, anchor: InputMatrix) -> TensorVariable:
         return on_floats(self._rows, X, anchor)
 
-    def _rows(self, X: Any, anchor: Any) -> TensorVariable:
+    def _rows(self, X: InputMatrix, anchor: InputMatrix) -> TensorVariable:
         seen = self.view(X, anchor)
         rows = as_tensor(self.name, seen if self.function is None else self.function(seen))
         if rows.ndim > 2:
@@ -127,7 +132,9 @@ class Pairs:
     kernel: Any
     is_users = True
 
-    def __call__(self, X: Any, Xs: Any, anchor: Any, diag: bool = False) -> TensorVariable:
+    def __call__(
+        self, X: InputMatrix, Xs: InputMatrix | None, anchor: InputMatrix, diag: bool = False
+    ) -> TensorVariable:
         shape = (X.shape[0],) if diag else (X.shape[0], (X if Xs is None else Xs).shape[0])
         if callable(self.kernel):
             values = on_floats(self._diagonal if diag else self._full, X, Xs, anchor)
@@ -135,11 +142,13 @@ class Pairs:
             values = pt.diag(self.kernel) if diag and self.kernel.ndim == 2 else self.kernel
         return pt.broadcast_to(as_tensor("cov_func", values), shape)
 
-    def _full(self, X: Any, Xs: Any, anchor: Any) -> Any:
+    def _full(self, X: InputMatrix, Xs: InputMatrix | None, anchor: InputMatrix) -> TensorVariable:
         seen = (self.view(each, anchor) for each in (X, Xs) if each is not None)
         return self.kernel(*seen)
 
-    def _diagonal(self, X: Any, _: Any, anchor: Any) -> Any:
+    def _diagonal(
+        self, X: InputMatrix, _: InputMatrix | None, anchor: InputMatrix
+    ) -> TensorVariable:
         try:
             return self.kernel(self.view(X, anchor), diag=True)
         except (NotImplementedError, TypeError):

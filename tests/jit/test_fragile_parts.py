@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import pmgp
 from pmgp.jit import threads, unroll
 from pmgp.jit.arrays import log_sum
-from pmgp.jit.fortran import INFO, Calls
+from pmgp.jit.fortran import INFO, LapackCalls
 from pmgp.jit.lapack import Blocks
 from pmgp.solvers.state_space import kalman, tangents
 from tests.oracle import Kernels, Oracle, logp_and_gradient, slopes
@@ -30,7 +30,7 @@ from tests.oracle import Kernels, Oracle, logp_and_gradient, slopes
 )
 def test_a_lapack_call_that_does_not_fit_its_signature_is_refused(arguments):
     with pytest.raises((TypeError, ValueError)):
-        Calls("dpotrf", *arguments)
+        LapackCalls("dpotrf", *arguments)
 
 
 @pytest.mark.parametrize("sizes", [[1, 2, 3, 4, 5, 9, 48], [112, 1, 7], [113, 2]])

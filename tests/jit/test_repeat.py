@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 from pmgp.jit import cores
 from pmgp.jit.control_flow import repeat
-from pmgp.solvers.vecchia.loops import keep_row
+from pmgp.solvers.vecchia.loops import store_row
 
 
 def test_only_a_turn_that_takes_another_path_comes_back_to_python():
@@ -16,7 +16,7 @@ def test_only_a_turn_that_takes_another_path_comes_back_to_python():
 
     def body(turn, out):
         calls.append(1)
-        keep_row(turn, -turn if turn == 57 else 2 * turn, out)
+        store_row(turn, -turn if turn == 57 else 2 * turn, out)
 
     repeat(100, 0.01, body, out)
     assert len(calls) == 2

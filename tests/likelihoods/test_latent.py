@@ -81,14 +81,21 @@ def test_explain_names_each_root_its_jitter_and_the_way_out():
         "grid of 9 × 7": C.ExpQuad(2, 1.0),
         "1 weight for each of 7 groups.\nf has no jitter": pmgp.cov.ByGroup(C.Constant(1.0), 1),
         "7 dense blocks": pmgp.cov.ByGroup(C.ExpQuad(2, 1.0, active_dims=[0]), 1),
-        "1e-06 of the kernel's variance.\nFor large.*LaplaceGP.*HilbertSpace": C.Matern32(2, 1.0),
+        "1e-12 of the kernel's variance": C.Matern32(2, 1.0),
     }
     for pattern, kernel in cases.items():
         assert pd.Series([pmgp.LatentGP(cov_func=kernel).explain(grid)]).str.contains(pattern)[0]
 
 
+def test_explain_offers_only_what_would_be_faster_than_a_dense_root():
+    series = pmgp.LatentGP(cov_func=C.ExpQuad(1, 30.0)).explain(np.arange(2000.0))
+    assert "Matern52 in place of ExpQuad" in series and "LaplaceGP" in series
+    field = pmgp.LatentGP(cov_func=C.Matern32(2, 0.2)).explain(RNG.random((2000, 2)))
+    assert "LatentGP.prior with solver=pmgp.Vecchia()" in field and "LaplaceGP" not in field
+
+
 def test_a_dense_root_that_cannot_fit_is_refused_at_once():
-    with pm.Model() as model, pytest.raises(MemoryError, match="LaplaceGP"):
+    with pm.Model() as model, pytest.raises(MemoryError, match="HilbertSpace"):
         pmgp.LatentGP(cov_func=C.ExpQuad(1, 1.0)).prior("f", np.arange(500_000.0))
     assert not model.named_vars
 
@@ -193,7 +200,7 @@ def test_prior_draws_know_nothing_of_the_pilot():
 
 def test_f_has_its_own_density_and_may_be_given_a_start():
     model, f = _observed(), np.sin(X[:, 0])
-    exact = stats.multivariate_normal(cov=KERNEL(X) + 0.8e-6 * np.eye(25)).logpdf(f)
+    exact = stats.multivariate_normal(cov=KERNEL(X) + 0.8e-12 * np.eye(25)).logpdf(f)
     assert pm.logp(model["y_f"], f, warn_rvs=False).eval(mode=QUICK) == pytest.approx(exact)
     model.set_initval(model["y_f"], f)
     [value] = model.replace_rvs_by_values([model["y_f"]])

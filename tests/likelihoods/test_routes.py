@@ -10,7 +10,6 @@ import pytest
 
 import pmgp
 from pmgp.likelihoods.pilot import PilotSites
-from pmgp.solvers.roots.root import JITTER
 from tests.likelihoods.cases import FAMILIES, DenseLaplace, U
 from tests.oracle import QUICK, logp_and_gradient, slopes
 from tests.solvers.routes import ROUTES, THETA
@@ -22,6 +21,13 @@ def along(function, at, step=1e-4):
     """Return a random direction, and the function's slope along it."""
     direction = np.random.default_rng(0).normal(size=len(at))
     return direction, slopes(lambda h: function(at + h * direction), 0.0, step)
+
+
+def assert_slope(function, at, gradient, absolute):
+    """A smooth kernel's root has rounding error of 1e-9, so no one step suits every route."""
+    direction = np.random.default_rng(0).normal(size=len(at))
+    found = (slopes(lambda x: function(at + x * direction), 0.0, h) for h in (1e-4, 1e-3, 1e-2))
+    assert any(gradient @ direction == pytest.approx(x, rel=1e-5, abs=absolute) for x in found)
 
 
 @pytest.mark.parametrize("name", ROUTES)
@@ -80,13 +86,12 @@ def test_latent_f_has_the_kernels_covariance_and_an_exact_gradient(name):
     colour, pull = (pytensor.function(model.value_vars, x, mode=QUICK) for x in (f, gradients))
     size, K = model["f_rotated_"].type.shape[0], route.kernel()(route.X)
     root = np.array([colour(THETA, z) for z in np.eye(size)]).T
-    np.testing.assert_allclose(root @ root.T, K, rtol=0, atol=1.01 * JITTER * np.diag(K).mean())
+    np.testing.assert_allclose(root @ root.T, K, rtol=0, atol=1e-10 * np.diag(K).mean())
 
     z = rng.normal(size=size)
     by_theta, by_z = pull(THETA, z)
     np.testing.assert_allclose(by_z, weights @ root, atol=1e-8)
-    direction, slope = along(lambda theta: colour(theta, z) @ weights, THETA)
-    assert by_theta @ direction == pytest.approx(slope, rel=1e-5, abs=1e-5)
+    assert_slope(lambda theta: colour(theta, z) @ weights, THETA, by_theta, 1e-5)
 
 
 @pytest.mark.parametrize("name", ROUTES)
@@ -109,8 +114,7 @@ def test_shaped_coordinates_leave_f_its_prior_and_have_an_exact_gradient(name, m
     )
     size = z.type.shape[0]
     point = np.r_[at, rng.normal(size=size)]
-    direction, slope = along(lambda x: values(x[:8], x[8:])[2], point)
-    assert gradient(at, point[8:]) @ direction == pytest.approx(slope, rel=1e-5, abs=1e-4)
+    assert_slope(lambda x: values(x[:8], x[8:])[2], point, gradient(at, point[8:]), 1e-4)
 
     # f is affine in z, and the prior's density is Gaussian in it. So the moments of f follow.
     by_z = pytensor.function(model.value_vars, [f, pt.grad(prior, z)], mode=QUICK)

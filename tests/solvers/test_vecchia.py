@@ -17,12 +17,12 @@ from scipy import stats
 from scipy.spatial.distance import cdist
 
 import pmgp
-from pmgp.algebra.form import Role, Term
-from pmgp.algebra.points import Gradient, Points
+from pmgp.algebra.form import KernelTerm
+from pmgp.algebra.points import Gradient, Points, Role
 from pmgp.jit import cores
 from pmgp.solvers import costs
 from pmgp.solvers.vecchia.neighbours import Neighbours
-from pmgp.solvers.vecchia.root import VecchiaRoot
+from pmgp.solvers.vecchia.root import VecchiaPrior
 from pmgp.structure.leaves.matern import HalfIntegerMatern
 from tests.oracle import (
     PROFILES,
@@ -394,7 +394,7 @@ def test_what_it_cannot_do_is_refused_with_the_reason():
                 call()
 
 
-TERMS = (Term(0, 0, 1, (HalfIntegerMatern("Matern32", (0, 1), 0, (2,), 2, order=2),)),)
+TERMS = (KernelTerm(0, 0, 1, (HalfIntegerMatern("Matern32", (0, 1), 0, (2,), 2, order=2),)),)
 
 
 def points_at(theta, inputs=TIED):
@@ -405,7 +405,7 @@ def points_at(theta, inputs=TIED):
 @pytest.mark.parametrize("count", [4, N])
 def test_the_root_is_that_of_the_prior_and_tied_inputs_share_a_value(count):
     points = points_at([2.0, 0.3, 0.3])
-    root = VecchiaRoot(TERMS, points, count, 1e-3)
+    root = VecchiaPrior(TERMS, points, count, 1e-3)
     factor = root.colour(points, np.eye(root.size))
     assert root.size == 30
     assert_array_equal(factor[30:38], factor[:8])
@@ -417,7 +417,7 @@ def test_the_root_is_that_of_the_prior_and_tied_inputs_share_a_value(count):
 @pytest.mark.parametrize("inputs", [TIED, RNG.random((2000, 3))])
 def test_the_root_pulls_gradients_back(inputs):
     theta = np.array([2.0, 0.3, 0.5])
-    root = VecchiaRoot(TERMS, points := points_at(theta, inputs), 15, 1e-3)
+    root = VecchiaPrior(TERMS, points := points_at(theta, inputs), 15, 1e-3)
     z, step, by_f = RNG.standard_normal((3, len(inputs)))
     z, step, gradient = z[: root.size], step[: root.size], Gradient(points, frozenset([1, 2]))
     by_z = root.pullback(points, z, by_f, gradient)

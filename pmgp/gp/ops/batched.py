@@ -1,9 +1,8 @@
-"""Vectorises the GP's Ops by a loop, so that each turn still sees which inputs are constant."""
+"""Vectorises the GP's Ops by a loop, so that each step still knows which inputs are constant."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
@@ -32,7 +31,7 @@ class Batched(HostOp):
             for each, count in zip(inputs, self.leading, strict=True)
         ]
 
-    def make_node(self, *inputs: Any) -> Apply:
+    def make_node(self, *inputs: Variable) -> Apply:
         inputs = tuple(map(pt.as_tensor, inputs))
         fronts = (
             pt.tensor(shape=x.type.shape[:n]) for x, n in zip(inputs, self.leading, strict=True)
@@ -53,7 +52,12 @@ class Batched(HostOp):
         ]
         return [np.array(each).reshape(front + each[0].shape) for each in zip(*found, strict=True)]
 
-    def pullback(self, inputs: Sequence[Variable], outputs: Any, cotangents: Any) -> list[Any]:
+    def pullback(
+        self,
+        inputs: Sequence[Variable],
+        outputs: Sequence[Variable],
+        cotangents: Sequence[Variable],
+    ) -> list[Variable]:
         core_inputs, depth = self.core_inputs(inputs), max(self.leading)
         core_outputs = self.core(*core_inputs, return_list=True)
         core_cotangents = [

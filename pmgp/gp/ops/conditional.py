@@ -12,9 +12,9 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
-from pmgp.algebra.form import NOISE, Form, Role, Term
+from pmgp.algebra.form import NOISE, Form, KernelTerm
 from pmgp.algebra.leaf import Leaf
-from pmgp.algebra.points import Points, Target
+from pmgp.algebra.points import Points, Role, Target
 from pmgp.binding.functions import mean_at
 from pmgp.binding.regression import Regression
 from pmgp.conditioning.conditioned import Conditioned
@@ -110,6 +110,7 @@ class ConditionalLaw(Law):
         own = quantity.summands - ({NOISE} if sd is not None else set())
         anchor, blank = regression.X, regression.functions.blank_slots(NOISE in quantity.summands)
         whites = [white_at(structure, Xnew, anchor, each) for each in sorted(own)]
+        whites += [v for k, v in regression.observation.white_in_f(regression).items() if k in own]
         approximate = sorted(quantity.summands & structure.approximate)
         whites += [omitted_graph(regression, each, Xnew) for each in approximate]
         white = sum(whites, pt.constant(np.zeros(1)) if sd is None else sd**2)
@@ -157,7 +158,8 @@ class ConditionalLaw(Law):
         return self.draws(parameters, -1, pt.constant(0))[0]
 
     def draws(self, parameters: Tensors, count: Any, seed: TensorVariable) -> TensorVariable:
-        return ConditionalDraws(self.options, self.selection)(count, seed, *parameters)
+        options = replace(self.options, slack=self.conditions_on.observation.slack)
+        return ConditionalDraws(options, self.selection)(count, seed, *parameters)
 
     def log_density(self, parameters: Tensors, rows: TensorVariable) -> TensorVariable:
         self.options.method.require("conditional density")
@@ -180,7 +182,7 @@ class ConditionalLaw(Law):
         """
         form = self.options.form
         old, new = (DotProduct("a mask", (), len(form.roles) + i) for i in range(2))
-        terms: list[Term] = []
+        terms: list[KernelTerm] = []
         for term in form.terms:
             masks: list[tuple[Leaf, ...]] = [(old,)]
             if term.index in self.selection:

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 from pytensor.graph.basic import Variable
 
-from pmgp.algebra.form import Role
-from pmgp.algebra.points import InValues
+from pmgp.algebra.points import InValues, Role
 from pmgp.conditioning import likelihood
 from pmgp.data.observed import note_evaluated
 from pmgp.errors import InvalidKernelError
-from pmgp.graphs.formula import Density, Gradients, Shape
+from pmgp.graphs.formula import Gradients, LogDensity, Shape
 from pmgp.jit.arrays import all_finite, is_varying
 from pmgp.jit.recording import is_recording
 from pmgp.solvers.observations import Observations
@@ -26,7 +25,7 @@ _Y, _MEAN, _NOISE, _SCALE_PRIOR, _FIRST_SLOT = range(5)
 
 
 @dataclass(frozen=True)
-class Evidence(Density):
+class Evidence(LogDensity):
     """Each replicate's log evidence, (k,), from the flat `EvidenceInputs`.
 
     Parameter values that give no valid covariance give −inf.

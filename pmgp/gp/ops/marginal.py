@@ -102,7 +102,7 @@ def check_set_data(values: ObservedValues, y: TensorVariable, X: TensorVariable)
     if not unknowns([X]):
         check_inputs(Evaluator([X])()[0])
     if not unknowns([y]):
-        values.meet(Evaluator([y])()[0])
+        values.record(Evaluator([y])()[0])
 
 
 def stretched(array: TensorVariable, shape: tuple[Any, ...]) -> TensorVariable:

@@ -12,7 +12,7 @@ A trace holds f and not z. So what is done with it afterwards does not depend on
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +28,7 @@ from pmgp.gp.ops.marginal import MarginalLaw
 from pmgp.gp.ops.variable import Law, Tensors
 from pmgp.graphs.evaluator import is_random
 from pmgp.likelihoods.colour import Colouring
+from pmgp.likelihoods.jitter import SLACK
 from pmgp.likelihoods.solve import Solve
 from pmgp.solvers.observations import EvidenceInputs
 
@@ -76,6 +77,11 @@ class ShapedLaw(Law):
         solved = Solve(self.colouring.options)(values - less, noise, *inputs.prior.slots)
         return values - inputs.variances * solved
 
+    def _read(self, inputs: ShapedInputs, values: TensorVariable) -> TensorVariable:
+        """Return the inverse of the covariance of f times the values, to a few digits."""
+        options = replace(self.colouring.options, slack=SLACK)
+        return Solve(options)(values, inputs.readable, *inputs.prior.slots)
+
     def centre(self, parameters: Tensors) -> TensorVariable:
         """Return the f of z = 0."""
         inputs = self.inputs(parameters)
@@ -99,7 +105,7 @@ class ShapedLaw(Law):
         """Return one of the many z that give this f."""
         inputs = self.inputs(parameters)
         gap, S = f - self.centre(parameters)[0], inputs.variances
-        solved = Solve(self.colouring.options)(gap, inputs.readable, *inputs.prior.slots)
+        solved = self._read(inputs, gap)
         first = pt.zeros((self.colouring.size(inputs.prior.X),))
         second = pt.specify_shape(-(gap + S * solved) / pt.sqrt(S), inputs.prior.X.type.shape[:1])
         return pt.concatenate([first, second])
@@ -113,7 +119,7 @@ class ShapedLaw(Law):
         if not (value.owner and isinstance(value.owner.op, TransformedValue)):
             return super().log_density_of(parameters, value)
         inputs, z = self.inputs(parameters), value.owner.inputs[1]
-        if not (z.name or "").endswith(f"_{Sites.name}__"):
+        if not (z.name or "").endswith(f"_{SitesTransform.name}__"):
             return super().log_density_of(parameters, value)
         S, prior = inputs.variances, inputs.prior
         sites = prior._replace(y=inputs.values[None], noise=S + prior.noise)
@@ -129,16 +135,18 @@ class ShapedLaw(Law):
         inputs, options = self.inputs(parameters), self.colouring.options
         prior, S, own = inputs.prior, inputs.variances, self.colouring.size(inputs.prior.X)
         residuals, n = f - prior.mean[0], S.shape[0]
-        quadratic = residuals @ Solve(options)(residuals, inputs.readable, *prior.slots)
+        quadratic = residuals @ self._read(inputs, residuals)
         at_mean = prior._replace(y=prior.mean + pt.zeros((1, n)), noise=S + prior.noise)
         width = Evidence.of(options, at_mean.flat())[0] + 0.5 * pt.log(2 * np.pi * S).sum()
-        fewest, most = pt.maximum(own, n), n if self.colouring.goes_by_row else own + n
+        # Read with more jitter than it has, f leaves the smallest directions of z undetermined.
+        is_one_to_one = self.colouring.goes_by_row and not self.colouring.parts[0].jitter.is_least
+        fewest, most = pt.maximum(own, n), n if is_one_to_one else own + n
         fewest, most = fewest - 10 * pt.sqrt(fewest), most + 10 * pt.sqrt(most) + 40
         middle = width - 0.5 * (quadratic + (fewest + most) / 2 + (own + n) * np.log(2 * np.pi))
         return middle, (most - fewest) / 4 + 0.01 * quadratic
 
 
-class Sites(Transform):
+class SitesTransform(Transform):
     """From z to f. There are more of z, so `ShapedLaw` gives their density, with no Jacobian."""
 
     name, ndim_supp, loses_information = "sites", 1, True

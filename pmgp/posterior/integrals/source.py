@@ -12,9 +12,9 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.replace import clone_replace
 
-from pmgp.algebra.form import Role, leaves_of
+from pmgp.algebra.form import leaves_of
 from pmgp.algebra.integrals import Spans
-from pmgp.algebra.points import Points
+from pmgp.algebra.points import Points, Role
 from pmgp.algebra.validity import check_shapes
 from pmgp.binding.functions import is_stock, mean_at
 from pmgp.cov import InducingPoints

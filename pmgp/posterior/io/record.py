@@ -20,6 +20,7 @@ from pmgp.data.observed import ObservedValues
 from pmgp.graphs.evaluator import Evaluator
 from pmgp.graphs.typical import TrialValues
 from pmgp.likelihoods.gaussian_model import GaussianModel
+from pmgp.likelihoods.jitter import EARLIER_JITTER
 from pmgp.likelihoods.laplace_model import LaplaceModel
 from pmgp.likelihoods.observation_model import ObservationModel
 from pmgp.likelihoods.outcome import Outcome
@@ -30,6 +31,7 @@ from pmgp.posterior.io.matching import LoadedCopies
 from pmgp.posterior.io.variables import build_model, describe_model
 from pmgp.posterior.prior import PriorFit
 from pmgp.posterior.quantity import Quantity
+from pmgp.solvers.root import Jitter
 from pmgp.structure.reader import read
 
 type Record = Mapping[str, Any]
@@ -100,7 +102,14 @@ def _describe_observation(model: ObservationModel) -> Record | None:
     if model.noise_is_additive:
         return None
     outcome = model.outcome and {name: getattr(model.outcome, name) for name in _OUTCOME_KEYS}
-    return {"outcome": outcome, "f": model.f, "jitter": getattr(model, "jitter", None)}
+    jitter = getattr(model, "jitter", Jitter())
+    return {
+        "outcome": outcome,
+        "f": model.f,
+        "jitter": jitter.variance,
+        "jitter_share": jitter.share,
+        "jitter_at_new_inputs": jitter.at_new_inputs,
+    }
 
 
 def _observation(held: Record | None) -> ObservationModel:
@@ -109,7 +118,10 @@ def _observation(held: Record | None) -> ObservationModel:
     outcome = held["outcome"] and Outcome(**held["outcome"])
     if held["f"] is None:
         return LaplaceModel(outcome)
-    return SampledModel(held["f"], outcome, held["jitter"])
+    # Without the last two keys, it is from a version with another default, and none at new inputs.
+    share = held.get("jitter_share", EARLIER_JITTER.share if held["jitter"] is None else None)
+    jitter = Jitter(held["jitter"], share, held.get("jitter_at_new_inputs", False))
+    return SampledModel(held["f"], outcome, jitter)
 
 
 def _describe_origin(origin: Origin | None) -> Record | None:

@@ -50,6 +50,10 @@ class AtInputs:
         chosen = frozenset().union(*(quantity.summands for quantity in quantities))
         for summand in sorted(chosen & {white.summand for white in structure.whites}):
             graphs["white", summand] = white_at(structure, X, regression.X, summand)
+        if fitted and not (self.shared.order or self.shared.rows):
+            for summand, jitter in regression.observation.white_in_f(regression).items():
+                if summand in chosen:
+                    graphs["white", summand] = jitter + graphs.get(("white", summand), 0.0)
         fixed, drawn = dict(fit.draws.fixed), dict(fit.draws.drawn)
         if self.shared.order:
             graphs |= slopes_at(regression, structure, quantities, X)

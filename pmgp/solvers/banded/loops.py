@@ -1,7 +1,8 @@
-"""Loops over rows that each touch a window of W bumps, in double or double-double precision.
+"""Loops over rows that each touch a window of W Gaussian basis functions, or *bumps*.
 
-A symmetric matrix on the bumps is kept as a *band*: row j holds its columns j − W + 1 to j + W, so
-that any window's entries are contiguous in every row. `phi` is room for one window.
+A symmetric matrix on the bumps is kept as a band: row j holds its columns j − W + 1 to j + W, so
+that any window's entries are contiguous in every row. `phi` is scratch space for one window. All
+run in double or double-double precision.
 """
 
 from __future__ import annotations
@@ -29,9 +30,10 @@ class Bumps(NamedTuple):
 
 @Compiled
 def place(steps: Array, step_of: Array, width: int, room: int, first: Array, share: Array) -> bool:
-    """Walk along the rows, in units of the spacing, and say whether the bumps fit in `room`.
+    """Find each row's `first` bump, and its offset as a `share` of the bumps' spacing.
 
-    Adding up gaps keeps neighbours exact far from zero. Bumps that no row touches are skipped.
+    Return whether there are at most `room` bumps. Adding up the gaps between rows keeps near ones
+    exact far from zero, and bumps that no row touches are skipped.
     """
     at, position = 0.0, 0.0 * steps[0]
     for i in range(first.size):
@@ -172,7 +174,7 @@ def multiply(bumps: Bumps, transposed: bool, by_row: Array, by_bump: Array, phi:
 def moments(
     bumps: Bumps,
     inverse: Array,
-    charges: Array,
+    trace_weights: Array,
     solved: Array,
     means: Array,
     room: Array,
@@ -180,16 +182,20 @@ def moments(
 ) -> None:
     """For each row, find φᵀ inverse φ, and Σ adjoint · φ · tᵖ for p = 0, 1, 2.
 
-    The adjoint of φ is means · solved − charge · inverse φ, and t is the distance from each bump.
+    The adjoint of φ is means · solved − trace_weight · inverse φ, and t is the distance from each
+    bump.
     """
     phi, product, columns = room[0], room[1], solved.shape[1]
     for i in range(bumps.first.size):
-        first, charge = _fill(bumps, i, phi), charges[i if charges.size > 1 else 0]
+        first, trace_weight = (
+            _fill(bumps, i, phi),
+            trace_weights[i if trace_weights.size > 1 else 0],
+        )
         _times_window(inverse, first, phi, product)
         variance = zeroth = along = second = 0.0 * phi[0]
         for k in range(phi.size):
             variance += phi[k] * product[k]
-            product[k] = -1.0 * charge * product[k]
+            product[k] = -1.0 * trace_weight * product[k]
         for column in range(columns):
             for k in range(phi.size):
                 product[k] += solved[i, column] * means[first + k, column]
@@ -201,9 +207,10 @@ def moments(
 
 @compiled_sums
 def one_step(bumps: Bumps, noise: Array, P: Array, mean: Array, room: Array, out: Array) -> None:
-    """Filter the window's weights, whose covariance is P.
+    """Run a Kalman filter whose state is the window's weights, with this `mean` and covariance P.
 
-    `out` has each row's values, which become errors, then room for its variance.
+    `out` is (n, k + 1). Its first k columns hold the values, and become the one-step errors. The
+    last gets their variances.
     """
     phi, gain, width, last = room[0], room[1], len(P), -len(P)
     for i in range(bumps.first.size):

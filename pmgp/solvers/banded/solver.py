@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from pmgp.algebra import bumps as lattice
-from pmgp.algebra.form import GROUPS, Term
+from pmgp.algebra.form import GROUPS, KernelTerm
 from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.errors import Declined, InvalidKernelError, NotPositiveDefiniteError
@@ -40,8 +40,8 @@ _EXTENDED_LOSS = 1e23
 _NO_ORDERS = np.zeros(0, np.intp)
 
 
-def bell_of(terms: tuple[Term, ...]) -> Leaf:
-    """Return the one leaf that the solver follows, or raise `Declined`."""
+def exp_quad_of(terms: tuple[KernelTerm, ...]) -> Leaf:
+    """Return the one `ExpQuad` leaf that the terms consist of, or raise `Declined`."""
     leaves = [leaf for term in terms for leaf in term.leaves if not leaf.splits_groups]
     if len(terms) != 1 or len(leaves) != 1 or not leaves[0].has_bumps:
         raise Declined("It takes one ExpQuad term.")
@@ -54,10 +54,10 @@ class BandedPlan(Plan):
     name = "banded"
     can_extend = is_linear = True
 
-    def __init__(self, terms: tuple[Term, ...], request: PlanRequest) -> None:
+    def __init__(self, terms: tuple[KernelTerm, ...], request: PlanRequest) -> None:
         self.terms, self.leaf, points, n = (
             terms,
-            bell_of(terms),
+            exp_quad_of(terms),
             request.points,
             len(request.points),
         )
@@ -93,10 +93,10 @@ class BandedPlan(Plan):
 
 
 class Basis:
-    """The bumps at some points. Rows come and go in the order of the timeline."""
+    """The design matrix Φ of the bumps at some points, with rows in the order of the timeline."""
 
-    def __init__(self, term: Term, points: Points, timeline: Timeline, room: int = 0) -> None:
-        leaf, self.number, n = bell_of((term,)), points.number, len(points)
+    def __init__(self, term: KernelTerm, points: Points, timeline: Timeline, room: int = 0) -> None:
+        leaf, self.number, n = exp_quad_of((term,)), points.number, len(points)
         spacing, width = lattice.FINE if points.is_extended else lattice.COARSE
         ls = lattice.length(leaf, points)
         steps = self.number.copy(timeline.gaps) * (1 / (spacing * ls))
@@ -155,7 +155,7 @@ class _Regression(Basis):
         super().__init__(plan.terms[0], points, timeline, plan.room)
         self.weights, empty = self.number(weights), self.number.empty
         self.band, self.pivots = empty((self.room + self.width, 2 * self.width)), empty(self.room)
-        most = _EXTENDED_LOSS if points.is_extended else DOUBLE_LOSS
+        most = _EXTENDED_LOSS if points.is_extended else DOUBLE_LOSS * points.slack
         if not loops.factor(
             self.bumps, self.weights, most, self.band, self.pivots, empty(self.width)
         ):
@@ -200,7 +200,7 @@ class Banded(Solver):
         return regression
 
     def _fit(self, R: Array) -> tuple[Array, Array]:
-        """Return the weights' mean, and what it leaves of the sorted R."""
+        """Return the weights' posterior mean, and the residuals of the sorted R."""
         R, regression = self.timeline.sort(R), self.regression
         mean = regression.mean(R)
         return mean, R - regression.load(mean)
@@ -277,8 +277,8 @@ class Banded(Solver):
         return out[:, :k], out[:, k]
 
 
-def draw(term: Term, job: DrawRequest) -> Array:
+def draw(term: KernelTerm, job: DrawRequest) -> Array:
     points = job.request.points
-    timeline = Timelines(bell_of((term,)), term.having(GROUPS), points, tabulate=False)(points)
+    timeline = Timelines(exp_quad_of((term,)), term.having(GROUPS), points, tabulate=False)(points)
     basis = Basis(term, points, timeline)
     return timeline.unsort(basis.load(job.rng.standard_normal((basis.room, job.count))))

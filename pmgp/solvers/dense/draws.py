@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from pmgp.algebra.form import OPAQUE, Term, leaves_of, shared_groups
+from pmgp.algebra.form import OPAQUE, KernelTerm, leaves_of, shared_groups
 from pmgp.algebra.points import distinct, keys_of
 from pmgp.solvers.dense.solver import DensePlan
 from pmgp.solvers.memory import require_memory
 from pmgp.solvers.method import DrawRequest
 
 
-def draw(terms: tuple[Term, ...], job: DrawRequest) -> np.ndarray:
+def draw(terms: tuple[KernelTerm, ...], job: DrawRequest) -> np.ndarray:
     points = job.request.points
     codes = first = np.arange(len(points))
     if not leaves_of(terms, OPAQUE):

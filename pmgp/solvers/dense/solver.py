@@ -6,24 +6,29 @@ the factor. K is built, and that gradient contracted, over one triangle in cache
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 
 from pmgp.algebra.covariance import Covariance, on_pairs, prior_spread
-from pmgp.algebra.form import GROUPS, OPAQUE, Term, leaves_of
+from pmgp.algebra.form import GROUPS, OPAQUE, KernelTerm, leaves_of
 from pmgp.algebra.pairs import PairList
 from pmgp.algebra.points import Gradient, Points, Target, distinct
 from pmgp.errors import InvalidKernelError, NotPositiveDefiniteError
+from pmgp.jit import extended_algebra
 from pmgp.jit.arrays import all_finite, as_doubles, log_sum, sums_by
 from pmgp.jit.compiled import Compiled
+from pmgp.jit.extended import ExtendedArray, as_extended
 from pmgp.jit.lapack import Blocks
 from pmgp.solvers import costs
 from pmgp.solvers.memory import require_memory
 from pmgp.solvers.seam import (
     DOUBLE_LOSS,
+    EXTENDED_LOSS,
     MORE_NOISE,
+    PIVOT_FLOOR,
     Plan,
     Score,
     Solver,
@@ -31,7 +36,6 @@ from pmgp.solvers.seam import (
     explained,
     extendable,
     like_noise,
-    unexplained,
 )
 
 Array = np.ndarray
@@ -47,7 +51,7 @@ _MOST_EXTENDED_SECONDS = 30.0
 
 
 @Compiled
-def copy_runs(places: Array, lengths: Array, flat: Array, buffer: Array, store: bool) -> None:
+def _copy_runs(places: Array, lengths: Array, flat: Array, buffer: Array, store: bool) -> None:
     """Copy consecutive runs of `flat` to their `places` in `buffer` if `store`, or back.
 
     On the way back the first entry of a run, which is on the diagonal, is halved.
@@ -68,7 +72,9 @@ def copy_runs(places: Array, lengths: Array, flat: Array, buffer: Array, store: 
 class DensePlan(Plan):
     """`block_of` numbers the independent blocks, if there are any."""
 
-    def __init__(self, terms: tuple[Term, ...], n: int, block_of: Array | None = None) -> None:
+    def __init__(
+        self, terms: tuple[KernelTerm, ...], n: int, block_of: Array | None = None
+    ) -> None:
         self.terms, self.block_of = terms, block_of
         self.is_dense = block_of is None
         self.name = "dense" if self.is_dense else "grouped"
@@ -96,11 +102,29 @@ class DensePlan(Plan):
         panels = PairList(rows, rows, self.blocks.ends).panels
         return [(self.blocks.diagonal[panel.ranges[0]], panel) for _, panel in panels]
 
+    def matrix(self, points: Points, kept: list[Covariance] | None = None) -> Array:
+        """Return the blocks of K without noise, at sorted points. `kept` gains their panels."""
+        buffer = points.number.empty(self.blocks.length)
+        for places, panel in self.triangle:
+            covariance = Covariance(self.terms, points, points, panel)
+            _copy_runs(places, panel.lengths, covariance.values(), buffer, True)
+            if kept is not None:
+                kept.append(covariance)
+        return buffer
+
+    def pull(
+        self, points: Points, twice: Array, gradient: Gradient, kept: Sequence[Covariance] = ()
+    ) -> None:
+        """Add to `gradient`, given twice the gradient in `matrix`."""
+        for number, (places, panel) in enumerate(self.triangle):
+            adjoint = np.empty_like(twice, shape=panel.size)
+            _copy_runs(places, panel.lengths, adjoint, twice, False)
+            covariance = kept[number] if kept else Covariance(self.terms, points, points, panel)
+            covariance.pull(adjoint, gradient)
+
     def solver(self, points: Points, noise: Array) -> Dense:
         if not (points.is_extended and self.can_extend):
             return Dense(self, points.in_doubles(), noise)
-        from pmgp.solvers.dense.extended import ExtendedDense
-
         require_memory(7 * self.memory, "The dense solver in 32 digits", MORE_NOISE)
         return ExtendedDense(self, points, noise)
 
@@ -128,8 +152,8 @@ class DensePlan(Plan):
         for places, panel in self.triangle:
             i, j = panel.indices()
             flat = on_pairs(self.terms, points, points, panel) / sd[i] / sd[j]
-            copy_runs(places, panel.lengths, flat, buffer, True)
-        return self.unsort(sd[:, None] * self.blocks.colour(buffer, normals))
+            _copy_runs(places, panel.lengths, flat, buffer, True)
+        return self.unsort(sd[:, None] * self.blocks.draw(buffer, normals))
 
 
 class Dense(Solver):
@@ -139,12 +163,7 @@ class Dense(Solver):
         self._kept: list[Covariance] = []
 
     def _build(self, keep: bool) -> Array:
-        buffer = self.points.number.empty(self.blocks.length)
-        for places, panel in self.plan.triangle:
-            covariance = Covariance(self.terms, self.sorted, self.sorted, panel)
-            copy_runs(places, panel.lengths, covariance.values(), buffer, True)
-            if keep:
-                self._kept.append(covariance)
+        buffer = self.plan.matrix(self.sorted, self._kept if keep else None)
         variances = buffer[self.blocks.diagonal]
         variances += self.noise if len(self.noise) == 1 else self.plan.sort(self.noise)
         if not all_finite(variances):
@@ -157,16 +176,16 @@ class Dense(Solver):
 
     def _factor(self, buffer: Array, variances: Array) -> Array | None:
         """Return the blocks' factors, unless too few digits are left in them."""
-        factored = self.blocks.factor(buffer)
-        if not (factored and np.all(buffer[self.blocks.diagonal] ** 2 * DOUBLE_LOSS > variances)):
+        factored, most = self.blocks.factor(buffer), DOUBLE_LOSS * self.points.slack
+        if not (factored and np.all(buffer[self.blocks.diagonal] ** 2 * most > variances)):
             return None
-        if variances.max() < DOUBLE_LOSS * self.noise.min():
+        if variances.max() < most * self.noise.min():
             return buffer
         # All the other rows can leave far less of a variance than its pivot shows, as on a grid.
         # Whitening a few fixed vectors finds that.
         probes = np.random.default_rng(0).choice([-1.0, 1.0], (len(variances), _PROBES))
         white = self.blocks.solve(buffer, np.sqrt(variances)[:, None] * probes)
-        return buffer if np.all(explained(white, "diagonal") < _PROBES * DOUBLE_LOSS) else None
+        return buffer if np.all(explained(white, "diagonal") < _PROBES * most) else None
 
     @cached_property
     def factors(self) -> Array:
@@ -204,13 +223,7 @@ class Dense(Solver):
         white, log_determinant = self.whiten(R)
         solved = self._solve_sorted(white)
         twice = self._twice_the_adjoint(white, solved, replicates)
-        for number, (places, panel) in enumerate(self.plan.triangle):
-            adjoint = np.empty_like(twice, shape=panel.size)
-            copy_runs(places, panel.lengths, adjoint, twice, False)
-            if self._kept:
-                self._kept[number].pull(adjoint, gradient)
-            else:
-                Covariance(self.terms, self.sorted, self.sorted, panel).pull(adjoint, gradient)
+        self.plan.pull(self.sorted, twice, gradient, self._kept)
         by_noise = like_noise(
             self.plan.unsort(0.5 * as_doubles(twice[self.blocks.diagonal])), self.noise
         )
@@ -258,9 +271,8 @@ class Dense(Solver):
         can_extend = self.plan.can_extend and self.noise.min() > 0
         if self.block_of is None:
             cross = cross.reshape(m, n)
-            return as_doubles(cross) @ weights, unexplained(
-                prior, explained(cross, spread), can_extend
-            )
+            left = self.unexplained(prior, explained(cross, spread), can_extend)
+            return as_doubles(cross) @ weights, left
         owners, columns = pairs.indices()
         scattered, removed = sparse.csr_array((as_doubles(cross), (owners, columns)), (m, n)), prior
         if spread != "none":
@@ -268,8 +280,52 @@ class Dense(Solver):
         if spread == "full":
             variances, removed = removed, self.points.number((scattered @ scattered.T).toarray())
             removed[np.arange(m), np.arange(m)] = variances
-        return scattered @ weights, unexplained(prior, removed, can_extend)
+        return scattered @ weights, self.unexplained(prior, removed, can_extend)
 
     def _whiten_rows(self, vectors: Array, counts: Array) -> None:
         """Overwrite each v with L⁻¹v. `vectors` holds `counts` of them for each block in turn."""
         self.blocks.solve_ragged(self.factors, vectors, counts)
+
+
+class ExtendedDense(Dense):
+    """The same in double-double arithmetic, for noise so small that doubles lose it in K.
+
+    Only the factor, the gradient in K and the covariances with new points need 32 digits. Rounding
+    the finished factor moves f by just 1e-16 of its sd, so LAPACK does the rest.
+    """
+
+    def _matrices(self, buffer: Array) -> Iterator[Array]:
+        for offset, size in zip(self.blocks.offsets, self.blocks.sizes, strict=True):
+            yield buffer[offset : offset + size * size].reshape(size, size)
+
+    def _factor(self, buffer: Array, variances: Array) -> Array | None:
+        self._extended = buffer
+        if not all(map(extended_algebra.cholesky, self._matrices(buffer))):
+            return None
+        # With no noise at all, the last digits of y would set the slope between close inputs.
+        floor = 1 / EXTENDED_LOSS if self.noise.min() > 0 else PIVOT_FLOOR
+        pivots = as_doubles(buffer[self.blocks.diagonal]) ** 2
+        return as_doubles(buffer).copy() if np.all(pivots > floor * as_doubles(variances)) else None
+
+    def _twice_the_adjoint(self, white: Array, solved: Array, replicates: float) -> ExtendedArray:
+        twice = as_extended(np.zeros(self.blocks.length))
+        blocks = self._matrices(self._extended), self._matrices(twice), self.blocks.starts
+        for U, out, start in zip(*blocks, strict=True):
+            inverse = as_extended(np.eye(len(U)))
+            extended_algebra.solve_rows(U, inverse)
+            extended_algebra.add_gram(as_doubles(inverse).T, -replicates, out)
+            extended_algebra.add_gram(
+                as_doubles(inverse @ white[start : start + len(U)]).T, 1.0, out
+            )
+        return twice
+
+    def score(self, R: Array, replicates: float, gradient: Gradient) -> Score:
+        with gradient.in_precision_of(self.points) as own:
+            return super().score(R, replicates, own)
+
+    def _whiten_rows(self, vectors: Array, counts: Array) -> None:
+        _, start = self.factors, 0
+        for U, count in zip(self._matrices(self._extended), counts, strict=True):
+            stop = start + count * len(U)
+            extended_algebra.solve_rows(U, vectors[start:stop].reshape(count, len(U)))
+            start = stop

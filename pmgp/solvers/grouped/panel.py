@@ -17,7 +17,7 @@ from functools import cached_property
 import numpy as np
 
 from pmgp.algebra.covariance import Matrix
-from pmgp.algebra.form import GROUPS, Term, leaves_of
+from pmgp.algebra.form import GROUPS, KernelTerm, leaves_of
 from pmgp.algebra.points import Gradient, Points, distinct, keys_of
 from pmgp.errors import Declined
 from pmgp.jit import lapack
@@ -26,7 +26,7 @@ from pmgp.jit.compiled import Compiled
 from pmgp.jit.lapack import Blocks
 from pmgp.solvers import costs
 from pmgp.solvers.grouped.shared import Shared, SharedPlan
-from pmgp.solvers.repeats import Repeats
+from pmgp.solvers.repeats import DistinctInputs
 from pmgp.solvers.seam import Plan, PlanRequest, Score, Shortcut, Solver, like_noise
 
 Array = np.ndarray
@@ -74,7 +74,11 @@ def _follows(codes: Array, other: Array) -> bool:
 
 class PanelPlan(SharedPlan):
     def __init__(
-        self, own: tuple[Term, ...], repeats: Repeats, inner: Plan, request: PlanRequest
+        self,
+        own: tuple[KernelTerm, ...],
+        repeats: DistinctInputs,
+        inner: Plan,
+        request: PlanRequest,
     ) -> None:
         super().__init__(own, repeats, inner)
         group_of, codes, n = inner.block_of, repeats.codes, len(request.points)
@@ -85,7 +89,7 @@ class PanelPlan(SharedPlan):
             replace(term, leaves=tuple(x for x in term.leaves if not x.splits_groups))
             for term in inner.terms
         )
-        self.alike = Repeats(leaves_of(self.within), request)
+        self.alike = DistinctInputs(leaves_of(self.within), request)
         moving = not request.varying.isdisjoint(leaf.slot for leaf in leaves_of(self.within))
         if moving or not _follows(codes, self.alike.codes):
             raise Declined("The groups' own kernel is not a function of the shared inputs.")
@@ -108,7 +112,7 @@ class PanelPlan(SharedPlan):
 
     def fits(self, points: Points, noise: Array) -> bool:
         same_noise = self.one_noise == (len(noise) == 1)
-        return same_noise and self.alike.hold(points) and super().fits(points, noise)
+        return same_noise and self.alike.still_hold(points) and super().fits(points, noise)
 
     def solver(self, points: Points, noise: Array) -> Solver:
         return (Shared if points.is_extended else Panel)(self, points, noise)

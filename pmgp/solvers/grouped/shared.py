@@ -10,20 +10,20 @@ from __future__ import annotations
 import numpy as np
 
 from pmgp.algebra.covariance import Matrix, matrix, prior_spread
-from pmgp.algebra.form import GROUPS, Term, leaves_of
+from pmgp.algebra.form import GROUPS, KernelTerm, leaves_of
 from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.jit.arrays import as_doubles
 from pmgp.solvers import costs
 from pmgp.solvers.eigen import EIGEN_LOSS, MOST_EXTENDED_ROWS, check_noise_survives, eigen
-from pmgp.solvers.low_rank.solver import LatentPlan, LatentSolver, LeastSquares
-from pmgp.solvers.repeats import Repeats
-from pmgp.solvers.seam import DOUBLE_LOSS, Plan, Solver, Spread, explained, extendable, unexplained
+from pmgp.solvers.low_rank.solver import LeastSquares, WoodburyPlan, WoodburySolver
+from pmgp.solvers.repeats import DistinctInputs
+from pmgp.solvers.seam import DOUBLE_LOSS, Plan, Solver, Spread, explained, extendable
 
 Array = np.ndarray
 
 
-class SharedPlan(LatentPlan):
-    def __init__(self, own: tuple[Term, ...], repeats: Repeats, inner: Plan) -> None:
+class SharedPlan(WoodburyPlan):
+    def __init__(self, own: tuple[KernelTerm, ...], repeats: DistinctInputs, inner: Plan) -> None:
         super().__init__(own, inner, len(repeats.codes), len(repeats.first), eigenvalues=True)
         self.repeats, self.own_can_extend = (
             repeats,
@@ -37,13 +37,13 @@ class SharedPlan(LatentPlan):
         self.detail = f"{names} at {self.count:,} distinct input(s), on top of {inner.detail}"
 
     def fits(self, points: Points, noise: Array) -> bool:
-        return self.repeats.hold(points) and super().fits(points, noise)
+        return self.repeats.still_hold(points) and super().fits(points, noise)
 
     def solver(self, points: Points, noise: Array) -> Solver:
         return Shared(self, points, noise)
 
 
-class Shared(LatentSolver):
+class Shared(WoodburySolver):
     def __init__(self, plan: SharedPlan, points: Points, noise: Array) -> None:
         super().__init__(plan, points, noise)
         self.codes, self.can_extend = plan.repeats.codes, plan.own_can_extend
@@ -56,7 +56,8 @@ class Shared(LatentSolver):
         self.reduction = LeastSquares(self.white, ridge=0.0)
         T, self.P = self.reduction.T, Matrix(self.own, self.distinct)
         self.exact_signal, self.exact_Q = eigen(T @ self.P.values @ T.T)
-        check_noise_survives(self.exact_signal, DOUBLE_LOSS if self.can_extend else EIGEN_LOSS)
+        most = DOUBLE_LOSS if self.can_extend else EIGEN_LOSS
+        check_noise_survives(self.exact_signal, most * points.slack)
         # Only what meets the kernel again needs the digits of double-doubles.
         self.signal, self.Q = as_doubles(self.exact_signal), as_doubles(self.exact_Q)
         self.total = (1 + self.signal)[:, None]
@@ -80,9 +81,9 @@ class Shared(LatentSolver):
     ) -> None:
         back = self.reduction.T.T @ self.Q
         solved = self.distinct.number(back @ (self._rotated(white) / self.total))
-        charged = self.distinct.number(back * np.sqrt(replicates / self.total.T))
+        trace_term = self.distinct.number(back * np.sqrt(replicates / self.total.T))
         with gradient.in_precision_of(self.distinct) as own:
-            self.P.pull(0.5 * (solved @ solved.T - charged @ charged.T), own)
+            self.P.pull(0.5 * (solved @ solved.T - trace_term @ trace_term.T), own)
 
     def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
         own, k, white = target.among(self.own), R.shape[1], self.inner.whiten(R)[0]
@@ -96,13 +97,13 @@ class Shared(LatentSolver):
         )
         if spread == "none":
             return means, variances
-        # The inner solver's part of the target leans on the reduced observations' noise.
-        lean = self.distinct.number(self.reduction.divide(inner[:, k:]))
-        seen = (cross + lean) @ self.exact_Q / np.sqrt(1 + self.exact_signal)
+        # The inner solver's terms at the new points covary with the reduced observations' noise.
+        noise_weights = self.distinct.number(self.reduction.divide(inner[:, k:]))
+        seen = (cross + noise_weights) @ self.exact_Q / np.sqrt(1 + self.exact_signal)
         prior = prior_spread(own, target.points.like(self.distinct), spread) + explained(
-            lean, spread
+            noise_weights, spread
         )
-        return means, unexplained(variances + prior, explained(seen, spread), self.can_extend)
+        return means, self.unexplained(variances + prior, explained(seen, spread), self.can_extend)
 
     def sampling_variance(self, target: Target, true_noise: Array) -> Array:
         if self.is_approximate:

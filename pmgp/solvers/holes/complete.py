@@ -1,4 +1,4 @@
-"""What a solver for a complete lattice offers, so that holes can be cut from it."""
+"""What a solver for a full lattice offers, so that missing cells (holes) can be left out."""
 
 from __future__ import annotations
 
@@ -17,28 +17,28 @@ def with_holes_last(cell: Array, size: int) -> Array:
     return np.concatenate([cell, np.flatnonzero(np.bincount(cell, minlength=size) == 0)])
 
 
-class CompletePlan(Plan):
+class FullLatticePlan(Plan):
     cell: Array  # of each observed row, and then of each hole
     holes: int
     probe_seconds: float  # what the holes add to its solver's own work
 
     @abstractmethod
-    def solver(self, points: Points, noise: Array) -> Complete:
+    def solver(self, points: Points, noise: Array) -> FullLattice:
         """Return the solver for every cell, given the points and noise of the observed rows."""
 
 
-class Complete(Solver):
+class FullLattice(Solver):
     """K, R and results by row cover the observed rows and then the holes. `points` has no holes."""
 
     log_determinant: float
 
-    def __init__(self, plan: CompletePlan, points: Points, noise: Array) -> None:
+    def __init__(self, plan: FullLatticePlan, points: Points, noise: Array) -> None:
         super().__init__(plan, points, noise)
         self.rows = len(plan.cell)
 
     @abstractmethod
     def probe(self, rows: Array) -> tuple[Array, Array]:
-        """Return the block of K⁻¹ at these rows, and its whole rows in the solver's own basis."""
+        """Return K⁻¹[rows, rows], and K⁻¹[rows, :] in whatever basis the solver works in."""
 
     @abstractmethod
     def score(

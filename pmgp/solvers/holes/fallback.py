@@ -24,7 +24,7 @@ Array = np.ndarray
 _SPARE_BYTES = 2**28
 
 
-class Fallback(Plan):
+class FallbackPlan(Plan):
     """`safer` is the dense solver, unless the choice has found a cheaper one that also applies."""
 
     def __init__(self, quick: Plan, n: int) -> None:
@@ -65,7 +65,7 @@ class Fallback(Plan):
 class _EitherSolver(Shortcut):
     """The quick solver, except for predictions that the safer one makes sooner."""
 
-    def __init__(self, plan: Fallback, points: Points, noise: Array) -> None:
+    def __init__(self, plan: FallbackPlan, points: Points, noise: Array) -> None:
         super().__init__(plan, points, noise)
         self.plan, self._quick = plan, plan.quick.solver(points, noise)
 

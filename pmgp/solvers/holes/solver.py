@@ -18,8 +18,8 @@ from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.errors import NotPositiveDefiniteError
 from pmgp.jit.recording import stop_recording
 from pmgp.solvers import costs
-from pmgp.solvers.holes.complete import CompletePlan
-from pmgp.solvers.low_rank.solver import LatentSolver
+from pmgp.solvers.holes.complete import FullLatticePlan
+from pmgp.solvers.low_rank.solver import WoodburySolver
 from pmgp.solvers.seam import BLOCK_ENTRIES, Plan, Score, Solver, Spread, explained
 
 Array = np.ndarray
@@ -29,7 +29,7 @@ _MOST_LOSS = 1e6
 
 
 class HolesPlan(Plan):
-    def __init__(self, inner: CompletePlan) -> None:
+    def __init__(self, inner: FullLatticePlan) -> None:
         self.inner, self.name, self.terms = inner, inner.name, inner.terms
         self.can_extend, size, holes = inner.can_extend, len(inner.cell), inner.holes
         self.detail = f"{inner.detail}, with {holes:,} hole(s)"
@@ -122,4 +122,4 @@ class Holes(Solver):
         own = errors[n:] / np.sqrt(variances[n:, None])
         loadings = np.linalg.solve(own[:, :m].T, errors[:n, :m].T).T
         known = errors[:n, m:] - loadings @ own[:, m:]
-        return LatentSolver.regress_in_turn(np.hstack([loadings, known]), variances[:n], m)
+        return WoodburySolver.sequential_regression(np.hstack([loadings, known]), variances[:n], m)

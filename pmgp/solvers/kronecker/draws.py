@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from pmgp.algebra.covariance import diagonal, matrix
-from pmgp.algebra.form import Term
+from pmgp.algebra.form import KernelTerm
 from pmgp.algebra.points import Points, distinct, keys_of
 from pmgp.errors import Declined
 from pmgp.jit import lapack
@@ -24,7 +24,7 @@ _ROUNDING = 4 * np.finfo(float).eps
 _WAY_OUT = "Draw at fewer points, or at points on a grid."
 
 
-def draw(term: Term, job: DrawRequest) -> Array:
+def draw(term: KernelTerm, job: DrawRequest) -> Array:
     """Draw on the grid that all the points span, or on that of the data, if either is cheaper."""
     points, data, count, rng = job.request.points, job.data_rows, job.count, job.rng
     axes, n = separate(term), len(points)
@@ -52,7 +52,7 @@ def _operations(shape: list[int], count: int) -> float:
 class _Axis:
     """One axis's distinct `values`, of which the data have the first `seen`."""
 
-    def __init__(self, terms: tuple[Term], points: Points, data: int) -> None:
+    def __init__(self, terms: tuple[KernelTerm], points: Points, data: int) -> None:
         view = on_axis(points, terms)
         self.codes, first = distinct(keys_of(view, terms[0].leaves), len(points))
         self.terms, self.values, self.seen = terms, view.take(first), int(np.sum(first < data))
@@ -98,7 +98,7 @@ def _given_the_grid(
     left /= sd * sd.T
     # What is left may be all rounding error, which a pivot must stand out from.
     left[np.diag_indices(m)] += _ROUNDING * (m + sum(map(len, factors)))
-    scattered = sd * lapack.one_block(m).colour(left.ravel(), rng.standard_normal((m, count)))
+    scattered = sd * lapack.one_block(m).draw(left.ravel(), rng.standard_normal((m, count)))
     cells, draws = tuple(axis.codes[inside] for axis in axes), np.empty((len(inside), count))
     for column in range(count):
         normals = rng.standard_normal([len(each) for each in factors])

@@ -14,18 +14,18 @@ from functools import cached_property, reduce
 import numpy as np
 
 from pmgp.algebra.covariance import Matrix, matrix, prior_spread
-from pmgp.algebra.form import Term
+from pmgp.algebra.form import KernelTerm
 from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.errors import Declined
 from pmgp.jit.arrays import as_doubles, log_sum
 from pmgp.solvers import costs
 from pmgp.solvers.eigen import EIGEN_LOSS, MOST_EXTENDED_ROWS, check_noise_survives, eigen
-from pmgp.solvers.holes.complete import Complete, CompletePlan, with_holes_last
-from pmgp.solvers.holes.fallback import Fallback
+from pmgp.solvers.holes.complete import FullLattice, FullLatticePlan, with_holes_last
+from pmgp.solvers.holes.fallback import FallbackPlan
 from pmgp.solvers.holes.solver import HolesPlan
 from pmgp.solvers.kronecker.axes import Axes, grids
-from pmgp.solvers.repeats import Repeats
+from pmgp.solvers.repeats import DistinctInputs
 from pmgp.solvers.seam import (
     Plan,
     PlanRequest,
@@ -33,13 +33,12 @@ from pmgp.solvers.seam import (
     Spread,
     explained,
     extendable,
-    unexplained,
 )
 
 Array = np.ndarray
 
 
-def separate(term: Term) -> list[tuple[Leaf, ...]]:
+def separate(term: KernelTerm) -> list[tuple[Leaf, ...]]:
     """Return the term's leaves in sets that share no column. An ExpQuad splits by column."""
     axes: list[tuple[Leaf, ...]] = []
     for whole in term.leaves:
@@ -49,7 +48,7 @@ def separate(term: Term) -> list[tuple[Leaf, ...]]:
     return axes
 
 
-def axis_terms(term: Term, axes: list[tuple[Leaf, ...]]) -> list[tuple[Term]]:
+def axis_terms(term: KernelTerm, axes: list[tuple[Leaf, ...]]) -> list[tuple[KernelTerm]]:
     """Return a term for each axis. The first keeps the scale."""
     return [
         (replace(term, leaves=leaves, scale=-1 if a else term.scale),)
@@ -57,14 +56,14 @@ def axis_terms(term: Term, axes: list[tuple[Leaf, ...]]) -> list[tuple[Term]]:
     ]
 
 
-def on_axis(points: Points, terms: tuple[Term]) -> Points:
+def on_axis(points: Points, terms: tuple[KernelTerm]) -> Points:
     """Return `points` for one axis: only the axis that holds the column is differentiated."""
     moves = any(points.column in leaf.columns for leaf in terms[0].leaves)
     return points if moves or points.orders is None else replace(points, orders=None)
 
 
 def along(matrices: list[Array], grid: Array) -> Array:
-    """Multiply each leading axis of `grid` by its matrix."""
+    """Return (M₁ ⊗ M₂ ⊗ …) · grid: multiply each leading axis of `grid` by its matrix."""
     for axis, each in enumerate(matrices):
         shape = (*grid.shape[:axis], len(each), *grid.shape[axis + 1 :])
         stacked = grid.reshape(math.prod(shape[:axis]), grid.shape[axis], -1)
@@ -75,7 +74,7 @@ def along(matrices: list[Array], grid: Array) -> Array:
     return grid
 
 
-def kronecker_plan(terms: tuple[Term, ...], request: PlanRequest) -> Plan:
+def kronecker_plan(terms: tuple[KernelTerm, ...], request: PlanRequest) -> Plan:
     """Return the cheapest plan among the grids that the rows lie on."""
     if len(terms) != 1:
         raise Declined("It takes one product of kernels, and this is a sum.")
@@ -85,7 +84,7 @@ def kronecker_plan(terms: tuple[Term, ...], request: PlanRequest) -> Plan:
     for grid in grids(axes, request):
         try:
             plan = KroneckerPlan(terms, *grid, request)
-            plans.append(Fallback(HolesPlan(plan), n) if plan.holes else plan)
+            plans.append(FallbackPlan(HolesPlan(plan), n) if plan.holes else plan)
         except Declined as reason:
             reasons.append(reason)
     if not plans:
@@ -93,11 +92,15 @@ def kronecker_plan(terms: tuple[Term, ...], request: PlanRequest) -> Plan:
     return min(plans, key=lambda plan: plan.seconds)
 
 
-class KroneckerPlan(CompletePlan):
+class KroneckerPlan(FullLatticePlan):
     name = "kronecker"
 
     def __init__(
-        self, terms: tuple[Term, ...], leaves: Axes, axes: list[Repeats], request: PlanRequest
+        self,
+        terms: tuple[KernelTerm, ...],
+        leaves: Axes,
+        axes: list[DistinctInputs],
+        request: PlanRequest,
     ) -> None:
         self.terms, self.axes, n = terms, axes, len(request.points)
         self.shape = tuple(len(axis.first) for axis in axes)
@@ -132,7 +135,9 @@ class KroneckerPlan(CompletePlan):
         return None
 
     def fits(self, points: Points, noise: Array) -> bool:
-        return self.noise_axis(noise) is not None and all(axis.hold(points) for axis in self.axes)
+        return self.noise_axis(noise) is not None and all(
+            axis.still_hold(points) for axis in self.axes
+        )
 
     def block_size(self, n: int) -> int:
         return super().block_size(n // self.shape[0] + sum(self.shape))
@@ -141,7 +146,7 @@ class KroneckerPlan(CompletePlan):
         return Kronecker(self, points if self.can_extend else points.in_doubles(), noise)
 
 
-class Kronecker(Complete):
+class Kronecker(FullLattice):
     def __init__(self, plan: KroneckerPlan, points: Points, noise: Array) -> None:
         super().__init__(plan, points, noise)
         self.plan, noisy = plan, plan.noise_axis(noise)
@@ -155,7 +160,7 @@ class Kronecker(Complete):
             log_noise = log_noise + np.log(variances).mean()
             self.values.append(values)
             self.exact_Q.append(scale * vectors)
-        check_noise_survives(signal := outer(self.values))
+        check_noise_survives(signal := outer(self.values), EIGEN_LOSS * self.points.slack)
         # Only what meets the kernel again needs the digits of double-doubles.
         self.exact_precision, signal = 1 / (1 + signal), as_doubles(signal)
         self.Q, self.precision = (
@@ -256,10 +261,11 @@ class Kronecker(Complete):
             removed += explained(
                 before * crosses[-1] * np.sqrt(self.exact_precision[index]), spread
             )
-        return means, unexplained(prior, removed, self.plan.can_extend)
+        return means, self.unexplained(prior, removed, self.plan.can_extend)
 
 
 def outer(vectors: list[Array]) -> Array:
+    """Return the outer product of the vectors, with one axis for each."""
     return reduce(lambda grid, vector: grid[..., None] * vector, vectors)
 
 

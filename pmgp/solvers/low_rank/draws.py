@@ -7,13 +7,13 @@ import math
 import numpy as np
 
 from pmgp.algebra.features import Loadings, width
-from pmgp.algebra.form import Term
+from pmgp.algebra.form import KernelTerm
 from pmgp.errors import Declined
 from pmgp.solvers.low_rank.solver import check_series
 from pmgp.solvers.method import DrawRequest
 
 
-def draw(term: Term, job: DrawRequest) -> np.ndarray:
+def draw(term: KernelTerm, job: DrawRequest) -> np.ndarray:
     check_series((term,), job.request)
     points, n = job.request.points, len(job.request.points)
     # Bumps must reach every point that is drawn, and not just the data.

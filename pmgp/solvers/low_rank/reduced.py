@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pmgp.algebra.features import Loadings, Product
-from pmgp.algebra.form import Term, leaves_of
+from pmgp.algebra.features import FeatureProduct, Loadings
+from pmgp.algebra.form import KernelTerm, leaves_of
 from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.errors import Declined
 from pmgp.jit import lapack
@@ -32,7 +32,7 @@ _MOST_LOSS = 1e6
 
 
 class _Sums(NamedTuple):
-    """All that matters of R, whose columns are taken about their means to keep their digits."""
+    """Sufficient statistics of R: with C its centred columns, their means, ΦᵀC and diag(CᵀC)."""
 
     centre: Array  # (k,)
     projected: Array  # (m, k)
@@ -40,7 +40,7 @@ class _Sums(NamedTuple):
 
 
 class ReducedPlan(LowRankPlan):
-    def __init__(self, own: tuple[Term, ...], inner: Plan, request: PlanRequest) -> None:
+    def __init__(self, own: tuple[KernelTerm, ...], inner: Plan, request: PlanRequest) -> None:
         super().__init__(own, inner, request)
         self.slots = sorted({slot for leaf in leaves_of(own) for slot in leaf.basis_slots()})
         if inner.terms or len(request.noise) > 1 or not request.varying.isdisjoint(self.slots):
@@ -61,7 +61,7 @@ class ReducedPlan(LowRankPlan):
 
     def basis(self, points: Points) -> Array:
         parts = [
-            Product(
+            FeatureProduct(
                 [(x.basis(points, points, self.harmonics), None) for x in term.leaves],
                 0,
                 len(points),
@@ -105,7 +105,7 @@ class Reduced(Shortcut):
         self.plan, self.blocks, self.v = plan, lapack.one_block(plan.count), noise.item()
         self.G, self.totals = plan.gram(points)
         self.products = [
-            Product([leaf.basis_sds(points, plan.harmonics) for leaf in term.leaves], 0, 1)
+            FeatureProduct([leaf.basis_sds(points, plan.harmonics) for leaf in term.leaves], 0, 1)
             for term in plan.own
         ]
         self.sds = [sd_of(term, points) for term in plan.own]
@@ -179,17 +179,22 @@ class Reduced(Shortcut):
         assert inverse is not None
         del self.factor
         self.blocks.invert(inverse)
-        weights, learnt = z * s[:, None], 1.0 - inverse[self.blocks.diagonal]
+        weights, explained_share = z * s[:, None], 1.0 - inverse[self.blocks.diagonal]
         squares = np.einsum("ij,ij->i", z, z)
         # Each of these two forms of the gradient in s cancels where the other does not.
-        charged = self.blocks.multiply_symmetric(inverse * self.G.reshape(-1), s[:, None])[:, 0]
+        trace_term = self.blocks.multiply_symmetric(inverse * self.G.reshape(-1), s[:, None])[:, 0]
         weak = (
-            np.einsum("ij,ij->i", fitted.projected - self.G @ weights, z) - replicates * charged
+            np.einsum("ij,ij->i", fitted.projected - self.G @ weights, z) - replicates * trace_term
         ) / v
         is_strong = self.variances > 2.0
-        by_s = is_strong * (squares - replicates * learnt) / (s + ~is_strong) + ~is_strong * weak
+        by_s = (
+            is_strong * (squares - replicates * explained_share) / (s + ~is_strong)
+            + ~is_strong * weak
+        )
         self._pull(by_s, gradient)
-        by_noise = fitted.quadratic.sum() - squares.sum() - replicates * (len(R) - learnt.sum())
+        by_noise = (
+            fitted.quadratic.sum() - squares.sum() - replicates * (len(R) - explained_share.sum())
+        )
         by_values = (self.totals @ weights - fitted.total)[None] / v
         if gradient.in_values == "rows":
             by_values = (self.plan.basis(self.points) @ weights - (R - level)) / v

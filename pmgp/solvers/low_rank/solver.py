@@ -16,7 +16,7 @@ import numpy as np
 
 from pmgp.algebra.covariance import prior_spread
 from pmgp.algebra.features import MOST_HARMONICS, Loadings, width
-from pmgp.algebra.form import SERIES, Term, leaves_of
+from pmgp.algebra.form import SERIES, KernelTerm, leaves_of
 from pmgp.algebra.integrals import Integrals
 from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.errors import Declined, InvalidKernelError
@@ -49,22 +49,23 @@ class LeastSquares:
         if not all_finite(gram):
             raise InvalidKernelError("The covariance holds NaN or infinity.")
         factor = DOUBLE.copy(gram)
-        self.delicate = not lapack.one_block(len(gram)).factor(factor) or bool(
+        self.needs_qr = not lapack.one_block(len(gram)).factor(factor) or bool(
             np.any(np.diagonal(factor) ** 2 < _SAFE_PIVOT * np.diagonal(gram))
         )
-        if self.delicate:
+        if self.needs_qr:
             self.Q, self.T = lapack.qr(np.vstack([W, math.sqrt(ridge) * identity]))
         else:
             self.T = lapack.upper_triangle(factor)
         self.log_determinant = log_sum(np.diagonal(self.T) ** 2)
 
     def project(self, b: Array) -> Array:
-        """Return T x."""
-        if self.delicate:
+        """Return T x = T⁻ᵀWᵀb, for the minimiser x."""
+        if self.needs_qr:
             return self.Q[: len(b)].T @ b
         return _triangle(self.T, self.W.T @ b, transposed=True)
 
     def solution(self, projected: Array) -> Array:
+        """Return x, given T x."""
         return _triangle(self.T, projected)
 
     def divide(self, rows: Array) -> Array:
@@ -72,22 +73,27 @@ class LeastSquares:
         return _triangle(self.T, rows.T, transposed=True).T
 
 
-def check_series(terms: tuple[Term, ...], request: PlanRequest) -> None:
+def check_series(terms: tuple[KernelTerm, ...], request: PlanRequest) -> None:
     cuts = (request.harmonics.get(leaf, math.inf) for leaf in leaves_of(terms, SERIES))
     if any(x > MOST_HARMONICS for x in cuts):
         raise Declined(f"Periodic needs over {MOST_HARMONICS:,} harmonics at this lengthscale.")
 
 
-def sd_of(term: Term, points: Points) -> Any:
+def sd_of(term: KernelTerm, points: Points) -> Any:
     # A scale of exactly zero would leave its gradient at 0/0.
     return np.sqrt(np.maximum(points.scale(term), 1e-200))
 
 
-class LatentPlan(Plan):
-    """What the plans with `count` latent values on top of `inner` have in common."""
+class WoodburyPlan(Plan):
+    """The base of plans that add `count` latent values, for the `own` terms, to an `inner` plan."""
 
     def __init__(
-        self, own: tuple[Term, ...], inner: Plan, n: int, count: int, eigenvalues: bool = False
+        self,
+        own: tuple[KernelTerm, ...],
+        inner: Plan,
+        n: int,
+        count: int,
+        eigenvalues: bool = False,
     ) -> None:
         self.own, self.inner, self.count = own, inner, count
         self.terms, self.approximation = own + inner.terms, inner.approximation
@@ -97,8 +103,8 @@ class LatentPlan(Plan):
             inner.ample_jitter,
         )
         cost = inner.seconds, inner.column_seconds
-        self.seconds, self.column_seconds = costs.latent(n, count, cost, eigenvalues)
-        self.memory = inner.memory + costs.latent_memory(n, count)
+        self.seconds, self.column_seconds = costs.woodbury(n, count, cost, eigenvalues)
+        self.memory = inner.memory + costs.woodbury_memory(n, count)
 
     def fits(self, points: Points, noise: Array) -> bool:
         return self.inner.fits(points, noise)
@@ -110,12 +116,14 @@ class LatentPlan(Plan):
         return min(self.inner.block_size(n), max(BLOCK_ENTRIES // self.count, n // 2))
 
 
-class LatentSolver(Solver):
+class WoodburySolver(Solver):
+    """Solves with K = B + Z P Zᵀ by Woodbury's identity. The latent values' covariance is V Vᵀ."""
+
     white: Array  # the inner solver's whitening of Z
     V: Array
     log_determinant: float
 
-    def __init__(self, plan: LatentPlan, points: Points, noise: Array) -> None:
+    def __init__(self, plan: WoodburyPlan, points: Points, noise: Array) -> None:
         super().__init__(plan, points, noise)
         self.own, self.inner = plan.own, plan.inner.solver(points, noise)
 
@@ -181,11 +189,15 @@ class LatentSolver(Solver):
     def _innovations(self, R: Array, loadings: Array) -> tuple[Array, Array]:
         """Return one-step errors and variances, for standard normal weights on `loadings`."""
         errors, variances = self.inner.innovations(np.hstack([loadings, R]))
-        return self.regress_in_turn(errors, variances, loadings.shape[1])
+        return self.sequential_regression(errors, variances, loadings.shape[1])
 
     @staticmethod
-    def regress_in_turn(errors: Array, variances: Array, m: int) -> tuple[Array, Array]:
-        """The same, given the one-step errors of m loadings and then of R, without the weights."""
+    def sequential_regression(errors: Array, variances: Array, m: int) -> tuple[Array, Array]:
+        """Return the one-step errors (n, k) and variances (n,) of a regression on m features.
+
+        `errors` is (n, m + k): the inner solver's one-step errors for the m features, and then for
+        R. `variances` are the inner solver's too.
+        """
         k, R = errors.shape[1] - m, errors[:, m:]
         sd = np.sqrt(variances)
         white, errors = errors / sd[:, None], np.empty_like(R)
@@ -202,10 +214,10 @@ class LatentSolver(Solver):
         return errors, sd**2
 
 
-class LowRankPlan(LatentPlan):
+class LowRankPlan(WoodburyPlan):
     name = "low_rank"
 
-    def __init__(self, own: tuple[Term, ...], inner: Plan, request: PlanRequest) -> None:
+    def __init__(self, own: tuple[KernelTerm, ...], inner: Plan, request: PlanRequest) -> None:
         self.harmonics = request.harmonics
         count = sum(width(term.leaves, request.points, request.harmonics) for term in own)
         super().__init__(own, inner, len(request.points), count)
@@ -213,7 +225,7 @@ class LowRankPlan(LatentPlan):
         self.detail = f"{count:,} feature(s) on top of {rest}"
 
     @property
-    def rounded_terms(self) -> tuple[Term, ...]:
+    def rounded_terms(self) -> tuple[KernelTerm, ...]:
         return self.inner.rounded_terms
 
     def least_jitter(self, noise: Array) -> float:
@@ -223,7 +235,7 @@ class LowRankPlan(LatentPlan):
         return LowRank(self, points, noise)
 
 
-class LowRank(LatentSolver):
+class LowRank(WoodburySolver):
     """Z holds features, and P is the identity."""
 
     def __init__(self, plan: LowRankPlan, points: Points, noise: Array) -> None:
@@ -240,7 +252,7 @@ class LowRank(LatentSolver):
     def _loadings(self, points: Points) -> list[Loadings]:
         return [Loadings(term.leaves, points, self.points, self.harmonics) for term in self.own]
 
-    def _features(self, loadings: list[Loadings], terms: tuple[Term, ...]) -> Array:
+    def _features(self, loadings: list[Loadings], terms: tuple[KernelTerm, ...]) -> Array:
         parts = zip(self.own, loadings, self.sds, strict=True)
         return np.hstack([each.values * (sd if term in terms else 0.0) for term, each, sd in parts])
 
@@ -318,8 +330,8 @@ class LowRank(LatentSolver):
         left = self.regression.divide(np.hstack(features) - inner[:, k:])
         return inner[:, :k] + np.hstack(features) @ mean, spread + explained(left, integrals.spread)
 
-    def _turns(self, term: Term, integrals: Integrals) -> float:
-        """Return how often the term's fastest wave turns in the longest interval."""
+    def _turns(self, term: KernelTerm, integrals: Integrals) -> float:
+        """Return the number of cycles of the term's highest frequency in the longest interval."""
         along = (leaf for leaf in term.leaves if integrals.spans.column in leaf.columns)
         speed = sum(leaf.frequency(self.points, self.harmonics) for leaf in along)
         return speed * integrals.spans.length.max()

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
+from pmgp.algebra.integrals import Spans
 from pmgp.algebra.quadrature import unit_gauss
 from pmgp.jit.arrays import as_doubles
 from pmgp.solvers.state_space.sweep import Sweep
-
-if TYPE_CHECKING:
-    from pmgp.algebra.integrals import Spans
 
 Array = np.ndarray
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from pmgp.algebra.features import width
-from pmgp.algebra.form import SCALINGS, SERIES, Term
+from pmgp.algebra.form import SCALINGS, SERIES, KernelTerm
 from pmgp.errors import Declined
 from pmgp.jit.arrays import DOUBLE, EXTENDED, as_doubles
 from pmgp.solvers.low_rank.solver import check_series
@@ -18,7 +18,7 @@ from pmgp.solvers.state_space.sweep import Sweep
 _DRAW_LOSS = 1e11
 
 
-def draw(term: Term, job: DrawRequest) -> np.ndarray:
+def draw(term: KernelTerm, job: DrawRequest) -> np.ndarray:
     request, points, n = job.request, job.request.points, len(job.request.points)
     check_series((term,), request)
     # A plan may outlive its model, as PyTensor takes Ops of the same form for one.
@@ -46,4 +46,4 @@ def draw(term: Term, job: DrawRequest) -> np.ndarray:
             break
         sweep.check_finite()
     sd = np.sqrt(np.maximum(variances + timeline.sort(noise), 0.0)) * is_new
-    return timeline.unsort(sweep.colour(sd[:, None] * job.rng.standard_normal((n, job.count))))
+    return timeline.unsort(sweep.from_errors(sd[:, None] * job.rng.standard_normal((n, job.count))))

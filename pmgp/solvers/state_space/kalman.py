@@ -315,7 +315,7 @@ def _pull_transition(
 
 @inlined
 def _pull_read(pattern: Pattern, work: Scratch) -> None:
-    """Complete the adjoint of h in `gain`, given half = A S and moved = m before the step."""
+    """FullLattice the adjoint of h in `gain`, given half = A S and moved = m before the step."""
     for entry in range(pattern.rows.shape[0]):
         i, inner, weight = pattern.rows[entry], pattern.columns[entry], work.transition[entry]
         for j in range(work.gain.shape[0]):
@@ -357,7 +357,7 @@ def smooth_rows(count: int, pattern: Pattern, state: State, work: Scratch, rest:
 
 
 @Unrollable
-def colour_rows(count: int, pattern: Pattern, state: State, work: Scratch, rest: Any) -> None:
+def unfilter_rows(count: int, pattern: Pattern, state: State, work: Scratch, rest: Any) -> None:
     """Undo the filter: turn the errors in `values` into the values that would give them."""
     system, filtered, values = rest
     for row in each_row(count):

@@ -12,8 +12,8 @@ import numpy as np
 
 from pmgp.algebra import taylor
 from pmgp.algebra.atoms import Atom
-from pmgp.algebra.features import Product, width
-from pmgp.algebra.form import SCALINGS, SERIES, Term, has_state, leaves_of
+from pmgp.algebra.features import FeatureProduct, width
+from pmgp.algebra.form import SCALINGS, SERIES, KernelTerm, has_state, leaves_of
 from pmgp.algebra.leaf import Cuts, Leaf
 from pmgp.algebra.points import Gradient, Points
 from pmgp.jit.arrays import DOUBLE, Precision, as_doubles, dot, sums_by
@@ -23,7 +23,7 @@ Array = np.ndarray
 
 
 class _Block(NamedTuple):
-    term: Term
+    term: KernelTerm
     atoms: tuple[Atom, ...]
     harmonics: tuple[tuple[Leaf, int], ...]  # which term of each Periodic's series this is
     feature: int  # which of the term's features scales it
@@ -40,7 +40,7 @@ def _picked(by_harmonic: Array, places: Array, otherwise: float) -> Array:
     return np.concatenate([by_harmonic, np.full(1, otherwise)])[places]
 
 
-def state_size(terms: tuple[Term, ...], points: Points, harmonics: Mapping[Leaf, int]) -> int:
+def state_size(terms: tuple[KernelTerm, ...], points: Points, harmonics: Mapping[Leaf, int]) -> int:
     return sum(
         width(term.having(SCALINGS), points, harmonics)
         * math.prod(leaf.state_size(harmonics) for leaf in term.having(has_state))
@@ -48,7 +48,7 @@ def state_size(terms: tuple[Term, ...], points: Points, harmonics: Mapping[Leaf,
     )
 
 
-def transition_entries(terms: tuple[Term, ...], points: Points, cuts: Cuts) -> int:
+def transition_entries(terms: tuple[KernelTerm, ...], points: Points, cuts: Cuts) -> int:
     """Return about how many entries of the transition are not zero. A harmonic's block is 2 × 2."""
     return sum(
         state_size((term,), points, cuts)
@@ -61,7 +61,7 @@ class StateModel:
     """The layout of the state, and the maps between parameters and the system's arrays."""
 
     def __init__(
-        self, terms: tuple[Term, ...], points: Points, harmonics: Mapping[Leaf, int]
+        self, terms: tuple[KernelTerm, ...], points: Points, harmonics: Mapping[Leaf, int]
     ) -> None:
         timed = leaves_of(terms, has_state)
         self.terms, self.time = terms, timed[0] if timed else None
@@ -128,9 +128,9 @@ class StateModel:
 
 
 class StateVectors:
-    """h and u at given values: one row if they are the same for all, else one for each point.
+    """The vectors h and u of `kalman`, as `read` and `cross`: (1, d), or (n, d) if `by_row`.
 
-    A `direction` of −1 is for a sweep from the last time to the first.
+    A `direction` of −1 is for a pass from the last time to the first.
     """
 
     def __init__(
@@ -165,7 +165,7 @@ class StateVectors:
         # What scales h, and what scales u.
         self.scalings = {
             term.index: [
-                Product(
+                FeatureProduct(
                     [leaf.sides(points)[side] for leaf in term.having(SCALINGS)],
                     points.order,
                     len(points),

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pmgp.algebra.form import GROUPS, SERIES, Term, has_state, leaves_of
+from pmgp.algebra.form import GROUPS, SERIES, KernelTerm, has_state, leaves_of
 from pmgp.algebra.integrals import Integrals
 from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.errors import Declined, NotPositiveDefiniteError
@@ -45,7 +45,7 @@ EXTENDED_FLOOR, _EXTENDED_LOSS = 1e-26, 1e24
 _FEWEST_INTERVALS = 16
 
 
-def check_applies(terms: tuple[Term, ...]) -> None:
+def check_applies(terms: tuple[KernelTerm, ...]) -> None:
     """Raise `Declined` unless the terms are state-space kernels of one input, grouped alike."""
     timed, reasons = leaves_of(terms, has_state), []
     for leaf in leaves_of(terms):
@@ -67,7 +67,7 @@ def check_applies(terms: tuple[Term, ...]) -> None:
 class StateSpacePlan(Plan):
     is_linear = is_filter = True
 
-    def __init__(self, terms: tuple[Term, ...], request: PlanRequest) -> None:
+    def __init__(self, terms: tuple[KernelTerm, ...], request: PlanRequest) -> None:
         check_applies(terms)
         points, cuts, n = request.points, request.harmonics, len(request.points)
         self.terms, self.harmonics, self.evaluations = terms, cuts, request.evaluations
@@ -113,6 +113,8 @@ class StateSpace(Solver):
     def __init__(self, plan: StateSpacePlan, points: Points, noise: Array) -> None:
         super().__init__(plan, points, noise)
         self.plan, self.model = plan, plan.model(points)
+        self._pivot_loss = PIVOT_LOSS * points.slack
+        self._variance_loss = _VARIANCE_LOSS * points.slack
 
     def _precisely[T](self, attempt: Callable[[Precision], T | None]) -> T:
         """Return what `attempt` gives in doubles, or in double-doubles if it gives nothing."""
@@ -125,14 +127,20 @@ class StateSpace(Solver):
     def _is_sound(self, sweep: Sweep, rows: Array | slice = slice(None)) -> bool:
         """Whether these rows' pivots can be trusted in the sweep's precision."""
         prior, variances = sweep.prior_variances(), as_doubles(sweep.filtered.variances)
-        if sweep.number is DOUBLE and len(prior) == 1 and np.all(variances > prior / PIVOT_LOSS):
+        if (
+            sweep.number is DOUBLE
+            and len(prior) == 1
+            and np.all(variances > prior / self._pivot_loss)
+        ):
             return True
         variances = variances[rows]
         prior = prior if len(prior) == 1 else prior[rows]
         if sweep.number is EXTENDED:
             precisions = as_doubles(sweep.filtered.precisions)[rows]
             return bool(np.all((precisions > 0) & (precisions * prior * EXTENDED_FLOOR < 1)))
-        if np.all(variances >= prior / PIVOT_LOSS) and all_finite(sweep.filtered.precisions[rows]):
+        if np.all(variances >= prior / self._pivot_loss) and all_finite(
+            sweep.filtered.precisions[rows]
+        ):
             return True
         sweep.check_finite()
         return False
@@ -217,7 +225,7 @@ class StateSpace(Solver):
             sweep.filter(padded)
             if not self._is_sound(sweep, data):
                 return None
-            if number is DOUBLE and _filter_loss(sweep, data) > _VARIANCE_LOSS:
+            if number is DOUBLE and _filter_loss(sweep, data) > self._variance_loss:
                 return None
             means = -as_doubles(sweep.smooth(keep_tails=True)[1][places]) * weights[:, None]
             posterior = sweep.variances_of_sums(places, weights, owners, m)
@@ -284,7 +292,10 @@ class StateSpace(Solver):
                 return means, np.zeros(())
             variances = as_doubles(filtered.variances[places] - explained[places])
             loss = _smoother_loss(sweep, data, places, variances)
-            if number is DOUBLE and max(loss.max(), _filter_loss(sweep, data)) > _VARIANCE_LOSS:
+            if (
+                number is DOUBLE
+                and max(loss.max(), _filter_loss(sweep, data)) > self._variance_loss
+            ):
                 return None
             if spread == "diagonal" and loss.max() > _EXTENDED_LOSS and not self.model.drifts:
                 # Just before dense data, 32 digits may not do. Seen from the far side, they do.

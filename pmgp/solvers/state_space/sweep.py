@@ -32,7 +32,10 @@ def unrolls(step: int, rows: float) -> bool:
 
 
 class Sweep:
-    """Arguments come in the caller's order of rows. Results stay in the timeline's."""
+    """The Kalman filter, its reverse pass and the smoother, over the rows of one timeline.
+
+    Arguments come in the caller's order of rows, and results stay in the timeline's.
+    """
 
     def __init__(
         self,
@@ -143,11 +146,11 @@ class Sweep:
         return self.filtered
 
     def reverse(
-        self, replicates: float, gradient: Gradient, by_coloured: Array | None = None
+        self, replicates: float, gradient: Gradient, by_values: Array | None = None
     ) -> tuple[Array, Array]:
         """Add to `gradient`, and return the gradients in R and the noise in the caller's order.
 
-        Given `by_coloured`, it is the pullback of `colour`, and the errors stand in the place of R.
+        Given `by_values`, it is the pullback of `from_errors`, with the errors in place of R.
         """
         system, timeline, points = self.system, self.timeline, self.vectors.points
         sums = [
@@ -155,15 +158,15 @@ class Sweep:
             for each in (system.basis, system.read, system.cross, system.noise)
         ]
         adjoints = kalman.Adjoints._make([*sums, self.empty(*self.values.shape)])
-        state, colours = self._state(self.values.shape[1]), by_coloured is not None
-        if by_coloured is not None:
-            adjoints.values[:] = timeline.sort(by_coloured)
+        state, unfilters = self._state(self.values.shape[1]), by_values is not None
+        if by_values is not None:
+            adjoints.values[:] = timeline.sort(by_values)
         for rows in reversed(self.pieces):
             if rows.stop < self.count:
                 self._filter_piece(rows, self.checkpoints.pop(), True)
             given = self._piece(system, rows), self._piece(self.filtered, rows), self.tape
             count, out = rows.stop - rows.start, self._piece(adjoints, rows)
-            self._run(kalman.reverse_rows, count, state, colours, *given, float(replicates), out)
+            self._run(kalman.reverse_rows, count, state, unfilters, *given, float(replicates), out)
         by_times = self.vectors.pull(
             timeline.unsort(adjoints.read), timeline.unsort(adjoints.cross), gradient
         )
@@ -229,8 +232,10 @@ class Sweep:
         self.filtered.gains[:], self.filtered.precisions[:] = self.system.cross, 0.0
         self.tails[:] = self.system.read
 
-    def colour(self, errors: Array) -> Array:
-        """After `filter`: the values whose one-step errors are these."""
+    def from_errors(self, errors: Array) -> Array:
+        """After `filter`: return the values (n, k) whose one-step prediction errors are these."""
         values, state = self.number(errors), self._state(errors.shape[1])
-        self._run(kalman.colour_rows, self.count, state, False, self.system, self.filtered, values)
+        self._run(
+            kalman.unfilter_rows, self.count, state, False, self.system, self.filtered, values
+        )
         return as_doubles(values)

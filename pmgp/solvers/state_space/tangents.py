@@ -16,7 +16,7 @@ import numpy as np
 from pmgp.algebra.points import Gradient, Points
 from pmgp.jit.arrays import DOUBLE, log_sum
 from pmgp.jit.compiled import inlined
-from pmgp.jit.duals import LANES, Carried, Dual, Seeded, unit_lanes
+from pmgp.jit.duals import LANES, Dual, DualArray, TangentRegister, unit_tangents
 from pmgp.jit.recording import is_recording
 from pmgp.jit.unroll import Specialised, each_row, trace
 from pmgp.solvers.seam import Score
@@ -59,7 +59,7 @@ def _filter_rows(count: Any, constants: Any, state: kalman.State, _: Any, rest: 
     """
     (pattern, generator, cross, settled), (system, values, filtered, gaps, slopes) = constants, rest
     size = len(cross)
-    unit = unit_lanes(count)
+    unit = unit_tangents(count)
 
     def by_rate(index: Any) -> Any:
         (function, gap), total = index, 0
@@ -68,19 +68,21 @@ def _filter_rows(count: Any, constants: Any, state: kalman.State, _: Any, rest: 
         return unit[RATE] * (gaps[gap] * total)
 
     seeded = system._replace(
-        basis=Seeded(system.basis, by_rate),
-        cross=Seeded(system.cross, lambda index: unit[SCALE] * cross[index[1]]),
-        noise=Seeded(system.noise, lambda _: unit[NOISE]),
-        observed=Seeded(system.observed),
+        basis=DualArray(system.basis, by_rate),
+        cross=DualArray(system.cross, lambda index: unit[SCALE] * cross[index[1]]),
+        noise=DualArray(system.noise, lambda _: unit[NOISE]),
+        observed=DualArray(system.observed),
     )
     seeded = _first_row(seeded, size) if settled else seeded
-    residuals = Seeded(values, lambda _: -unit[MEAN])
+    residuals = DualArray(values, lambda _: -unit[MEAN])
     places = [(0, (i, j)) for i in range(size) for j in range(i + 1)]
     places += [(1, (i, 0)) for i in range(size)]
     empty = partial(np.empty, dtype=object)
     duals = kalman.State(empty((size, size)), empty((size, 1)))
     work = kalman.scratch(empty, len(pattern.rows), size, 1)
-    total, squares, *carried = (Carried(slopes, number) for number in range(2 + len(places)))
+    total, squares, *carried = (
+        TangentRegister(slopes, number) for number in range(2 + len(places))
+    )
     for row in each_row(count):
         for lanes, (part, index) in zip(carried, places, strict=True):
             duals[part][index] = Dual(state[part][index], lanes.get())

@@ -1,7 +1,7 @@
-"""Rows that the kernel cannot tell apart count as one: their weighted mean, with less noise.
+"""Replaces rows with equal inputs by their precision-weighted mean, which has less noise.
 
-What is left of each row is independent noise. With one noise value and steady data, its sum of
-squares is a constant, so a gradient costs nothing for each row.
+Each row's difference from its mean is independent noise. With one noise variance and constant y,
+the sum of their squares is a constant, so the cost of a gradient does not grow with the ties.
 """
 
 from __future__ import annotations
@@ -11,13 +11,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from pmgp.algebra.form import Term, leaves_of
+from pmgp.algebra.form import KernelTerm, leaves_of
 from pmgp.algebra.integrals import Integrals
 from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.errors import Declined
 from pmgp.jit.arrays import log_sum, sums_by
 from pmgp.solvers import costs
-from pmgp.solvers.repeats import Repeats, few_repeats
+from pmgp.solvers.repeats import DistinctInputs, few_distinct_inputs
 from pmgp.solvers.seam import Plan, PlanRequest, Score, Solver, Spread
 
 Array = np.ndarray
@@ -26,17 +26,17 @@ Array = np.ndarray
 class TiedPlan(Plan):
     def __init__(
         self,
-        terms: tuple[Term, ...],
+        terms: tuple[KernelTerm, ...],
         request: PlanRequest,
         choose: Callable[[PlanRequest], Plan],
-        repeats: Repeats | None = None,
+        repeats: DistinctInputs | None = None,
     ) -> None:
         leaves, n = leaves_of(terms), len(request.points)
         if not (terms and request.noise.min() > 0) or any(
             x.slot in request.varying for x in leaves
         ):
             raise Declined("It needs noise, and inputs that stay equal.")
-        self.repeats = repeats or few_repeats(leaves, request, 0.8 * n)
+        self.repeats = repeats or few_distinct_inputs(leaves, request, 0.8 * n)
         self.counts, self.one_noise = 1.0 * np.bincount(self.repeats.codes), len(request.noise) == 1
         points, noise = request.points.take(self.repeats.first), self.pooled(request.noise)
         self.inner = inner = choose(replace(request, points=points, noise=noise))
@@ -57,12 +57,12 @@ class TiedPlan(Plan):
         return noise / (self.counts if np.ptp(self.counts) else self.counts[:1])
 
     def fits(self, points: Points, noise: Array) -> bool:
-        if self.one_noise != (len(noise) == 1) or not self.repeats.hold(points):
+        if self.one_noise != (len(noise) == 1) or not self.repeats.still_hold(points):
             return False
         return self.inner.fits(points.take(self.repeats.first), self.pooled(noise))
 
     @property
-    def rounded_terms(self) -> tuple[Term, ...]:
+    def rounded_terms(self) -> tuple[KernelTerm, ...]:
         return self.inner.rounded_terms
 
     def least_jitter(self, noise: Array) -> float:

@@ -1,8 +1,8 @@
-"""Prior draws of a stationary term on and around a lattice, with no n × n matrix.
+"""Prior draws of a stationary term on and around a lattice, by circulant embedding.
 
-Past the longest lag in use the kernel is tapered to zero, and then wrapped round a circle, where it
-is a cosine series. If no weight is negative, waves with those variances are an exact draw. A kernel
-that decays too slowly for that has, if it is smooth, a Cholesky factor of few columns.
+Past the longest lag in use the kernel is tapered to zero and made periodic, so that it is a cosine
+series. If no coefficient is negative, waves with those variances are an exact draw. A kernel that
+decays too slowly for that has, if it is smooth, a pivoted Cholesky factor of low rank.
 """
 
 from __future__ import annotations
@@ -14,15 +14,15 @@ import numpy as np
 from scipy import fft, special
 
 from pmgp.algebra.covariance import diagonal, matrix
-from pmgp.algebra.form import Term
+from pmgp.algebra.form import KernelTerm
 from pmgp.algebra.points import Points
 from pmgp.errors import Declined
 from pmgp.solvers.method import DrawRequest
 from pmgp.solvers.seam import BLOCK_ENTRIES
-from pmgp.solvers.toeplitz.lattice import NUDGE, Lattice, stationary_column
+from pmgp.solvers.toeplitz.lattice import OFF_LATTICE, Lattice, stationary_column
 
 Array = np.ndarray
-type Terms = tuple[Term, ...]
+type Terms = tuple[KernelTerm, ...]
 
 # On fewer rows a dense factor is as quick.
 _FEWEST_ROWS = 256
@@ -31,15 +31,15 @@ _MOST_COLUMNS, _MOST_WAVES = 1024, 2**22
 _CELLS_A_ROW = 16
 
 
-def draw(term: Term, job: DrawRequest) -> Array:
+def draw(term: KernelTerm, job: DrawRequest) -> Array:
     points, data, count, rng = job.request.points, job.data_rows, job.count, job.rng
     column = stationary_column((term,))
     if len(points) < _FEWEST_ROWS:
         raise Declined("There are too few rows.")
-    circle = _Circle.of((term,), points, column, data)
+    circle = _CirculantEmbedding.of((term,), points, column, data)
     if circle and circle.embed(paddings=(2, 4)):
         return circle.draw(count, rng)
-    if (factor := _short_factor((term,), points)) is not None:
+    if (factor := _low_rank_factor((term,), points)) is not None:
         return factor.T @ rng.standard_normal((len(factor), count))
     if circle and circle.embed(paddings=(16, 64)):
         return circle.draw(count, rng)
@@ -51,7 +51,7 @@ def _negligible(points: Points) -> float:
     return len(points) * float(np.finfo(float).eps)
 
 
-def _short_factor(terms: Terms, points: Points) -> Array | None:
+def _low_rank_factor(terms: Terms, points: Points) -> Array | None:
     """Return the rows of a pivoted Cholesky factor, if few of them leave only rounding error."""
     variances = np.maximum(diagonal(terms, points), 1e-300)
     left, factor = variances.copy(), np.empty((min(len(points) // 5, _MOST_COLUMNS), len(points)))
@@ -72,7 +72,7 @@ def _waves(amplitudes: Array) -> Array:
     return fft.irfft(amplitudes * scale)[..., : half + 1]
 
 
-class _Circle:
+class _CirculantEmbedding:
     """The lattice's own rows come first in `points`. Any others may lie between its cells."""
 
     def __init__(self, terms: Terms, points: Points, lattice: Lattice) -> None:
@@ -83,7 +83,7 @@ class _Circle:
         self.span = math.ceil(np.ptp(np.r_[0, lattice.size - 1, self.others]))
 
     @classmethod
-    def of(cls, terms: Terms, points: Points, column: int, data: int) -> _Circle | None:
+    def of(cls, terms: Terms, points: Points, column: int, data: int) -> _CirculantEmbedding | None:
         if points.order or not np.isfinite(points.values[0][:, column]).all():
             return None
         for rows in filter(None, dict.fromkeys([len(points), data])):
@@ -101,7 +101,7 @@ class _Circle:
                 if padding * self.parts * self.span > min(_MOST_WAVES, len(self.points) ** 2 / 16):
                     break
                 if self._weigh(padding):
-                    if not len(self.others) or self._holds(NUDGE):
+                    if not len(self.others) or self._holds(OFF_LATTICE):
                         return True
                     break
         return False

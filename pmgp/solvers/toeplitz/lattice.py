@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pmgp.algebra.covariance import Covariance
-from pmgp.algebra.form import Term, leaves_of
+from pmgp.algebra.form import KernelTerm, leaves_of
 from pmgp.algebra.pairs import PairList
 from pmgp.algebra.points import Points
 from pmgp.errors import Declined
@@ -21,10 +21,10 @@ _YEARS = 2048.0
 # Rounding above this share of a step shows in the eighth digit at ordinary lengthscales.
 _SHARE_OF_STEP = 1e-8
 # A share of a step at which to look between the cells. No likely period divides it.
-NUDGE = 0.0618
+OFF_LATTICE = 0.0618
 
 
-def stationary_column(terms: tuple[Term, ...]) -> int:
+def stationary_column(terms: tuple[KernelTerm, ...]) -> int:
     """Return the one column whose differences are all that these terms see."""
     leaves = leaves_of(terms)
     for leaf in leaves:
@@ -105,7 +105,7 @@ class Lattice:
         X[:, self.column] -= self.origin
         return replace(points, values=[X, *points.values[1:]])
 
-    def kernel(self, terms: tuple[Term, ...], points: Points, lags: Array) -> Covariance:
+    def kernel(self, terms: tuple[KernelTerm, ...], points: Points, lags: Array) -> Covariance:
         """Return the kernel at these numbers of steps, of which the first is 0."""
         ends, first = self.at(points, lags * self.step), np.zeros(1, np.intp)
         return Covariance(terms, ends, ends, PairList(first, first, first + len(lags)))

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import fft
 
 from pmgp.algebra.covariance import matrix
-from pmgp.algebra.form import Term
+from pmgp.algebra.form import KernelTerm
 from pmgp.algebra.points import Points
 from pmgp.solvers.seam import BLOCK_ENTRIES
 from pmgp.solvers.toeplitz.inverse import ToeplitzInverse
@@ -34,7 +34,7 @@ class Shifts:
 
     @classmethod
     def of(
-        cls, terms: tuple[Term, ...], new: Points, lattice: Lattice, allowed: float
+        cls, terms: tuple[KernelTerm, ...], new: Points, lattice: Lattice, allowed: float
     ) -> Shifts | None:
         """`new` is measured from the lattice's origin. Each may be moved by `allowed`."""
         x, n = new.values[0][:, lattice.column], lattice.size

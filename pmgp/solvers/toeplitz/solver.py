@@ -11,19 +11,19 @@ import math
 import numpy as np
 
 from pmgp.algebra.covariance import matrix, prior_spread
-from pmgp.algebra.form import Term, leaves_of
+from pmgp.algebra.form import KernelTerm, leaves_of
 from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.errors import Declined, InvalidKernelError, NotPositiveDefiniteError
 from pmgp.jit.arrays import all_finite
 from pmgp.jit.recording import stop_recording
 from pmgp.solvers import costs
 from pmgp.solvers.dense.solver import DensePlan
-from pmgp.solvers.holes.complete import Complete, CompletePlan, with_holes_last
-from pmgp.solvers.holes.fallback import Fallback
+from pmgp.solvers.holes.complete import FullLattice, FullLatticePlan, with_holes_last
+from pmgp.solvers.holes.fallback import FallbackPlan
 from pmgp.solvers.holes.solver import HolesPlan
-from pmgp.solvers.seam import BLOCK_ENTRIES, Plan, PlanRequest, Score, Spread, unexplained
+from pmgp.solvers.seam import BLOCK_ENTRIES, Plan, PlanRequest, Score, Spread
 from pmgp.solvers.toeplitz.inverse import ToeplitzInverse
-from pmgp.solvers.toeplitz.lattice import NUDGE, Lattice, rounding_of, stationary_column
+from pmgp.solvers.toeplitz.lattice import OFF_LATTICE, Lattice, rounding_of, stationary_column
 from pmgp.solvers.toeplitz.shifts import Shifts
 
 Array = np.ndarray
@@ -32,15 +32,15 @@ Array = np.ndarray
 _MOST_MOVEMENT = 3e-9
 
 
-def toeplitz_plan(terms: tuple[Term, ...], request: PlanRequest) -> Plan:
+def toeplitz_plan(terms: tuple[KernelTerm, ...], request: PlanRequest) -> Plan:
     plan = ToeplitzPlan(terms, request)
-    return Fallback(HolesPlan(plan) if plan.holes else plan, len(request.points))
+    return FallbackPlan(HolesPlan(plan) if plan.holes else plan, len(request.points))
 
 
-class ToeplitzPlan(CompletePlan):
+class ToeplitzPlan(FullLatticePlan):
     name = "toeplitz"
 
-    def __init__(self, terms: tuple[Term, ...], request: PlanRequest) -> None:
+    def __init__(self, terms: tuple[KernelTerm, ...], request: PlanRequest) -> None:
         self.terms, n, column = terms, len(request.points), stationary_column(terms)
         if 0 in request.varying:
             raise Declined("X is random, so it need not stay evenly spaced.")
@@ -77,23 +77,25 @@ class ToeplitzPlan(CompletePlan):
         return Toeplitz(self, points, noise)
 
 
-class Toeplitz(Complete):
+class Toeplitz(FullLattice):
     def __init__(self, plan: ToeplitzPlan, points: Points, noise: Array) -> None:
         super().__init__(plan, points, noise)
         self.plan, self.lattice = plan, plan.lattice
-        lags = np.append(np.arange(plan.lattice.size), NUDGE)
+        lags = np.append(np.arange(plan.lattice.size), OFF_LATTICE)
         self.kernel = plan.lattice.kernel(self.terms, points, lags)
         values = self.kernel.values()
         # The sd of the slope of f. Over a whole step, a short period could hide it.
-        slope = math.sqrt(2 * abs(values[0] - values[-1])) / (NUDGE * plan.lattice.step)
+        slope = math.sqrt(2 * abs(values[0] - values[-1])) / (OFF_LATTICE * plan.lattice.step)
         values[0] += noise[0]
         if not all_finite(values):
             raise InvalidKernelError("The covariance holds NaN or infinity.")
         self.inverse = ToeplitzInverse(values[:-1])
         self.log_determinant = self.inverse.log_determinant
         # How far an input may be moved.
-        self.leeway = _MOST_MOVEMENT / max(slope * math.sqrt(self.inverse.precision), 1e-300)
-        if plan.lattice.rounding > self.leeway:
+        self.tolerated_shift = _MOST_MOVEMENT / max(
+            slope * math.sqrt(self.inverse.precision), 1e-300
+        )
+        if plan.lattice.rounding > self.tolerated_shift:
             raise NotPositiveDefiniteError("The rounding of the inputs would show.")
 
     def _solve_by_cell(self, R: Array) -> Array:
@@ -150,7 +152,9 @@ class Toeplitz(Complete):
         # K is that of the lattice, so the covariances with new points must be too.
         terms, new = target.among(self.terms), self.lattice.from_origin(target.points)
         solved, prior = self._solve_by_cell(R), prior_spread(terms, new, spread)
-        allowed = min(rounding_of(target.points.values[0][:, self.lattice.column]), self.leeway)
+        allowed = min(
+            rounding_of(target.points.values[0][:, self.lattice.column]), self.tolerated_shift
+        )
         shifts = None if spread == "full" else Shifts.of(terms, new, self.lattice, allowed)
         removed = None
         if shifts:
@@ -159,10 +163,12 @@ class Toeplitz(Complete):
         if removed is None:
             means, removed = self._point_by_point(terms, new, solved, spread)
         # With no noise, nothing is left of the variance at the data in any precision.
-        return means, unexplained(prior, removed, self.plan.dense_extends and self.noise[0] > 0)
+        return means, self.unexplained(
+            prior, removed, self.plan.dense_extends and self.noise[0] > 0
+        )
 
     def _point_by_point(
-        self, terms: tuple[Term, ...], new: Points, solved: Array, spread: Spread
+        self, terms: tuple[KernelTerm, ...], new: Points, solved: Array, spread: Spread
     ) -> tuple[Array, Array]:
         """Return the means cᵀK⁻¹R, and cᵀK⁻¹c or its diagonal."""
         m, size = len(new), self.lattice.size

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from pmgp.algebra.form import Term
+from pmgp.algebra.form import KernelTerm
 from pmgp.algebra.points import Points
 from pmgp.errors import InvalidKernelError, NotPositiveDefiniteError
 from pmgp.solvers.method import DrawRequest
 from pmgp.solvers.vecchia.metric import LagKernel, axes_of
 from pmgp.solvers.vecchia.option import Vecchia
-from pmgp.solvers.vecchia.root import VecchiaRoot
+from pmgp.solvers.vecchia.root import VecchiaPrior
 from pmgp.solvers.vecchia.sweep import Regressions
 
 Array = np.ndarray
-type Terms = tuple[Term, ...]
+type Terms = tuple[KernelTerm, ...]
 
 # A draw has no noise to help it factor. The first of these adds a millionth of its sd.
 _JITTERS = 1e-12, 1e-10, 1e-8
@@ -39,7 +39,7 @@ def _factored(
     neighbors: int,
     scales: tuple[float, ...] | None,
     kept: dict[Hashable, Any],
-) -> tuple[VecchiaRoot, Regressions]:
+) -> tuple[VecchiaPrior, Regressions]:
     """Return the root and its regressions. `kept` holds the latest, which may still fit."""
     values = [points.values[s].tobytes() for s in sorted(LagKernel(terms, points).parameters)]
     root, latest, found = kept.get(terms, (None, None, None))
@@ -48,7 +48,7 @@ def _factored(
         return root, found
     for jitter in _JITTERS:
         if not (fits and root.jitter == jitter):
-            root = VecchiaRoot(terms, points, neighbors, jitter, scales)
+            root = VecchiaPrior(terms, points, neighbors, jitter, scales)
         with suppress(NotPositiveDefiniteError):
             kept[terms] = root, values, (found := root.regressions(points))
             return root, found

@@ -1,8 +1,9 @@
-"""Small regressions side by side: each block's last member on its other members.
+"""Many small regressions at once, each of a point on its neighbours.
 
-An array is (groups, entries, LANES), with a block in each lane. A block's covariance C is its lower
-triangle, row by row. `weights` are a = (−b, 1) for the coefficients b, so that the error is aᵀr and
-its variance is aᵀC a. A member with infinite noise gets a weight of zero.
+A *block* is a point's neighbours and then the point itself. An array is (groups, entries, LANES),
+with one block in each SIMD lane, and a block's covariance C is packed by the rows of its lower
+triangle. For regression coefficients b, the `weights` are a = (−b, 1): the prediction error is aᵀr,
+and its variance is aᵀC a. Padding has infinite noise, and so a weight of zero.
 """
 
 from __future__ import annotations
@@ -22,12 +23,12 @@ def _row(i: int) -> int:
 
 
 @Compiled
-def gather(turn: Array, members: Array, table: Array, out: Array) -> None:
-    """Fill `out[c]` with column c of the table, at the members of this turn's blocks."""
+def gather(number: Array, members: Array, table: Array, out: Array) -> None:
+    """Fill `out[c]` with column c of the table, at the members of the blocks of batch `number`."""
     columns, groups, size, _ = out.shape
     for g in range(groups):
         for lane in range(LANES):
-            block = members[(int(turn[0]) * groups + g) * LANES + lane]
+            block = members[(int(number[0]) * groups + g) * LANES + lane]
             for c in range(columns):
                 column = out[c, g]
                 for i in range(size):
@@ -35,19 +36,19 @@ def gather(turn: Array, members: Array, table: Array, out: Array) -> None:
 
 
 @Compiled
-def keep(turn: Array, values: Array, out: Array) -> None:
-    """Copy this turn's values to the rows of `out`, one for each block."""
+def store_batch(number: Array, values: Array, out: Array) -> None:
+    """Copy this batch's values to the rows of `out`, one for each block."""
     for g in range(len(values)):
         for lane in range(LANES):
-            row = out[(int(turn[0]) * len(values) + g) * LANES + lane]
+            row = out[(int(number[0]) * len(values) + g) * LANES + lane]
             for i in range(values.shape[1]):
                 row[i] = values[g, i, lane]
 
 
 @Compiled
-def keep_row(turn: Array, values: Array, out: Array) -> None:
+def store_row(number: Array, values: Array, out: Array) -> None:
     for i in range(values.size):
-        out[int(turn[0]), i] = values[i]
+        out[int(number[0]), i] = values[i]
 
 
 @Compiled
@@ -107,9 +108,10 @@ def _factor(C: Array, noise: Array, floor: float, L: Array) -> bool:
 def regress(
     C: Array, noise: Array, floors: tuple[float, float], L: Array, weights: Array, variances: Array
 ) -> bool:
-    """Fill the last three. Fail if a pivot, or else an error's variance, is under its floor.
+    """Fill the Cholesky factors L, the weights and the error variances, or return False.
 
-    The floors are shares of the kernel's variance.
+    That is if a pivot is under `floors[0]` of the kernel's variance, or an error variance is under
+    `floors[1]` of it.
     """
     last = weights.shape[1] - 1
     for g in range(len(C)):
@@ -159,7 +161,7 @@ def pull(
     by_triangle: Array,
     by_noise: Array,
 ) -> None:
-    """Fill the last two, given the gradient in the errors and in their variance.
+    """Fill the gradients in C and in the noise, given those in the errors and their variances.
 
     The gradient in C is v aᵀ, with v = by_variance · a − (N⁻¹ Σ by_error · r, 0), where N is the
     neighbours' part of C.
@@ -189,7 +191,8 @@ def pull(
             store(v, i, load(out, _row(i) + i))
 
 
-# A is the sparse matrix with each block's weights in a row. A table has a last row for nobody.
+# A is the sparse matrix with each block's weights in a row. A table is (n + 1, k): its last row is
+# the padding that short lists of neighbours point to.
 
 
 @Compiled
@@ -213,7 +216,7 @@ def add_transposed(members: Array, weights: Array, values: Array, table: Array) 
 
 
 @Compiled
-def divide(order: Array, members: Array, weights: Array, table: Array) -> None:
+def solve(order: Array, members: Array, weights: Array, table: Array) -> None:
     """Overwrite the table with A⁻¹ · table. In this `order`, A is a lower triangle."""
     for i in order:
         for c in range(table.shape[1]):
@@ -224,7 +227,7 @@ def divide(order: Array, members: Array, weights: Array, table: Array) -> None:
 
 
 @Compiled
-def divide_transposed(order: Array, members: Array, weights: Array, table: Array) -> None:
+def solve_transposed(order: Array, members: Array, weights: Array, table: Array) -> None:
     """Overwrite the table with A⁻ᵀ · table."""
     for step in range(order.size - 1, -1, -1):
         i = order[step]

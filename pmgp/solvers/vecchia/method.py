@@ -9,22 +9,25 @@ from functools import partial
 
 import numpy as np
 
-from pmgp.algebra.form import Term, leaves_of
+from pmgp.algebra.form import KernelTerm, leaves_of
 from pmgp.algebra.points import Points
 from pmgp.errors import Declined, InvalidKernelError
 from pmgp.solvers.grouped.shared import SharedPlan
+from pmgp.solvers.low_rank.root import WeightsRootPlan
 from pmgp.solvers.low_rank.solver import LowRankPlan, check_series
 from pmgp.solvers.method import Ability, Choice, DrawRequest, Method
-from pmgp.solvers.repeats import Repeats
+from pmgp.solvers.repeats import DistinctInputs
+from pmgp.solvers.root import Jitter, RootPlan, has_weights
 from pmgp.solvers.seam import Plan, PlanRequest
 from pmgp.solvers.tied.solver import TiedPlan
 from pmgp.solvers.vecchia import draws
 from pmgp.solvers.vecchia.metric import LagKernel, check_applies, pilot_scales, scaled
 from pmgp.solvers.vecchia.option import Vecchia
+from pmgp.solvers.vecchia.root import VecchiaRootPlan
 from pmgp.solvers.vecchia.solver import VecchiaPlan
 
 Array = np.ndarray
-type Terms = tuple[Term, ...]
+type Terms = tuple[KernelTerm, ...]
 
 # A term by group may have this many distinct inputs, or one for every two rows.
 _FEW_EFFECTS = 500
@@ -72,6 +75,11 @@ class VecchiaMethod(Method):
         inputs = LagKernel(self.approximated(terms), points).inputs(points)
         return scaled(inputs, self.setting.scales)
 
+    def roots(self, terms: Terms, request: PlanRequest, jitter: Jitter) -> tuple[RootPlan, ...]:
+        rest = tuple(term for term in terms if not has_weights(term))
+        weights = WeightsRootPlan.claim(terms, request, jitter)
+        return *weights, *VecchiaRootPlan.claim(rest, request, jitter, self.setting)
+
     def draw(self, every: Terms, terms: Terms, job: DrawRequest) -> Array:
         return draws.draw(self.setting, every, terms, job)
 
@@ -113,7 +121,7 @@ def _pooled(terms: Terms, request: PlanRequest, option: Vecchia) -> Plan:
     return nearest(request)
 
 
-def _repeats(terms: Terms, request: PlanRequest) -> Repeats:
+def _repeats(terms: Terms, request: PlanRequest) -> DistinctInputs:
     """Return the rows that are equal at any parameters, and not just at some period."""
     parameters = frozenset(slot for leaf in leaves_of(terms) for slot in leaf.parameters)
-    return Repeats(leaves_of(terms), replace(request, varying=parameters))
+    return DistinctInputs(leaves_of(terms), replace(request, varying=parameters))

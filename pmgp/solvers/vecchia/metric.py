@@ -7,15 +7,15 @@ from dataclasses import replace
 import numpy as np
 
 from pmgp.algebra.covariance import Covariance
-from pmgp.algebra.form import Role, Term, leaves_of
+from pmgp.algebra.form import KernelTerm, leaves_of
 from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.pairs import PairList
-from pmgp.algebra.points import Points
+from pmgp.algebra.points import Points, Role
 from pmgp.errors import Declined
 from pmgp.jit.arrays import pinned
 
 Array = np.ndarray
-type Terms = tuple[Term, ...]
+type Terms = tuple[KernelTerm, ...]
 # A slot with rows, and one of its columns.
 type Axis = tuple[int, int]
 
@@ -50,7 +50,7 @@ def axes_of(terms: Terms) -> list[Axis]:
 
 
 class LagKernel:
-    """Stationary terms as a function of lags. A leaf meets them as points, against the origin."""
+    """Stationary terms as a function of the lag, evaluated as k(lag, 0)."""
 
     def __init__(self, terms: Terms, points: Points) -> None:
         self.values, self.roles = points.values, points.roles
@@ -81,10 +81,10 @@ class LagKernel:
 
 
 def pilot_scales(terms: Terms, points: Points, neighbors: int) -> tuple[float, ...]:
-    """Return for each axis the lag that loses as much correlation as the others' do.
+    """Return a scale for each axis, such that equal scaled lags give equal correlations.
 
-    That loss is the one across a box with about `neighbors` rows in it. For a single kernel, the
-    results are in proportion to its lengthscales.
+    They are compared at the correlation across a box that holds about `neighbors` rows. For a
+    single kernel, the scales are in proportion to its lengthscales.
     """
     kernel, reaches = LagKernel(terms, points), []
     with np.errstate(all="ignore"):

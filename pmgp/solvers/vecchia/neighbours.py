@@ -1,4 +1,4 @@
-"""Who conditions on whom. It follows from the coordinates alone, so every plan for them agrees."""
+"""Each point's conditioning set. It depends on the coordinates alone, so all plans agree."""
 
 from __future__ import annotations
 
@@ -12,25 +12,26 @@ from pmgp.jit.arrays import read_only
 from pmgp.jit.cores import share_out
 from pmgp.jit.recording import recording_by
 from pmgp.solvers import costs
-from pmgp.solvers.vecchia.tree import first_ranks, maximin, nearest, plant
+from pmgp.solvers.vecchia.tree import build_tree, first_ranks, maximin, nearest
 
 Array = np.ndarray
 
-# Members come in whole multiples of this many rows, which is the most that a panel has.
-MOST_PANEL_ROWS = 256
+# Members come in whole multiples of this many rows, which is the most that a batch has.
+MOST_BATCH_ROWS = 256
 # A model's value, its gradient and its posteriors each make a plan. They share the latest searches.
 _KEPT_SEARCHES, _KEPT_BYTES = 8, 2**28
 
 
 class Neighbours:
-    """Each point's `count` nearest among the earlier ones: in maximin order, or else `in_turn`.
+    """Each point's `count` nearest earlier points: in maximin order, or as given if `in_turn`.
 
-    Points are numbered so that near ones lie together in memory, and point i is row `rows[i]`.
-    Number n is nobody. A row of `members` has a point's neighbours, or nobody, and then itself.
+    Points are renumbered so that near ones lie together in memory, and point i is row `rows[i]`.
+    Row i of `members`, (n, count + 1), lists its neighbours and then i itself. An early point has
+    too few neighbours, and its list is padded with the number n.
     """
 
     def __init__(self, coordinates: Array, count: int, in_turn: bool) -> None:
-        self.tree, self.rows = plant(coordinates)
+        self.tree, self.rows = build_tree(coordinates)
         self.size = n = len(self.rows)
         self.places = np.empty(n, np.intp)
         self.places[self.rows] = np.arange(n)
@@ -43,7 +44,7 @@ class Neighbours:
 
     def _search(self, points: Array, before: Array, count: int, first: int) -> Array:
         m, tree = len(points), (self.tree, self._ranks, self._firsts)
-        members = np.full((m + -m % MOST_PANEL_ROWS, count + 1), self.size, np.uint32)
+        members = np.full((m + -m % MOST_BATCH_ROWS, count + 1), self.size, np.uint32)
         members[:m, -1] = first + np.arange(m)
 
         def work(pieces: Iterator[range]) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from scipy import sparse
 
 from pmgp.algebra.covariance import matrix
-from pmgp.algebra.form import NOISE, Term, leaves_of
+from pmgp.algebra.form import NOISE, KernelTerm, leaves_of
 from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.jit.arrays import DOUBLE, log_sum
 from pmgp.solvers import costs
@@ -22,7 +22,7 @@ from pmgp.solvers.vecchia import loops
 from pmgp.solvers.vecchia.metric import LagKernel, scaled
 from pmgp.solvers.vecchia.neighbours import Neighbours, neighbours_of
 from pmgp.solvers.vecchia.option import Vecchia
-from pmgp.solvers.vecchia.sweep import Panel, Regressions, Sweep, memory_of, table_of
+from pmgp.solvers.vecchia.sweep import BlockBatch, BlockPass, Regressions, memory_of, padded_table
 
 Array = np.ndarray
 
@@ -36,7 +36,9 @@ class VecchiaPlan(Plan):
     name, is_linear, ample_jitter = "vecchia", True, 10 / DOUBLE_LOSS
     gains_from_threads = False
 
-    def __init__(self, terms: tuple[Term, ...], request: PlanRequest, option: Vecchia) -> None:
+    def __init__(
+        self, terms: tuple[KernelTerm, ...], request: PlanRequest, option: Vecchia
+    ) -> None:
         self.terms, self.option, self.in_turn = terms, option, request.in_turn
         self.given = LagKernel(terms, request.points).inputs(request.points)
         self.coordinates = scaled(self.given, option.scales)
@@ -52,7 +54,7 @@ class VecchiaPlan(Plan):
 
     @cached_property
     def inputs(self) -> Array:
-        """The table of inputs. Any place will do for nobody."""
+        """The inputs as a padded table. The padding's input is arbitrary, as its weight is zero."""
         return self.given[np.r_[self.near.rows, 0]]
 
     def fits(self, points: Points, noise: Array) -> bool:
@@ -65,16 +67,16 @@ class VecchiaPlan(Plan):
         return max(_HELD_WEIGHTS // (_MORE_NEIGHBOURS * self.option.neighbors), 1)
 
     def solver(self, points: Points, noise: Array) -> Solver:
-        return Nearest(self, points, noise)
+        return VecchiaSolver(self, points, noise)
 
 
-class Nearest(Solver):
+class VecchiaSolver(Solver):
     def __init__(self, plan: VecchiaPlan, points: Points, noise: Array) -> None:
         super().__init__(plan, points, noise)
         self.plan, self.near, self.kernel = plan, plan.near, LagKernel(plan.terms, points)
-        self.noises = table_of(noise[:, None], self.near.rows, np.inf)
-        floors = (1 / DOUBLE_LOSS,) * 2
-        self.sweep = Sweep(
+        self.noises = padded_table(noise[:, None], self.near.rows, np.inf)
+        floors = (1 / (DOUBLE_LOSS * points.slack),) * 2
+        self.sweep = BlockPass(
             self.kernel, self.near.members, self.rows, plan.inputs, self.noises, floors
         )
         self._latest: tuple[Array, frozenset[int] | None, Regressions] | None = None
@@ -84,7 +86,7 @@ class Nearest(Solver):
         return self.sweep.regressions()
 
     def _table(self, R: Array) -> Array:
-        return table_of(R, self.near.rows)
+        return padded_table(R, self.near.rows)
 
     def _by_row(self, table: Array) -> Array:
         return table.take(self.near.places, axis=0)
@@ -96,8 +98,8 @@ class Nearest(Solver):
     def evidence(self, R: Array) -> tuple[Array, float]:
         """One pass, which keeps no weights."""
 
-        def body(panel: Panel) -> dict[str, Array]:
-            return {"errors": panel.errors(panel.values), "variances": panel.variances}
+        def body(batch: BlockBatch) -> dict[str, Array]:
+            return {"errors": batch.errors(batch.values), "variances": batch.variances}
 
         return _evidence(
             **self.sweep.run(body, {"errors": R.shape[1], "variances": 1}, [self._table(R)])
@@ -113,16 +115,16 @@ class Nearest(Solver):
         # The weights are by far the largest result, so they are kept only if they are needed.
         whole = by_row and "regressions" not in vars(self)
 
-        def body(panel: Panel) -> dict[str, Array]:
-            errors, variances = panel.errors(panel.values), panel.variances
+        def body(batch: BlockBatch) -> dict[str, Array]:
+            errors, variances = batch.errors(batch.values), batch.variances
             by_errors = errors / -variances
             squares = (by_errors * by_errors).sum(axis=1, keepdims=True)
-            by_noise = panel.pull(panel.values, by_errors, 0.5 * (squares - replicates / variances))
+            by_noise = batch.pull(batch.values, by_errors, 0.5 * (squares - replicates / variances))
             return {
                 "errors": errors,
                 "variances": variances,
-                "weights": panel.weights if whole else panel.total(panel.weights),
-                "by_noise": by_noise if noise_by_row else panel.total(by_noise),
+                "weights": batch.weights if whole else batch.total(batch.weights),
+                "by_noise": by_noise if noise_by_row else batch.total(by_noise),
             }
 
         widths = {
@@ -150,7 +152,7 @@ class Nearest(Solver):
     def _sparse(self, found: Regressions, weights: Array) -> sparse.csr_array:
         """Return weights on the blocks' first members as a matrix on the rows of the data."""
         count, size = weights.shape
-        # Nobody's weight is zero, so it may go to any row.
+        # The padding has a weight of zero, so it may stand for any row.
         columns = np.r_[self.near.rows, 0][found.members[:count, :size]].ravel()
         starts = np.arange(count + 1) * size
         return sparse.csr_array((weights.ravel(), columns, starts), (count, self.rows))
@@ -197,8 +199,8 @@ class Nearest(Solver):
             inputs = np.vstack([self.plan.inputs, new])
             noise = np.vstack([self.noises, np.zeros((len(new), 1))])
             # With no noise, nothing is left of the variance at the data.
-            floors = 1 / DOUBLE_LOSS, -np.inf
-            sweep = Sweep(self.kernel, members, len(new), inputs, noise, floors, own)
+            floors = self.sweep.floors[0], -np.inf
+            sweep = BlockPass(self.kernel, members, len(new), inputs, noise, floors, own)
             latest = self._latest = new, own, sweep.regressions()
         return latest[2]
 
@@ -214,7 +216,7 @@ class Nearest(Solver):
         return means, found.variances[:, 0].copy() if spread == "diagonal" else np.zeros(())
 
     def _covariance(self, target: Target, found: Regressions) -> Array:
-        """Return that of the new points' errors under the kernel, whose diagonal is known."""
+        """Return the covariance (m, m) of the prediction errors, under the exact kernel."""
         weights = self._sparse(found, found.weights[:, :-1])
         rows, new, own = np.unique(weights.indices), target.points, target.among(self.terms)
         weights, used = weights[:, rows].tocsc(), self.points.in_doubles().take(rows)

@@ -1,4 +1,4 @@
-"""One pass over the blocks, a panel of them at a time, in the cache and on any free cores."""
+"""One pass over all blocks, in batches that fit the cache, on any free cores."""
 
 from __future__ import annotations
 
@@ -16,49 +16,51 @@ from pmgp.jit.lanes import LANES
 from pmgp.solvers import costs
 from pmgp.solvers.vecchia import loops
 from pmgp.solvers.vecchia.metric import LagKernel
-from pmgp.solvers.vecchia.neighbours import MOST_PANEL_ROWS
+from pmgp.solvers.vecchia.neighbours import MOST_BATCH_ROWS
 
 Array = np.ndarray
 
-# A panel has at most this many pairs, so that a dozen arrays of them stay in the second cache.
-_PANEL_PAIRS = 8_000
+# A batch has at most this many pairs, so that a dozen arrays of them stay in the second cache.
+_BATCH_PAIRS = 8_000
 
 
 class Regressions(NamedTuple):
-    """Each block's last member on its others, as `loops` defines them."""
+    """The regression of each point on its neighbours: the rows of A, and the diagonal of D."""
 
     members: Array
     weights: Array  # shaped like the members
     variances: Array  # (blocks, 1)
 
     def errors(self, table: Array) -> Array:
+        """Return A · table: the prediction errors, (blocks, k)."""
         out = DOUBLE.empty((len(self.variances), table.shape[1]))
         loops.multiply(self.members, self.weights, table, out)
         return out
 
     def transposed(self, values: Array) -> Array:
-        """Return the gradient in the table of Σ values · errors, if the blocks are the table's."""
+        """Return Aᵀ · values as a padded table, (n + 1, k)."""
         table = DOUBLE.zeros((len(values) + 1, values.shape[1]))
         loops.add_transposed(self.members, self.weights, values, table)
         return table
 
 
 def memory_of(n: int, neighbors: int) -> float:
-    """Return the bytes of the tree, the members, two results for each member, and a panel."""
+    """Return the bytes of the tree, the members, two results for each member, and a batch."""
     return n * (200.0 + 20 * neighbors) + 50.0 * LANES * neighbors**2
 
 
-def table_of(values: Array, rows: Array, nobody: float = 0.0) -> Array:
-    """Return these rows of the values, and then one for nobody."""
+def padded_table(values: Array, rows: Array, padding: float = 0.0) -> Array:
+    """Return these rows of the values, and a last row of `padding`: (len(rows) + 1, k)."""
     table = DOUBLE.empty((len(rows) + 1, values.shape[1]))
-    table[:-1], table[-1] = values.take(rows, axis=0) if len(values) > 1 else values, nobody
+    table[:-1], table[-1] = values.take(rows, axis=0) if len(values) > 1 else values, padding
     return table
 
 
-class Sweep:
-    """The first `count` blocks of `members`, which number the rows of `inputs` and `noise`.
+class BlockPass:
+    """A pass over the first `count` blocks of `members`, which index `inputs` and `noise`.
 
-    `floors` are those of `loops.regress`. The last member sees only the terms in `own`, if given.
+    `floors` are as in `loops.regress`. If `own` is given, each block's last member is the sum of
+    those terms alone.
     """
 
     def __init__(
@@ -76,40 +78,41 @@ class Sweep:
         self.columns, leaves = [inputs[:, kernel.columns], noise], leaves_of(kernel.terms)
         self.pairs = self.size * (self.size + 1) // 2
         # A costly leaf may have work to do for each call, and gains little from the cache.
-        pairs = _PANEL_PAIRS * max(1.0, *(leaf.effort for leaf in leaves))
-        rows = min(pairs / self.pairs, MOST_PANEL_ROWS, 2 * count)
+        pairs = _BATCH_PAIRS * max(1.0, *(leaf.effort for leaf in leaves))
+        rows = min(pairs / self.pairs, MOST_BATCH_ROWS, 2 * count)
         self.groups = 1 << max(int(rows / LANES).bit_length() - 1, 0)
-        self.turns = -(-count // (self.groups * LANES))
+        self.batches = -(-count // (self.groups * LANES))
         self.seconds = costs.vecchia(count, self.size - 1, leaves)[0]
 
     def run(
         self,
-        body: Callable[[Panel], dict[str, Array]],
+        body: Callable[[BlockBatch], dict[str, Array]],
         widths: dict[str, int],
         values: Sequence[Array] = (),
         gradient: Gradient | None = None,
     ) -> dict[str, Array]:
-        """Return those of the `body`'s results that `widths` names, with a row for each block.
+        """Call `body` on each batch, and return the results that `widths` names: (count, width).
 
-        It finds the members' `values` in its panel, and what it pulls there goes to `gradient`.
+        The batch holds the padded tables `values` at its members. What `body` passes to its `pull`
+        is added to `gradient`.
         """
         table = read_only(contiguous(np.hstack([*self.columns, *values])))
-        rows = self.turns * self.groups * LANES
+        rows = self.batches * self.groups * LANES
         wanted = sorted(gradient.wanted & self.kernel.parameters) if gradient else []
         by_block = [DOUBLE.empty((rows, width)) for width in widths.values()]
-        # A sum for each turn, so that the total does not depend on the threads.
-        by_turn = [DOUBLE.empty((self.turns, self.kernel.values[slot].size)) for slot in wanted]
+        # A sum for each batch, so that the total does not depend on the threads.
+        by_batch = [DOUBLE.empty((self.batches, self.kernel.values[slot].size)) for slot in wanted]
 
-        def one_turn(turn: Array, *outputs: Array) -> None:
-            panel = Panel(self, turn, table, frozenset(wanted))
-            found = body(panel)
+        def one_batch(number: Array, *outputs: Array) -> None:
+            batch = BlockBatch(self, number, table, frozenset(wanted))
+            found = body(batch)
             for name, out in zip(widths, outputs, strict=False):
-                loops.keep(turn, found[name], out)
+                loops.store_batch(number, found[name], out)
             for slot, out in zip(wanted, outputs[len(widths) :], strict=True):
-                loops.keep_row(turn, panel.gradient.slots[slot].reshape(-1), out)
+                loops.store_row(number, batch.gradient.slots[slot].reshape(-1), out)
 
-        repeat(self.turns, self.seconds, one_turn, *by_block, *by_turn)
-        for slot, parts in zip(wanted, by_turn, strict=True):
+        repeat(self.batches, self.seconds, one_batch, *by_block, *by_batch)
+        for slot, parts in zip(wanted, by_batch, strict=True):
             gradient.add(slot, parts.sum(axis=0))  # type: ignore[union-attr]
         return {name: out[: self.count] for name, out in zip(widths, by_block, strict=True)}
 
@@ -117,13 +120,15 @@ class Sweep:
         return Regressions(self.members, **self.run(vars, {"weights": self.size, "variances": 1}))
 
 
-class Panel:
-    """One turn's blocks, regressed. Arrays are (groups, entries, LANES)."""
+class BlockBatch:
+    """The regressions of one batch of blocks. Arrays are (groups, entries, LANES)."""
 
-    def __init__(self, sweep: Sweep, turn: Array, table: Array, wanted: frozenset[int]) -> None:
+    def __init__(
+        self, sweep: BlockPass, number: Array, table: Array, wanted: frozenset[int]
+    ) -> None:
         self.groups, size, p = sweep.groups, sweep.size, len(sweep.kernel.columns)
         gathered = DOUBLE.empty((table.shape[1], self.groups, size, LANES))
-        loops.gather(turn, sweep.members, table, gathered)
+        loops.gather(number, sweep.members, table, gathered)
         lags, self.values = DOUBLE.empty((p, self.groups * sweep.pairs * LANES)), gathered[p + 1 :]
         loops.differences(gathered[:p], lags)
         self.covariance = sweep.kernel.at(lags)

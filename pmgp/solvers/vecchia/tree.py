@@ -31,7 +31,7 @@ class Tree(NamedTuple):
     high: Array
 
 
-def plant(points: Array) -> tuple[Tree, Array]:
+def build_tree(points: Array) -> tuple[Tree, Array]:
     """Return the tree, and the row of each of its points. Neither depends on the rows' order."""
     n, p = points.shape
     leaves = 1 << ((n - 1) // _LEAF_POINTS).bit_length()
@@ -115,7 +115,11 @@ def maximin(tree: Tree) -> Array:
 
 @_unfused
 def _maximin(tree: Tree, gaps: Array, widest: Array, order: Array) -> None:
-    """`gaps` are square distances to the nearest chosen point, and `widest` each node's largest."""
+    """Fill `order` from its second place on.
+
+    `gaps` holds each point's squared distance to the nearest chosen one, and `widest` the largest
+    gap in each node.
+    """
     points, starts = tree.points, tree.starts
     leaves, waiting = starts.size - 1, words_at(stack_words(_DEPTH))
     for step in range(order.size - 1):
@@ -156,10 +160,10 @@ def first_ranks(tree: Tree, ranks: Array) -> Array:
 def nearest(
     tree: Tree, ranks: Array, firsts: Array, points: Array, before: Array, found: Array, out: Array
 ) -> None:
-    """Fill each row of `out`, but for its last place, with the neighbours of one of the `points`.
+    """Fill each row of `out`, but for its last entry, with the nearest neighbours of one point.
 
-    They are the nearest whose rank is `before` its own bound. Where there are too few, the rest of
-    the row stays as it was. `found` is room for their distances.
+    Only tree points with a rank below `before[i]` count for point i. If there are too few, the rest
+    of the row stays as it was. `found` is scratch space for the squared distances.
     """
     starts, leaves, last = tree.starts, tree.starts.size - 1, found.size - 1
     waiting, reaches = words_at(stack_words(_DEPTH)), doubles_at(stack_words(_DEPTH))

@@ -1,22 +1,22 @@
 """One class for each kind of leaf. A kernel whose exact type none of them reads is opaque."""
 
 from pmgp.algebra.leaf import Leaf
-from pmgp.structure.leaves.brownian import Brownian
+from pmgp.structure.leaves.brownian import BrownianLeaf
 from pmgp.structure.leaves.coregion import Coregion
 from pmgp.structure.leaves.cosine import Cosine
 from pmgp.structure.leaves.exp_quad import ExpQuad
-from pmgp.structure.leaves.matern import HalfIntegerMatern, Matern
+from pmgp.structure.leaves.matern import GeneralMatern, HalfIntegerMatern
 from pmgp.structure.leaves.oscillator import Oscillator
 from pmgp.structure.leaves.periodic import Periodic
 from pmgp.structure.leaves.rat_quad import RatQuad
 
 _KINDS: tuple[type[Leaf], ...] = (
-    Brownian,
+    BrownianLeaf,
     Coregion,
     Cosine,
     ExpQuad,
     HalfIntegerMatern,
-    Matern,
+    GeneralMatern,
     Oscillator,
     Periodic,
     RatQuad,

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from pymc.gp.cov import BaseCovariance
 
 from pmgp import cov
 from pmgp.algebra import taylor
 from pmgp.algebra.atoms import Atom, Values, upper_shifts
 from pmgp.algebra.leaf import Cuts, Evaluated, Leaf, Reading
-from pmgp.algebra.lines import Line
+from pmgp.algebra.lines import LineKernel
 from pmgp.algebra.pairs import PairList, ends, pull_ends
 from pmgp.algebra.points import Gradient, Points
 from pmgp.errors import InvalidKernelError
@@ -32,7 +33,7 @@ def _elapsed(times: Array, origin: Array) -> Array:
 
 
 class Drift(Atom):
-    """u grows with the time since the origin."""
+    """The state-space form of Brownian motion or its integral, whose u grows from the origin."""
 
     def __init__(self, order: int, origin_slot: int) -> None:
         self.entries, self.origin_slot = upper_shifts(order), origin_slot
@@ -67,7 +68,7 @@ class Drift(Atom):
 
 
 @dataclass(frozen=True)
-class _Walk:
+class _BrownianMeans:
     origin: Array
     order: int
 
@@ -86,7 +87,7 @@ class _Walk:
 
 
 @dataclass(frozen=True)
-class Brownian(Leaf):
+class BrownianLeaf(Leaf):
     order: int = 1
 
     reads = (cov.Brownian, cov.IntegratedBrownian)
@@ -94,7 +95,7 @@ class Brownian(Leaf):
     __hash__ = Leaf.__hash__
 
     @classmethod
-    def read(cls, kernel: Any) -> Reading:
+    def read(cls, kernel: BaseCovariance) -> Reading:
         return Reading(cls, [kernel.origin], {"order": 1 + cls.reads.index(type(kernel))})
 
     def evaluate(self, left: Points, right: Points, pairs: PairList) -> Evaluated:
@@ -129,5 +130,5 @@ class Brownian(Leaf):
     def atoms(self, cuts: Cuts) -> list[Atom | None]:
         return [Drift(self.order, self.slot_of("origin"))]
 
-    def line(self, points: Points, column: int, others: Sequence[Leaf]) -> Line | None:
-        return None if others else _Walk(points.values[self.slot_of("origin")], self.order)
+    def line(self, points: Points, column: int, others: Sequence[Leaf]) -> LineKernel | None:
+        return None if others else _BrownianMeans(points.values[self.slot_of("origin")], self.order)

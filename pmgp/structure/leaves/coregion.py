@@ -50,7 +50,7 @@ class Coregion(Leaf):
         return len(points.values[self.slot_of("B")])
 
     def sides(self, points: Points) -> tuple[Evaluated, Evaluated]:
-        """A row reads its own output's copy of a state, and covaries with each copy by B."""
+        """The state has a copy for each output. h picks the row's own, and u is that row of B."""
         B, outputs = points.values[self.slot_of("B")], self.outputs(points)
 
         def pull(adjoint: Array, gradient: Gradient) -> None:

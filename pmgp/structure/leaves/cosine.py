@@ -11,10 +11,10 @@ from pymc.gp import cov
 from pmgp.algebra import taylor
 from pmgp.algebra.atoms import Atom, Values
 from pmgp.algebra.leaf import Cuts
-from pmgp.algebra.lines import Mode
+from pmgp.algebra.lines import ExpPolynomial
 from pmgp.algebra.points import Points
 from pmgp.jit.arrays import Precision
-from pmgp.structure.leaves.radial import Profile, Radial, over
+from pmgp.structure.leaves.radial import Profile, Radial, over_distance
 
 Array = np.ndarray
 
@@ -46,7 +46,9 @@ class Cosine(Radial):
 
     def profile(self, points: Points, q: Array) -> Profile:
         r = np.sqrt(q)
-        return Profile(np.cos(2 * np.pi * r), lambda: over(-np.pi * np.sin(2 * np.pi * r), r))
+        return Profile(
+            np.cos(2 * np.pi * r), lambda: over_distance(-np.pi * np.sin(2 * np.pi * r), r)
+        )
 
     def smoothness(self, points: Points) -> float:
         return math.inf if self.width == 1 else 0
@@ -61,6 +63,6 @@ class Cosine(Radial):
     def atoms(self, cuts: Cuts) -> list[Atom | None]:
         return [Rotation(self.slot_of("ls"))]
 
-    def modes(self, points: Points, column: int) -> list[Mode]:
-        turn = 2j * math.pi / self.along(points, "ls", column)
-        return [(sign * turn, np.array([0.5])) for sign in (1, -1)]
+    def modes(self, points: Points, column: int) -> list[ExpPolynomial]:
+        frequency = 2j * math.pi / self.along(points, "ls", column)
+        return [(sign * frequency, np.array([0.5])) for sign in (1, -1)]

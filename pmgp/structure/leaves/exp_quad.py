@@ -14,7 +14,7 @@ from scipy import special
 from pmgp.algebra import bumps, taylor
 from pmgp.algebra.features import Loadings
 from pmgp.algebra.leaf import Cuts, Evaluated, Leaf
-from pmgp.algebra.lines import Bell, Line
+from pmgp.algebra.lines import LineKernel, TailIntegrals
 from pmgp.algebra.points import Gradient, Points
 from pmgp.jit.arrays import contiguous
 from pmgp.jit.compiled import Compiled
@@ -26,7 +26,7 @@ Array = np.ndarray
 
 
 @Compiled
-def _bell_curve(q: Array) -> None:
+def _gaussian_in_place(q: Array) -> None:
     for i in range(q.size):
         q[i] = fast_exp(-0.5 * q[i])
 
@@ -43,14 +43,14 @@ def _next_size(needed: float) -> int:
     return size
 
 
-class BellShaped(Radial):
-    """This profile, which is also a Periodic kernel's on a circle."""
+class GaussianProfile(Radial):
+    """exp(−q/2), for `ExpQuad` and for `Periodic`, which maps its inputs onto circles."""
 
     def profile(self, points: Points, q: Array) -> Profile:
         if is_extended(q):
             value = np.exp(-0.5 * q)
         else:
-            _bell_curve((value := contiguous(q)).reshape(-1))
+            _gaussian_in_place((value := contiguous(q)).reshape(-1))
         return Profile(value, lambda: -0.5 * value)
 
     def profile_derivative(self, points: Points, q: Array, j: int) -> Array:
@@ -65,13 +65,14 @@ class BellShaped(Radial):
 
 
 def _tail(level: int, t: Array) -> Array:
+    """Return exp(−t²/2), integrated `level` times from t to infinity."""
     if not level:
         return np.exp(-(t**2) / 2)
     area = math.sqrt(math.pi / 2) * special.erfc(t / math.sqrt(2))
     return area if level == 1 else np.exp(-(t**2) / 2) - t * area
 
 
-class ExpQuad(BellShaped):
+class ExpQuad(GaussianProfile):
     reads = (cov.ExpQuad,)
     has_bumps = has_spectrum = True
     effort = 0.7
@@ -123,8 +124,8 @@ class ExpQuad(BellShaped):
 
         return series, pull
 
-    def line(self, points: Points, column: int, others: Sequence[Leaf]) -> Line | None:
+    def line(self, points: Points, column: int, others: Sequence[Leaf]) -> LineKernel | None:
         if not all(isinstance(each, ExpQuad) for each in others):
             return None
         rates = (1 / each.along(points, "ls", column) for each in (self, *others))
-        return Bell(1 / math.hypot(*rates), _tail)
+        return TailIntegrals(1 / math.hypot(*rates), _tail)

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 from pymc.gp import cov as stock
+from pymc.gp.cov import BaseCovariance
 from scipy import special
 
 from pmgp import cov
 from pmgp.algebra.atoms import Atom, Values, upper_shifts
 from pmgp.algebra.leaf import Cuts, Reading
-from pmgp.algebra.lines import Mode
+from pmgp.algebra.lines import ExpPolynomial
 from pmgp.algebra.points import Points
 from pmgp.cov.matern import matern_correlation
 from pmgp.cov.matern_loops import correlation_in_place
@@ -25,7 +26,7 @@ from pmgp.jit.arrays import Precision, as_doubles, empty_beside
 from pmgp.jit.compiled import Compiled
 from pmgp.jit.elementary import fast_exp
 from pmgp.jit.extended import is_extended
-from pmgp.structure.leaves.radial import Profile, Radial, over
+from pmgp.structure.leaves.radial import Profile, Radial, over_distance
 
 Array = np.ndarray
 
@@ -101,7 +102,7 @@ def _derivative(nu: float, q: Array, j: int) -> Array:
 
 
 class Decay(Atom):
-    """exp(−s) times a Jordan block."""
+    """The state-space form of a half-integer Matérn kernel: F = N − I, for the upper shift N."""
 
     is_decay = True
 
@@ -133,7 +134,7 @@ class HalfIntegerMatern(Radial):
     __hash__ = Radial.__hash__
 
     @classmethod
-    def read(cls, kernel: Any) -> Reading:
+    def read(cls, kernel: BaseCovariance) -> Reading:
         ls = as_tensor("ls", kernel.ls)
         ls = 2 * ls if type(kernel) is stock.Exponential else ls
         return Reading(cls, [ls], {"order": _ORDERS[type(kernel)]})
@@ -147,7 +148,7 @@ class HalfIntegerMatern(Radial):
         s = np.sqrt(q * (2 * order - 1))
         decay, (own, by_q) = np.exp(-s), _polynomials(order)
         if order == 1:
-            return Profile(decay, lambda: over(-0.5 * decay * (as_doubles(s) > 0), s))
+            return Profile(decay, lambda: over_distance(-0.5 * decay * (as_doubles(s) > 0), s))
         return Profile(_exactly(own, s) * decay, lambda: _exactly(by_q, s) * decay)
 
     def profile_derivative(self, points: Points, q: Array, j: int) -> Array:
@@ -164,20 +165,20 @@ class HalfIntegerMatern(Radial):
     def atoms(self, cuts: Cuts) -> list[Atom | None]:
         return [Decay(self.order, self.slot_of("ls"))]
 
-    def modes(self, points: Points, column: int) -> list[Mode]:
+    def modes(self, points: Points, column: int) -> list[ExpPolynomial]:
         rate = math.sqrt(2 * self.order - 1) / self.along(points, "ls", column)
         return [(rate, np.array(_in_doubles(self.order)[0][::-1]) * rate ** np.arange(self.order))]
 
 
-class Matern(Radial):
-    """Any other ν, or a random one."""
+class GeneralMatern(Radial):
+    """A Matérn kernel whose ν is random, or is not a small half-integer."""
 
     reads = (cov.Matern,)
     parameter_names = ("ls", "nu")
     has_spectrum, can_extend, effort = True, False, 12.0
 
     @classmethod
-    def read(cls, kernel: Any) -> Reading:
+    def read(cls, kernel: BaseCovariance) -> Reading:
         nu = fixed_value(as_tensor("nu", kernel.nu))
         if nu is not None and nu.item() + 0.5 in range(1, _LARGEST_ORDER + 1):
             return Reading(HalfIntegerMatern, [kernel.ls], {"order": int(nu.item() + 0.5)})

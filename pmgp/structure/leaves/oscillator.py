@@ -16,7 +16,7 @@ from pmgp import cov
 from pmgp.algebra import taylor
 from pmgp.algebra.atoms import Atom, Values
 from pmgp.algebra.leaf import Cuts, Evaluated, Leaf
-from pmgp.algebra.lines import Mode
+from pmgp.algebra.lines import ExpPolynomial
 from pmgp.algebra.pairs import PairList, ends, pull_ends
 from pmgp.algebra.points import Gradient, Points
 from pmgp.errors import InvalidKernelError
@@ -146,7 +146,7 @@ class Oscillator(Leaf):
     def atoms(self, cuts: Cuts) -> list[Atom | None]:
         return [Oscillation(*self.parameters)]
 
-    def modes(self, points: Points, column: int) -> list[Mode]:
+    def modes(self, points: Points, column: int) -> list[ExpPolynomial]:
         period, damping = (self.along(points, name, column) for name in self.parameter_names)
         rate, q = 2 * math.pi / period, (1 - damping) * (1 + damping)
         if abs(q) < _SERIES_WITHIN:

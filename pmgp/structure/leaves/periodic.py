@@ -1,4 +1,4 @@
-"""k = exp(−Σ sin²(π τ/period)/(2 ls²)): a bell on circles, and on one column a cosine series.
+"""k = exp(−Σ sin²(π τ/period)/(2 ls²)): `ExpQuad` on circles, and on one column a cosine series.
 
 With a = 1/(4 ls²) and θ = 2πτ/period, k = e⁻ᵃ (I₀(a) + 2 Σ Iⱼ(a) cos jθ). The ratios Iⱼ/Iⱼ₋₁ follow
 from a recurrence that is stable downwards, and the weights add up to 1.
@@ -15,13 +15,13 @@ from pmgp.algebra import taylor
 from pmgp.algebra.atoms import Atom
 from pmgp.algebra.features import MOST_HARMONICS
 from pmgp.algebra.leaf import Cuts, Evaluated
-from pmgp.algebra.lines import Mode
+from pmgp.algebra.lines import ExpPolynomial
 from pmgp.algebra.points import Gradient, Points
 from pmgp.errors import InvalidKernelError
 from pmgp.jit.arrays import all_between, contiguous, empty_beside
 from pmgp.jit.compiled import Compiled, inlined
 from pmgp.structure.leaves.cosine import Rotation
-from pmgp.structure.leaves.exp_quad import BellShaped
+from pmgp.structure.leaves.exp_quad import GaussianProfile
 
 Array = np.ndarray
 
@@ -36,7 +36,8 @@ def _first_ratio(ls: float, last: int) -> int:
 
 
 @Compiled
-def _weigh(ls: float, weights: Array, log_slopes: Array) -> None:
+def _series_weights(ls: float, weights: Array, log_slopes: Array) -> None:
+    """Fill each harmonic's weight in that series, and the derivative of its logarithm in ls."""
     a, ratio, tail = 0.25 / ls**2, 0.0, 0.0
     for j in range(_first_ratio(ls, weights.size), 0, -1):
         above, ratio = ratio, a / (2 * j + a * ratio)
@@ -70,11 +71,11 @@ def _last_harmonic(ls: float, negligible: float) -> int:
 
 
 def _phases(inputs: Array, origin: Array, period: Array) -> Array:
-    """Return 2π (x − origin)/period, with whole turns removed before anything is rounded."""
+    """Return 2π (x − origin)/period, with whole periods removed before anything is rounded."""
     return np.fmod(inputs - origin, period) * (2 * np.pi / period)
 
 
-class Periodic(BellShaped):
+class Periodic(GaussianProfile):
     reads = (cov.Periodic,)
     parameter_names = by_column = ("ls", "period")
 
@@ -90,8 +91,8 @@ class Periodic(BellShaped):
 
     def pull_embedding(self, points: Points, by_coordinates: Array, gradient: Gradient) -> None:
         circles, p = self.embed(points, points), self.width
-        turning = by_coordinates[p:] * circles[:p] - by_coordinates[:p] * circles[p:]
-        self._pull_phases(points, points.memo[self, "origin"], turning.T, gradient)
+        by_angle = by_coordinates[p:] * circles[:p] - by_coordinates[:p] * circles[p:]
+        self._pull_phases(points, points.memo[self, "origin"], by_angle.T, gradient)
 
     def _pull_phases(
         self, points: Points, origin: Array, adjoint: Array, gradient: Gradient
@@ -131,7 +132,7 @@ class Periodic(BellShaped):
     @staticmethod
     def _weights(ls: float, cut: int) -> tuple[Array, Array]:
         weights, log_slopes = empty_beside(ls, (2, cut + 1))
-        _weigh(ls, weights, log_slopes)
+        _series_weights(ls, weights, log_slopes)
         return weights, log_slopes
 
     @property
@@ -149,9 +150,9 @@ class Periodic(BellShaped):
         period = self.scalar(points, "period")
         angles = points.series(self) * (2 * np.pi / period)
         angles[0] = _phases(points.inputs(self), data.inputs(self)[0], period)
-        turns = (angles * np.arange(1, cuts[self] + 1))[:, None]
-        waves = [taylor.compose(wave, turns) for wave in (taylor.cosine, taylor.sine)]
-        return np.concatenate([taylor.constant(1.0, (*turns.shape[:3], 1)), *waves], axis=3)[:, 0]
+        phases = (angles * np.arange(1, cuts[self] + 1))[:, None]
+        waves = [taylor.compose(wave, phases) for wave in (taylor.cosine, taylor.sine)]
+        return np.concatenate([taylor.constant(1.0, (*phases.shape[:3], 1)), *waves], axis=3)[:, 0]
 
     def basis_sds(self, points: Points, cuts: Cuts) -> Evaluated:
         harmonic_of = np.r_[0 : cuts[self] + 1, 1 : cuts[self] + 1]
@@ -168,8 +169,8 @@ class Periodic(BellShaped):
             pull_sds(np.einsum("ij,ij->j", adjoint, basis[0]), gradient)
             if not gradient.wanted.isdisjoint(self.basis_slots()):
                 cos, sin = slice(1, count + 1), slice(count + 1, None)
-                turning = adjoint[:, sin] * series[0, :, cos] - adjoint[:, cos] * series[0, :, sin]
-                by_phase = turning @ np.arange(1.0, count + 1)[:, None]
+                by_angle = adjoint[:, sin] * series[0, :, cos] - adjoint[:, cos] * series[0, :, sin]
+                by_phase = by_angle @ np.arange(1.0, count + 1)[:, None]
                 self._pull_phases(points, data.inputs(self)[0], by_phase, gradient)
 
         return series, pull
@@ -183,12 +184,12 @@ class Periodic(BellShaped):
     def atoms(self, cuts: Cuts) -> list[Atom | None]:
         return [None, *(Rotation(self.slot_of("period"), j + 1) for j in range(cuts[self]))]
 
-    def modes(self, points: Points, column: int) -> list[Mode] | None:
+    def modes(self, points: Points, column: int) -> list[ExpPolynomial] | None:
         ls, period = (self.along(points, name, column) for name in self.parameter_names)
         if (cut := self._cut(ls, False)) > MOST_HARMONICS:
             return None
-        shares, turn = self._weights(ls, cut)[0], 2j * math.pi / period
-        return [(j * turn, shares[[abs(j)]] / (2 if j else 1)) for j in range(-cut, cut + 1)]
+        shares, frequency = self._weights(ls, cut)[0], 2j * math.pi / period
+        return [(j * frequency, shares[[abs(j)]] / (2 if j else 1)) for j in range(-cut, cut + 1)]
 
     def at_lags(self, points: Points, column: int, lags: Array) -> Array:
         sines = np.sin(np.pi * lags / self.along(points, "period", column))

@@ -26,7 +26,7 @@ class Profile(NamedTuple):
     by_shape: Callable[[], Array] | None = None
 
 
-def over(values: Array, distances: Array) -> Array:
+def over_distance(values: Array, distances: Array) -> Array:
     """Divide by a distance. At zero any slope will do, since no parameter moves that distance."""
     return values / (distances + (as_doubles(distances) == 0))
 

@@ -11,7 +11,7 @@ from pymc.gp import cov
 from scipy import special
 
 from pmgp.algebra.leaf import Leaf
-from pmgp.algebra.lines import Bell, Line
+from pmgp.algebra.lines import LineKernel, TailIntegrals
 from pmgp.algebra.points import Points
 from pmgp.structure.leaves.radial import Profile, Radial
 
@@ -22,6 +22,7 @@ _LEAST_ALPHA = 0.55
 
 
 def _tail(alpha: float, level: int, t: Array) -> Array:
+    """Return the kernel at t lengthscales, integrated `level` times as `TailIntegrals` needs."""
     u = t**2 / (2 * alpha)
     logarithm = np.log1p(u)
     if not level:
@@ -61,7 +62,7 @@ class RatQuad(Radial):
     def smoothness(self, points: Points) -> float:
         return math.inf
 
-    def line(self, points: Points, column: int, others: Sequence[Leaf]) -> Line | None:
+    def line(self, points: Points, column: int, others: Sequence[Leaf]) -> LineKernel | None:
         if others or (alpha := self.scalar(points, "alpha")) < _LEAST_ALPHA:
             return None
-        return Bell(self.along(points, "ls", column), partial(_tail, alpha))
+        return TailIntegrals(self.along(points, "ls", column), partial(_tail, alpha))

@@ -17,7 +17,7 @@ from pmgp.gp.ops.batched import Batched
 from pmgp.gp.ops.conditional import ConditionalDraws, ConditionalInputs
 from pmgp.gp.ops.marginal import DrawOp, PriorDraws
 from pmgp.gp.ops.observations import OutcomeDraws
-from pmgp.graphs.formula import Density, FormulaOp, HessianProduct, Map
+from pmgp.graphs.formula import FormulaOp, HessianProduct, LogDensity, Map
 from pmgp.graphs.host_op import HostOp
 
 
@@ -102,7 +102,7 @@ def _jax_formula(op: FormulaOp, node: Apply, **_: Any) -> Callable[..., Any]:
         found = _by_callback(op, *map(jax.lax.stop_gradient, arrays))
         return found if len(found) > 1 else found[0]
 
-    if op.wanted or not isinstance(op.formula, Map | Density):
+    if op.wanted or not isinstance(op.formula, Map | LogDensity):
         return plain
     gradient_op = cache(op.gradient)
 

@@ -2,24 +2,55 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
 import numpy as np
 
-from pmgp.algebra.features import Loadings
-from pmgp.algebra.form import Term
+from pmgp.algebra.features import Loadings, width
+from pmgp.algebra.form import KernelTerm
 from pmgp.algebra.points import Gradient, Points
 from pmgp.jit.arrays import dot, sums_by
 from pmgp.jit.threads import one_blas_thread
-from pmgp.solvers.roots.root import Root
+from pmgp.solvers.root import Jitter, Root, RootPlan, Terms, equal_rows, has_weights
+from pmgp.solvers.seam import PlanRequest
 
 Array = np.ndarray
 
 _SECONDS_AN_ENTRY = 2e-9
 
 
-class Weights(Root):
-    """It is exact, and takes no jitter."""
+@dataclass(frozen=True)
+class WeightsRootPlan(RootPlan):
+    count: int = 0  # of features
 
-    def __init__(self, term: Term, count: int, group_of: Array) -> None:
+    takes_jitter = False
+
+    @classmethod
+    def claim(cls, terms: Terms, request: PlanRequest, jitter: Jitter) -> Iterator[Self]:
+        for term in filter(has_weights, terms):
+            if request.points.scale(term) < 0:
+                raise ValueError(
+                    "cov_func has a term of features with a negative scale. Square it."
+                )
+            leaves = tuple(leaf for leaf in term.leaves if not leaf.splits_groups)
+            yield cls((term,), jitter, count=width(leaves, request.points, {}))
+
+    @property
+    def share(self) -> float:
+        return 0.0
+
+    def size(self, X: Array) -> int:
+        return self.count * len(equal_rows(X, self.groups)[1])
+
+    def of_distinct_rows(self, request: PlanRequest) -> Root:
+        group_of = equal_rows(request.points.values[0], self.groups)[0]
+        return WeightsRoot(self.terms[0], self.count, group_of)
+
+
+class WeightsRoot(Root):
+    def __init__(self, term: KernelTerm, count: int, group_of: Array) -> None:
         self.term, self.count, self.group_of = term, count, group_of
         self.leaves = tuple(leaf for leaf in term.leaves if not leaf.splits_groups)
         self.groups, self.seconds = group_of.max() + 1, _SECONDS_AN_ENTRY * count * len(group_of)

@@ -6,19 +6,26 @@ A Cholesky factor for each axis would need jitter on each, which adds more than 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from pmgp.algebra.covariance import Matrix
-from pmgp.algebra.form import Term
+from pmgp.algebra.form import GROUPS, KernelTerm
+from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.points import Gradient, Points
 from pmgp.jit.arrays import DOUBLE, contiguous, sums_by
 from pmgp.jit.compiled import compiled_sums
 from pmgp.jit.threads import one_blas_thread
 from pmgp.solvers import costs
 from pmgp.solvers.eigen import eigen
-from pmgp.solvers.kronecker.solver import along, outer
-from pmgp.solvers.roots.root import Root
+from pmgp.solvers.kronecker.axes import grids
+from pmgp.solvers.kronecker.solver import along, axis_terms, outer, separate
+from pmgp.solvers.memory import require_memory
+from pmgp.solvers.root import TOO_LARGE, Jitter, Root, RootPlan, Terms, can_pool, equal_rows
+from pmgp.solvers.seam import PlanRequest
 
 Array = np.ndarray
 
@@ -34,10 +41,38 @@ def _divided_products(u: Array, v: Array, sd: Array, out: Array) -> None:
             out[i, j] = out[j, i] = 0.5 * total
 
 
-class Grid(Root):
+@dataclass(frozen=True)
+class GridRootPlan(RootPlan):
+    axes: tuple[tuple[Leaf, ...], ...] = ()
+
+    @classmethod
+    def claim(cls, terms: Terms, request: PlanRequest, jitter: Jitter) -> Iterator[Self]:
+        X = request.points.values[0]
+        for term in terms:
+            axes = separate(term)
+            if len(axes) < 2 or term.having(GROUPS) or not can_pool((term,), request.varying):
+                continue
+            rows = len(equal_rows(X, term.leaves)[1])
+            for leaves, _ in grids(axes, request):
+                sizes = [len(equal_rows(X, axis)[1]) for axis in leaves]
+                if sum(size > 1 for size in sizes) > 1 and math.prod(sizes) <= 2 * rows:
+                    yield cls((term,), jitter, axes=tuple(leaves))
+                    break
+
+    def size(self, X: Array) -> int:
+        return math.prod(len(equal_rows(X, axis)[1]) for axis in self.axes)
+
+    def of_distinct_rows(self, request: PlanRequest) -> Root:
+        X = request.points.values[0]
+        require_memory(128.0 * self.size(X), "The grid that the rows of X span", TOO_LARGE)
+        rows = [equal_rows(X, axis) for axis in self.axes]
+        return GridRoot(axis_terms(self.terms[0], list(self.axes)), rows)
+
+
+class GridRoot(Root):
     """It has a normal for every cell, so holes and ties need no care."""
 
-    def __init__(self, terms: list[tuple[Term]], axes: list[tuple[Array, Array]]) -> None:
+    def __init__(self, terms: list[tuple[KernelTerm]], axes: list[tuple[Array, Array]]) -> None:
         self.terms, self.firsts = terms, [first for _, first in axes]
         self.shape = tuple(map(len, self.firsts))
         self.cells = np.ravel_multi_index([codes for codes, _ in axes], self.shape)

@@ -1,0 +1,107 @@
+"""Traces and posteriors from a version whose `LatentGP` had more jitter keep their meaning."""
+
+import json
+import re
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pymc as pm
+import pytest
+import xarray as xr
+from numpy.testing import assert_allclose
+
+import pmgp
+from tests.posterior.io.fitted_models import MODELS, NEW, VARIANCE
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+with tarfile.open(Path(__file__).with_name("fits.tar.xz")) as tar:
+    FILES = {member.name: tar.extractfile(member).read() for member in tar}
+# Laplace's results have since moved from the mode to the mean.
+UNCHANGED = [name for name in MODELS if name != "laplace"]
+
+
+def stored(name):
+    record = json.loads(FILES[f"{name}.json"])
+    groups = {key: xr.Dataset.from_dict(group) for key, group in record["trace"].items()}
+    return xr.DataTree.from_dict(groups), {k: np.array(v) for k, v in record["predicted"].items()}
+
+
+def rebuilt(name):
+    with pm.Model() as model:
+        return MODELS[name](), model
+
+
+def loaded(name, folder):
+    (folder / "old.pkl").write_bytes(FILES[f"{name}.pkl"])
+    return pmgp.load(folder / "old.pkl")
+
+
+def assert_predicts(post, then, jitter=0.0):
+    found = post.predict(NEW)
+    assert_allclose(found["mean"], then["mean"], rtol=1e-8)
+    assert_allclose(found["sd"] ** 2, then["sd"] ** 2 + jitter, rtol=1e-8)
+
+
+@pytest.mark.parametrize("name", UNCHANGED)
+def test_a_saved_posterior_has_the_results_that_it_had(name, tmp_path):
+    post = loaded(name, tmp_path)
+    assert_predicts(post, stored(name)[1])
+    post.save(tmp_path / "again.pkl")
+    assert_predicts(pmgp.load(tmp_path / "again.pkl"), stored(name)[1])
+
+
+@pytest.mark.parametrize("name", UNCHANGED)
+def test_a_trace_is_read_with_its_own_jitter_which_new_inputs_get_too(name, tmp_path):
+    trace, then = stored(name)
+    post, jitter = rebuilt(name)[0].posterior(trace), 1e-6 * VARIANCE * ("conjugate" not in name)
+    assert_predicts(post, then, jitter)
+    post.save(tmp_path / "new.pkl")
+    assert_predicts(pmgp.load(tmp_path / "new.pkl"), then, jitter)
+
+
+def test_laplaces_trace_and_saved_posterior_agree(tmp_path):
+    trace, then = stored("laplace")
+    found = rebuilt("laplace")[0].posterior(trace).predict(NEW)
+    assert_predicts(loaded("laplace", tmp_path), found)
+    assert np.all(np.abs(found["mean"] - then["mean"]) < 0.3 * then["sd"])
+
+
+@pytest.mark.parametrize(
+    ("name", "dropped"),
+    [("prior_dense", "f"), ("prior_dense", "f_rotated_"), ("prior_sum", "f_rotated_")],
+)
+def test_f_or_its_normals_alone_tell_the_jitter(name, dropped):
+    trace, then = stored(name)
+    trace["posterior"] = trace["posterior"].to_dataset().drop_vars(dropped)
+    assert_predicts(rebuilt(name)[0].posterior(trace), then, 1e-6 * VARIANCE)
+
+
+def test_the_draws_alone_tell_the_jitter():
+    trace, then = stored("observe_smooth")
+    post = rebuilt("observe_smooth")[0].posterior(trace["posterior"].to_dataset())
+    assert_predicts(post, then, 1e-6 * VARIANCE)
+    assert "1e-06" in repr(post)
+
+
+def test_an_earlier_trace_of_another_model_is_still_refused():
+    trace = stored("prior_dense")[0]
+    trace["posterior"]["ls"] = 1.2 * trace["posterior"]["ls"]
+    with pytest.raises(ValueError, match="does not belong"):
+        rebuilt("prior_dense")[0].posterior(trace)
+
+
+def test_an_earlier_trace_predicts_at_inputs_that_are_set():
+    (trace, then), model = stored("prior_sum"), rebuilt("prior_sum")[1]
+    with model:
+        pm.set_data({"X": NEW[:2, None]})
+        new = pmgp.sample_posterior_predictive(
+            trace, var_names=["f"], random_seed=1, progressbar=False
+        )
+    found = new.posterior_predictive["f"].mean(("chain", "draw"))
+    assert_allclose(found, then["mean"][:2], atol=5 * np.sqrt(1e-6 * VARIANCE / 4))
+
+
+def test_the_files_name_no_path():
+    assert not [name for name, each in FILES.items() if re.search(rb"/\w+/[\w/.-]+\.py", each)]
