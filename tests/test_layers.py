@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 import tomllib
+from graphlib import TopologicalSorter
 from itertools import chain
 from pathlib import Path
 
@@ -51,6 +52,16 @@ def test_imports_point_down_the_layers():
         and DEPTH[name.split(".")[1]] < DEPTH[path.relative_to(ROOT).parts[0].removesuffix(".py")]
     ]
     assert not upward
+
+
+def test_the_engines_modules_import_each_other_in_no_circle():
+    paths = {".".join(x.relative_to(ROOT.parent).with_suffix("").parts): x for x in modules()}
+    needs = {
+        name: {x if x in paths else x.rpartition(".")[0] for x in imports(path)}
+        for name, path in paths.items()
+        if package(path) in ("solvers", "structure", "algebra", "graphs", "data", "jit")
+    }
+    assert len(list(TopologicalSorter(needs).static_order())) > len(needs)
 
 
 def test_one_module_imports_other_libraries_private_names():
