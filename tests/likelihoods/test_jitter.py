@@ -23,6 +23,7 @@ ROOTS = {
     "markov": (lambda ls: C.Matern52(1, 10 * ls), LINE, "auto"),
     "two markov": (lambda ls: C.Matern52(1, 10 * ls) + C.Matern52(1, 30 * ls), LINE, "auto"),
     "filter": (lambda ls: C.Matern52(1, 10 * ls) * C.Matern52(1, 20.0), LINE, "auto"),
+    "periodic": (lambda ls: C.Periodic(1, 0.37, ls=ls), LINE, "auto"),
     "cholesky": (lambda ls: C.ExpQuad(1, ls), LINE, "auto"),
     "cholesky map": (lambda ls: C.RatQuad(2, 2.0, 3 * ls), MAP, "auto"),
     "grid": (lambda ls: C.ExpQuad(2, 2 * ls), GRID, "auto"),

@@ -13,20 +13,24 @@ from pmgp.algebra.features import MOST_HARMONICS
 from pmgp.algebra.form import GROUPS, SERIES, KernelTerm, leaves_of
 from pmgp.algebra.points import Gradient, Points
 from pmgp.errors import Declined, InvalidKernelError, NotPositiveDefiniteError
-from pmgp.jit.arrays import DOUBLE, EXTENDED, all_between, as_doubles
+from pmgp.jit.arrays import DOUBLE, EXTENDED, all_between, as_doubles, log_sum
 from pmgp.jit.recording import stop_recording
-from pmgp.solvers.root import ROUNDING_JITTER, Jitter, Root, RootPlan, Terms, can_pool, gathered
+from pmgp.solvers.root import Jitter, Root, RootPlan, Terms, can_pool, gathered
 from pmgp.solvers.seam import PlanRequest
 from pmgp.solvers.state_space import markov
 from pmgp.solvers.state_space.model import StateVectors
 from pmgp.solvers.state_space.solver import StateSpacePlan, check_applies
-from pmgp.solvers.state_space.sweep import PIVOT_LOSS, Sweep
+from pmgp.solvers.state_space.sweep import Sweep
 
 Array = np.ndarray
 
 
-# The filter can go on in double-doubles, so it needs less jitter than a matrix does.
-_LEAST_SHARE = 1e-15
+# Doubles will do while the pivots' geometric mean is over this share of the prior's variance. A
+# few smaller ones, at close inputs, disturb f only there.
+_LEAST_TYPICAL_PIVOT = 1e-7
+# A series alone has finite rank, so most of its pivots are jitter. Up to this many rows, a dense
+# factor is quicker than double-doubles.
+_MOST_DENSE_ROWS = 1200
 
 
 def _groups_and_inputs(term: KernelTerm) -> Hashable:
@@ -46,10 +50,11 @@ def _applies(term: KernelTerm, request: PlanRequest) -> bool:
 class StateSpaceRootPlan(RootPlan):
     @classmethod
     def claim(cls, terms: Terms, request: PlanRequest, jitter: Jitter) -> Iterator[Self]:
+        is_small = len(request.points) <= _MOST_DENSE_ROWS
         for some in gathered((x for x in terms if _applies(x, request)), _groups_and_inputs):
             if jitter.is_least and all(map(markov.applies, some)):
                 yield from (cls((term,), jitter, pools_ties=True) for term in some)
-            else:
+            elif not (jitter.is_least and is_small and all(term.is_finite for term in some)):
                 yield cls(some, jitter, can_pool(some, request.varying))
 
     @property
@@ -58,25 +63,27 @@ class StateSpaceRootPlan(RootPlan):
 
     @property
     def least_share(self) -> float:
-        if self._is_markov:
-            return 0.0
-        # Jitter must stay well above where a series is cut.
-        return ROUNDING_JITTER if leaves_of(self.terms, SERIES) else _LEAST_SHARE
+        return 0.0 if self._is_markov else super().least_share
 
     def of_distinct_rows(self, request: PlanRequest) -> Root:
         if self._is_markov:
             return markov.MarkovRoot(self.terms[0], request.points)
-        return FilterRoot(self.terms, request, PIVOT_LOSS if self.jitter.is_least else np.inf)
+        return FilterRoot(self.terms, request, self.jitter.is_least)
+
+
+def _loses_digits(sweep: Sweep, precisions: Array) -> bool:
+    losses = precisions * sweep.prior_variances() + 1.0
+    return bool(log_sum(losses) > -len(losses) * np.log(_LEAST_TYPICAL_PIVOT))
 
 
 class FilterRoot(Root):
     """The factor is unique, so it does not jump where a series gains a harmonic.
 
-    It is found in double-doubles if a pivot is `most_loss` times less than the prior's variance.
+    It is found in double-doubles where doubles fail, or if `is_careful` where they lose digits.
     """
 
-    def __init__(self, terms: Terms, request: PlanRequest, most_loss: float) -> None:
-        self.terms, self.request, self.most_loss = terms, request, most_loss
+    def __init__(self, terms: Terms, request: PlanRequest, is_careful: bool) -> None:
+        self.terms, self.request, self.is_careful = terms, request, is_careful
         self._plans: dict[tuple[int, ...], StateSpacePlan] = {}
         plan = self._plan(request.points)
         self.detail, self.seconds = f"a recursion on {plan.detail}", 1.5 * plan.seconds
@@ -97,9 +104,8 @@ class FilterRoot(Root):
             vectors = StateVectors(model, points, number, model.by_row)
             sweep = Sweep(vectors, timeline, jitter, plan.evaluations)
             precisions = as_doubles(sweep.filter(R, record=R.size > 0).precisions)
-            limited = number is DOUBLE and self.most_loss < np.inf
             if all_between(precisions, 0.0) and not (
-                limited and np.any(precisions * sweep.prior_variances() > self.most_loss)
+                number is DOUBLE and self.is_careful and _loses_digits(sweep, precisions)
             ):
                 return sweep, timeline.unsort(1.0 / np.sqrt(precisions))
             stop_recording("Double-double arithmetic stays in NumPy.")
