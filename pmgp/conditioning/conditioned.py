@@ -30,6 +30,9 @@ Array = np.ndarray
 # Further data for a batch, (rows, 1), whose posterior mean is found in the same pass.
 type Column = Callable[[BatchSolver], Array]
 
+# For so few points one dense factor is the quickest prior draw. Noise of this share of the prior
+# variance is far above what that factor loses to rounding.
+_FEW_POINTS, _LEAST_NOISE = 250, 1e-7
 _NOT_FINITE = "cov_func gives NaN or infinity at Xnew. Check those inputs."
 
 
@@ -248,6 +251,9 @@ class Conditioned:
             fresh = tuple(term for term in self.terms if term.index in self._noise_terms)
             at_new[noisy] += draw_prior(self.planner, fresh, new, harmonics, count * k, rng)
         selections = [each - self._noise_terms for each in selections]
+        densely = n + m <= _FEW_POINTS and bool(
+            batch.noise.min() > _LEAST_NOISE * diagonal(self.terms, joint).max()
+        )
         # Terms that are in the same selections are drawn as one sum.
         sums: dict[tuple[int, ...], list[KernelTerm]] = {}
         for term in self.terms:
@@ -255,7 +261,9 @@ class Conditioned:
             sums.setdefault(places, []).append(term)
         for places, terms in sums.items():
             points = joint if places else batch.points
-            draws = draw_prior(self.planner, tuple(terms), points, harmonics, count * k, rng, n)
+            draws = draw_prior(
+                self.planner, tuple(terms), points, harmonics, count * k, rng, n, densely
+            )
             at_data += draws[:n]
             for place in places:
                 at_new[place] += draws[n:]

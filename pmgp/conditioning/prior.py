@@ -28,10 +28,12 @@ def draw_prior(
     count: int,
     rng: np.random.Generator,
     data: int = 0,
+    densely: bool = False,
 ) -> Array:
     """Return `count` draws of the sum of `terms`, as columns.
 
-    The first `data` rows may lie on a lattice that the others do not.
+    The first `data` rows may lie on a lattice that the others do not. `densely` asks for one
+    factor of all the terms, whatever their structure.
     """
     method, total = planner.method, DOUBLE.zeros((len(points), count))
     request = PlanRequest(points, np.zeros(1), planner.varying, planner.evaluations, harmonics)
@@ -39,8 +41,10 @@ def draw_prior(
     if approximated := method.approximated(terms):
         total += method.draw(method.approximated(planner.form.terms), approximated, job)
         terms = tuple(term for term in terms if term not in approximated)
+    if not terms:
+        return total
     # A negative term is valid only together with the others.
-    if any(points.scale(term) < 0 for term in terms):
+    if densely or any(points.scale(term) < 0 for term in terms):
         return total + DRAW_OF_ANY_TERMS(terms, job)
     left: dict[tuple[Leaf, ...], list[KernelTerm]] = {}
     for term in terms:

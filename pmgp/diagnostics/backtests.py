@@ -151,7 +151,7 @@ def backtest(
     prob
         The probability of the intervals.
     draws
-        The most draws to use, evenly spaced. By default it is all under Gaussian noise, and 400
+        The most draws to use, evenly spaced. By default it is all under Gaussian noise, and 250
         under a `likelihood`, where each is fitted again at each cut-off.
 
     Examples

@@ -14,6 +14,7 @@ import numpy as np
 
 from pmgp.jit import small_blocks
 from pmgp.jit.arrays import DOUBLE, contiguous
+from pmgp.jit.compiled import Compiled
 from pmgp.jit.fortran import INFO, LapackCalls
 
 Array = np.ndarray
@@ -194,16 +195,30 @@ class Blocks:
         A pivoted Cholesky factor stops where what is left is rounding error.
         """
         n, each = len(self.block_of), np.arange(len(self.sizes))
-        room = np.zeros(n), np.zeros(len(each))
+        pivots, ranks, draws = DOUBLE.empty(n), DOUBLE.empty(len(each)), DOUBLE.copy(normals)
         results = (1, self.starts), (2, each), -1.0, (3, 2 * self.starts), INFO
         calls = LapackCalls("dpstrf", "L", self.sizes, *self._matrix(0), *results)
-        calls(buffer, *room, np.empty(2 * n))
-        pivots, ranks = (x.view(np.int32)[: len(x)] for x in room)
-        first = self.starts[self.block_of]
-        inside = np.arange(n) - first < ranks[self.block_of]
-        draws = np.empty_like(normals)
-        draws[first + pivots - 1] = self.multiply(buffer, normals * inside[:, None])
+        calls(buffer, pivots, ranks, DOUBLE.empty(2 * n))
+        _clear_past_rank(self.starts, self.sizes, ranks, draws)
+        _unpivot(self.starts[self.block_of], pivots, self.multiply(buffer, draws), draws)
         return draws
+
+
+# LAPACK has written 32-bit integers into the doubles `ranks` and `pivots`.
+
+
+@Compiled
+def _clear_past_rank(starts: Array, sizes: Array, ranks: Array, rows: Array) -> None:
+    for block in range(sizes.size):
+        rows[starts[block] + ranks.view(np.int32)[block] : starts[block] + sizes[block]] = 0.0
+
+
+@Compiled
+def _unpivot(firsts: Array, pivots: Array, rows: Array, out: Array) -> None:
+    places = pivots.view(np.int32)
+    for i in range(firsts.size):
+        for j in range(rows.shape[1]):
+            out[firsts[i] + places[i] - 1, j] = rows[i, j]
 
 
 @lru_cache(maxsize=64)

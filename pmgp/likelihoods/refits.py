@@ -71,7 +71,7 @@ def predicted_f(
 class RefittedModel(ObservationModel):
     """A model with a likelihood. Each fold takes a posterior of its own."""
 
-    backtest_draws = 400
+    backtest_draws = 250
 
     @abstractmethod
     def refits(self, problem: Problem, values: Values, folds: Sequence[Fold]) -> DrawJob[Refits]:

@@ -18,7 +18,7 @@ from pmgp.algebra.pairs import PairList
 from pmgp.algebra.points import Gradient, Points, Target, distinct
 from pmgp.errors import InvalidKernelError, NotPositiveDefiniteError
 from pmgp.jit import extended_algebra
-from pmgp.jit.arrays import all_finite, as_doubles, log_sum, sums_by
+from pmgp.jit.arrays import DOUBLE, all_finite, as_doubles, log_sum, sums_by
 from pmgp.jit.compiled import Compiled
 from pmgp.jit.extended import ExtendedArray, as_extended
 from pmgp.jit.lapack import Blocks
@@ -146,7 +146,7 @@ class DensePlan(Plan):
 
     def draw(self, points: Points, normals: Array) -> Array:
         """Return prior draws at `points`, with no noise."""
-        points, buffer = points.take(self.order), np.zeros(self.blocks.length)
+        points, buffer = points.take(self.order), DOUBLE.empty(self.blocks.length)
         # Factoring the correlation matrix keeps rows of small variance from passing as rounding.
         sd = np.sqrt(np.maximum(prior_spread(self.terms, points, "diagonal"), 1e-300))
         for places, panel in self.triangle:
