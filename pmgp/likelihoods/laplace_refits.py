@@ -10,10 +10,9 @@ import numpy as np
 from pmgp.algebra.points import Points
 from pmgp.conditioning.conditioned import Conditioned
 from pmgp.graphs.evaluator import Evaluator
-from pmgp.jit.replayed import Replayed
 from pmgp.likelihoods.laplace import LaplaceInputs, LaplaceSites, Sites
 from pmgp.likelihoods.observation_model import Values
-from pmgp.likelihoods.refits import Fold, Refits, predicted_f
+from pmgp.likelihoods.refits import Fold, Refits, predicted_f, replayed_folds
 from pmgp.solvers.options import kept_planner
 
 Array = np.ndarray
@@ -29,7 +28,7 @@ class LaplaceRefits:
         graphs = [*inputs._replace(start=whole.mean).flat(), whole.evidence_terms]
         self.values = Evaluator(graphs, values.fixed, values.drawn)
         varying = [place for place in self.values.varying if place < len(graphs) - 1]
-        self.folds = [Replayed(partial(_refit, formula, x), varying, values.count) for x in folds]
+        self.folds = replayed_folds(partial(_refit, formula), folds, varying, values.count)
 
     def __call__(self, conditioned: Conditioned, draw: int) -> Refits:
         *arrays, whole = (np.asarray(each, float) for each in self.values(draw))

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import itertools
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from pmgp.algebra.points import Points, Target
 from pmgp.conditioning.conditioned import BatchSolver, Conditioned
 from pmgp.conditioning.products import rows_as_new_points
 from pmgp.graphs.evaluator import Evaluator
+from pmgp.jit.replayed import Replayed
 from pmgp.likelihoods import cavities
 from pmgp.likelihoods.observation_model import (
     DrawJob,
@@ -30,6 +32,9 @@ from pmgp.solvers.observations import Batch
 from pmgp.solvers.planner import Planner
 
 Array = np.ndarray
+
+# A recording holds some hundred doubles for each row.
+_MOST_RECORDED_ROWS = 300_000
 
 
 class Fold(NamedTuple):
@@ -52,6 +57,14 @@ class Refits(NamedTuple):
     # The log evidence of each fold's kept rows, and last of all the rows, or unbiased estimates of
     # them up to a shared factor.
     log_evidence: Array
+
+
+def replayed_folds(
+    refit: Callable[..., Sequence[Array]], folds: Sequence[Fold], varying: Sequence[int], calls: int
+) -> list[Replayed]:
+    """Return `refit(fold, *arrays)` for each fold. Each has its own recording, if all fit."""
+    fit_in_memory = sum(len(fold.kept) for fold in folds) <= _MOST_RECORDED_ROWS
+    return [Replayed(partial(refit, fold), varying, calls * fit_in_memory) for fold in folds]
 
 
 def predicted_f(

@@ -19,7 +19,6 @@ The sites only decide how even those are: good ones leave r nearly flat.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -31,10 +30,9 @@ from pmgp.conditioning.prior import draw_prior
 from pmgp.conditioning.products import rows_as_new_points
 from pmgp.graphs.evaluator import Evaluator
 from pmgp.jit.arrays import DOUBLE, contiguous, log_sum
-from pmgp.jit.replayed import Replayed
 from pmgp.likelihoods.laplace import LaplaceInputs, LaplaceSites, Sites
 from pmgp.likelihoods.observation_model import Extended, Values
-from pmgp.likelihoods.refits import Fold, Refits, predicted_f
+from pmgp.likelihoods.refits import Fold, Refits, predicted_f, replayed_folds
 from pmgp.solvers.options import kept_planner
 from pmgp.solvers.seam import Solver
 
@@ -76,7 +74,7 @@ class Transport:
         self.values = Evaluator(graphs, values.fixed, values.drawn)
         self.seen = np.flatnonzero(~np.isnan(self.values(0)[0]))
         varying = [*range(5), *(place + 2 for place in self.values.varying if place > 2)]
-        self.folds = [Replayed(partial(self._to_fold, x), varying, values.count) for x in folds]
+        self.folds = replayed_folds(self._to_fold, folds, varying, values.count)
 
     def _solved(self, at: _Draw, rows: Array, R: Array) -> tuple[Array, Array]:
         """Return m(R) at these rows, and their log Z, given these rows."""
