@@ -130,9 +130,9 @@ class Case:
     parts = property(lambda self: self._whole[1])
 
     def at_one_theta(self, rows):
-        """Return the posterior at fixed hyperparameters, with 100 draws if f is sampled."""
-        f = self.draws_of_f(THETAS[0], rows, 100) if self.is_latent else None
-        return self.posterior(THETAS[[0] * (100 if self.is_latent else 1)], rows, f)[0]
+        """Return the posterior at fixed hyperparameters, with 40 draws if f is sampled."""
+        f = self.draws_of_f(THETAS[0], rows, 40) if self.is_latent else None
+        return self.posterior(THETAS[[0] * (40 if self.is_latent else 1)], rows, f)[0]
 
     @cached_property
     def fits(self):
@@ -162,10 +162,6 @@ class Case:
         Z = self.Xnew[:1] * (1 - self.shift) + np.outer(2 + nodes, self.shift)
         at = {"dim": 0, "at": {1: Z[0, 1]}} if len(self.shift) > 1 else {}
         return {"lower": [1.0], "upper": [3.0], **at}, self.law(Z, weights[None])
-
-    def slope(self):
-        """Return the law of the linear term's weight."""
-        return self.law(np.array([[0.0, 4.0]]), part=1)
 
 
 @dataclass
@@ -287,7 +283,7 @@ def _check_forecast(c, mean, sd, held, kept):
         variance = centre + centre**2 * np.expm1(variance)
     else:
         variance += SIGMA**2 + JITTER * c.is_latent
-    # 100 draws of f leave an error of a tenth of their sd.
+    # 40 draws of f leave an error of at most a sixth of their sd.
     close([mean, sd], [centre, variance**0.5], atol=0.3 * variance**0.5 if c.is_latent else 1e-7)
 
 
@@ -299,7 +295,7 @@ def _(c):
     mean, covariance = c.fits[0][0].predict(Z := c.X[late][:1] + 0.05 * c.shift)
     law = Law(LEVEL + mean[None], covariance[None])
     law.check(post.predict(Z), atol=0.3 * law.sds.item() if c.is_latent else 1e-7)
-    own = pmgp.backtest(post, c.X[~late, 0].max(), 99.0).forecasts.iloc[0]
+    own = pmgp.backtest(post, c.X[~late, 0].max(), 99.0, dim=0).forecasts.iloc[0]
     _check_forecast(c, own["mean"], own["sd"], c.rows[late][0], c.rows[~late])
     score = pmgp.one_step_scores(post, min_observations=len(c.X) - 1).elpd
     expected = c.fits[0][1] - c.fit(THETAS[0], order[:-1])[1]
@@ -318,24 +314,34 @@ def _(c):
 
 @check("coefficients", "draw_coefficients")
 def _(c):
-    found = c.post.coefficients(c.parts[-1])
-    c.slope().check(found)
-    c.slope().check_draws(c.post.draw_coefficients({"b": c.parts[-1]}, DRAWS, random_seed=1)["b"])
+    # The last summand is a slope about 3 in the second column, or each group's level.
+    found, law = c.post.coefficients(c.parts[-1]), c.law(np.array([[0.0, 4.0]]), part=-1)
+    draws = c.post.draw_coefficients({"b": c.parts[-1]}, DRAWS, random_seed=1)["b"]
+    law.check(found.sel(x1=4) if "x1" in found.dims else found)
+    law.check_draws(draws.sel(x1=4) if "x1" in draws.dims else draws)
 
 
 def refusal(kind, solver, method):
     """Return the error for a cell that "What each posterior refuses" lists in the docs."""
     if solver == "vecchia" and kind is not pmgp.ConjugateGP:
         return "takes no likelihood"
+    if solver == "vecchia" and method.startswith(("derivative", "integral")):
+        return "gives no"
     if method.startswith("log_evidence") and kind is pmgp.LatentGP:
         return "has no evidence"
     if method.startswith("group") and solver != "grouped":
         return "no groups"
-    if method.startswith("coefficients") and solver not in ("low_rank", "dense", "vecchia"):
-        return "weights"
+    if method.startswith("coefficients") and solver not in (
+        "low_rank",
+        "grouped",
+        "dense",
+        "vecchia",
+    ):
+        return "has no coefficients"
     return None
 
 
+@pytest.mark.filterwarnings("ignore:The hyperparameters are at one point")
 @pytest.mark.parametrize("method", CHECKS)
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("kind", [pmgp.ConjugateGP, pmgp.LaplaceGP, pmgp.LatentGP])

@@ -9,14 +9,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pytensor.tensor as pt
+from numpy.typing import ArrayLike
 from pymc.gp.cov import BaseCovariance, WhiteNoise
 from pytensor.graph.basic import Variable
+from pytensor.tensor import TensorVariable
 
 from pmgp.algebra.points import distinct
 from pmgp.binding.binding import _observed, _rows_last
 from pmgp.binding.groups import check_positions
 from pmgp.binding.regression import Regression
 from pmgp.cov import ByGroup
+from pmgp.data.aliases import TableLike
 from pmgp.data.columns import Encoding, Inputs
 from pmgp.data.labels import common_rows, label_index, places_of, row_labels, some_of
 from pmgp.data.observed import ObservedValues, warn_of_missing
@@ -46,7 +49,7 @@ def check_extends(regression: Regression) -> None:
 
 
 def read_rows(
-    regression: Regression, X: Any, y: Any, new_groups: bool
+    regression: Regression, X: TableLike, y: ArrayLike, new_groups: bool
 ) -> tuple[Encoding, Inputs, Array, pd.Index | None]:
     """Return the encoding with any new groups, and the new inputs, observations and row labels."""
     for name, value in (("X", X), ("y", y)):
@@ -64,7 +67,7 @@ def read_rows(
     return encoding, inputs, values.reshape(-1, len(inputs.values)), rows
 
 
-def _with_new_groups(regression: Regression, X: Any, allowed: bool) -> Encoding:
+def _with_new_groups(regression: Regression, X: TableLike, allowed: bool) -> Encoding:
     encoding = regression.encoding
     given = encoding.match("new X", X) if regression.structure.groupings else {}
     for place, column in enumerate(encoding.columns):
@@ -102,7 +105,7 @@ def refuse_repeats(
         )
 
 
-def noise_for_both(regression: Regression, old: int, sd: Any) -> Any:
+def noise_for_both(regression: Regression, old: int, sd: TensorVariable) -> TensorVariable:
     """Return the noise of `old` rows as it was, and then that of the new ones."""
     noise = regression.structure.noise
     if type(noise) is not WhiteNoise:
@@ -122,7 +125,7 @@ def with_rows(
     inputs: Inputs,
     y: Array,
     rows: pd.Index | None,
-    noise: Any = None,
+    noise: TensorVariable | None = None,
 ) -> Regression:
     """Return the same model on these data, and with this noise if one is given."""
     structure, likelihood = regression.structure, regression.likelihood

@@ -28,8 +28,9 @@ _PRODUCTS: WeakKeyDictionary[BatchSolver, dict[KernelTerm, Array]] = WeakKeyDict
 
 def row_weights(conditioned: Conditioned) -> Array:
     """Return equal weights (k, n) on each replicate's observed rows, or on a prior's every row."""
-    y = conditioned.observations.y
-    seen = (pinned(np.isnan(y)) == 0) | isinstance(conditioned, Unconditioned)
+    if (seen := conditioned.observed) is None:
+        missing = pinned(np.isnan(conditioned.observations.y))
+        seen = (missing == 0) | isinstance(conditioned, Unconditioned)
     return seen / seen.sum(axis=1, keepdims=True)
 
 
@@ -57,7 +58,7 @@ class Average:
     def _weights(self, system: BatchSolver) -> Array:
         conditioned, rows = self.conditioned, system.rows()
         every = row_weights(conditioned)[system.batch.replicates][0]
-        if len(rows) == np.count_nonzero(every):
+        if np.count_nonzero(every[rows]) == np.count_nonzero(every):
             return every[rows]
         # A noise-free duplicate is not among the solver's rows, so its original takes its weight.
         columns = sorted(

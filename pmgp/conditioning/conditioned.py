@@ -104,11 +104,16 @@ class Conditioned:
     """Results have one row for each replicate, and leave out the mean function.
 
     The `observations` may be a function that gives them. Nothing is worked out until it is needed.
+    `observed` (k, n) marks the rows with data, if y is a draw of f that has a value at every row.
     """
 
     def __init__(
-        self, planner: Planner, observations: Observations | Callable[[], Observations]
+        self,
+        planner: Planner,
+        observations: Observations | Callable[[], Observations],
+        observed: Array | None = None,
     ) -> None:
+        self.observed = observed
         self.planner, self._observations, self.terms = planner, observations, planner.form.terms
 
     @cached_property

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from pmgp.conditioning.conditioned import Conditioned
+from pmgp.data.aliases import Seed
 
 Array = np.ndarray
 
@@ -46,7 +47,7 @@ class ArrayJob:
     sources: Sequence[DrawValues] = ()
 
     def __call__(
-        self, conditioned: Conditioned, draw: int, count: int | None = None, seed: Any = None
+        self, conditioned: Conditioned, draw: int, count: int | None = None, seed: Seed = None
     ) -> Sequence[Array]:
         options = {} if count is None else {"count": count, "rng": np.random.default_rng(seed)}
         return self.work(conditioned, *(source(draw) for source in self.sources), **options)

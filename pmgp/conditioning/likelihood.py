@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -108,7 +108,11 @@ def _add(
 
 
 def without_jitter[T](
-    planner: Planner, points: Points, noise: Array, work: Callable[[Solver], T], plan: Any = None
+    planner: Planner,
+    points: Points,
+    noise: Array,
+    work: Callable[[Solver], T],
+    plan: Plan | None = None,
 ) -> T:
     """Return `work` of the solver, in as many digits as it takes. Use `plan` if it still fits."""
     if plan is None or not plan.fits(points, noise):

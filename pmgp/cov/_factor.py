@@ -1,5 +1,8 @@
 """Differentiable factors of covariance matrices that may be singular."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +30,12 @@ class HeldConstant(TypeCastingOp):
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[False]]
 
-    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Any]:
+    def pullback(
+        self,
+        inputs: Sequence[TensorVariable],
+        outputs: Sequence[TensorVariable],
+        cotangents: Sequence[TensorVariable],
+    ) -> list[TensorVariable]:
         return [disconnected_type()]
 
 

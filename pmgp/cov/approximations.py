@@ -1,13 +1,14 @@
 """Finite-feature kernels that stand for another kernel, and report their error."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
 from pymc.gp.cov import BaseCovariance, Covariance
-from pytensor.tensor import TensorVariable
+from pytensor.tensor import TensorLike, TensorVariable
 
 from pmgp.cov._factor import whitener
 from pmgp.cov.arguments import active_columns, as_inputs, count, fixed_inputs, nan_unless, parameter
@@ -34,7 +35,7 @@ class Approximation(FiniteFeatures):
         """Give the kernel of the same resolution, but with no boundary that pins f to zero."""
         return self
 
-    def approximation_error(self, X: Any, point: Point = None) -> float:
+    def approximation_error(self, X: TensorLike, point: Point = None) -> float:
         """Give the largest error in the covariance over all pairs of rows of ``X``.
 
         Parameters
@@ -72,7 +73,7 @@ class Approximation(FiniteFeatures):
         return float(error / variance) if error else 0.0
 
 
-def holds_approximation(kernel: Any) -> bool:
+def holds_approximation(kernel: BaseCovariance) -> bool:
     """Whether a kernel is an `Approximation`, or is made of kernels of which one is."""
     if isinstance(kernel, list | tuple):
         return any(map(holds_approximation, kernel))
@@ -106,7 +107,7 @@ class HilbertSpace(Approximation):
     True
     """
 
-    def __init__(self, cov_func: Covariance, m: int | Sequence[int], domain: Any) -> None:
+    def __init__(self, cov_func: Covariance, m: int | Sequence[int], domain: TensorLike) -> None:
         super().__init__(cov_func)
         sizes: list = list(m) if isinstance(m, Sequence | np.ndarray) else [m] * self.n_dims
         self.m = [count("m", size) for size in sizes]
@@ -132,7 +133,7 @@ class HilbertSpace(Approximation):
                 "stationary kernel or a sum of them on the same columns, or use InducingPoints."
             )
 
-    def basis(self, X: Any) -> TensorVariable:
+    def basis(self, X: TensorLike) -> TensorVariable:
         X = active_columns(self, X)
         inside = (self.domain[:, 0] <= X) & (self.domain[:, 1] >= X)
         fixed = fixed_value(inside)
@@ -164,7 +165,7 @@ class _BandLimited(FiniteFeatures):
         self.frequencies, self.phases = np.pi * abs(orders) / widths, np.pi / 2 * (orders > 0)
         self.cell = np.prod(np.where(orders, 1.0, 0.5) / widths, axis=1)
 
-    def basis(self, X: Any) -> TensorVariable:
+    def basis(self, X: TensorLike) -> TensorVariable:
         offsets = active_columns(self, X) - self.lower
         columns = zip(self.frequencies.T, self.phases.T, strict=True)
         return math.prod(
@@ -196,13 +197,13 @@ class InducingPoints(Approximation):
     True
     """
 
-    def __init__(self, cov_func: Covariance, Xu: Any) -> None:
+    def __init__(self, cov_func: Covariance, Xu: TensorLike) -> None:
         super().__init__(cov_func)
         self.Xu = as_inputs(parameter("Xu", Xu, above=-np.inf, max_ndim=2), self.input_dim, "Xu")
         if self.Xu.type.shape[0] is not None:
             count("The number of rows of Xu", self.Xu.type.shape[0], most=10_000)
 
-    def basis(self, X: Any) -> TensorVariable:
+    def basis(self, X: TensorLike) -> TensorVariable:
         return centred(self.cov_func, as_inputs(X, self.input_dim), self.Xu)
 
     def weight_factor(self) -> TensorVariable:

@@ -1,5 +1,7 @@
 """Read and validate the inputs and hyperparameters of a kernel."""
 
+from __future__ import annotations
+
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +9,7 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pymc.gp.cov import Covariance
-from pytensor.tensor import TensorVariable
+from pytensor.tensor import TensorLike, TensorVariable
 
 from pmgp.graphs.interpreter import fixed_value
 from pmgp.graphs.tensors import as_tensor
@@ -68,7 +70,7 @@ def check_columns(kernel: Covariance, *, single: bool = False) -> None:
         )
 
 
-def as_inputs(X: Any, input_dim: int, name: str = "X") -> TensorVariable:
+def as_inputs(X: TensorLike, input_dim: int, name: str = "X") -> TensorVariable:
     """Convert inputs to a matrix with one row for each point."""
     X = as_tensor(name, X)
     if X.ndim == 1 and input_dim == 1:
@@ -81,7 +83,7 @@ def as_inputs(X: Any, input_dim: int, name: str = "X") -> TensorVariable:
     return X
 
 
-def fixed_inputs(X: Any, input_dim: int, name: str = "X") -> np.ndarray:
+def fixed_inputs(X: TensorLike, input_dim: int, name: str = "X") -> np.ndarray:
     """Convert inputs to a finite NumPy matrix with at least one row."""
     values = fixed_value(
         as_inputs(X.get_value() if hasattr(X, "get_value") else X, input_dim, name)
@@ -93,18 +95,18 @@ def fixed_inputs(X: Any, input_dim: int, name: str = "X") -> np.ndarray:
     return values
 
 
-def active_columns(kernel: Covariance, X: Any) -> TensorVariable:
+def active_columns(kernel: Covariance, X: TensorLike) -> TensorVariable:
     """Select the kernel's columns of ``X``."""
     return as_inputs(X, kernel.input_dim)[:, kernel.active_dims]
 
 
-def differences(kernel: Covariance, X: Any, Xs: Any) -> list[TensorVariable]:
+def differences(kernel: Covariance, X: TensorLike, Xs: TensorLike) -> list[TensorVariable]:
     """Give the matrix of x − x′ for each active column, before any scaling can round it."""
     X = as_inputs(X, kernel.input_dim)
     Xs = X if Xs is None else as_inputs(Xs, kernel.input_dim)
     return [X[:, dim][:, None] - Xs[:, dim][None, :] for dim in kernel.active_dims.tolist()]
 
 
-def ones_for_rows(kernel: Covariance, X: Any) -> TensorVariable:
+def ones_for_rows(kernel: Covariance, X: TensorLike) -> TensorVariable:
     """Give the diagonal of a kernel of unit variance."""
     return pt.ones(as_inputs(X, kernel.input_dim).shape[0], dtype="float64")

@@ -1,11 +1,11 @@
 """Brownian motion and its integral."""
 
-from typing import Any
+from __future__ import annotations
 
 import numpy as np
 import pytensor.tensor as pt
 from pymc.gp.cov import Covariance
-from pytensor.tensor import TensorVariable
+from pytensor.tensor import TensorLike, TensorVariable
 
 from pmgp.cov.arguments import ActiveDims, active_columns, check_columns, nan_unless, parameter
 from pmgp.cov.term import TakesNames
@@ -15,12 +15,14 @@ from pmgp.graphs.interpreter import fixed_value
 class _StartsAtOrigin(TakesNames, Covariance):
     """A process in one column that is zero at ``origin`` and undefined before it."""
 
-    def __init__(self, input_dim: int, origin: Any = 0.0, active_dims: ActiveDims = None) -> None:
+    def __init__(
+        self, input_dim: int, origin: TensorLike = 0.0, active_dims: ActiveDims = None
+    ) -> None:
         super().__init__(input_dim, active_dims)
         check_columns(self, single=True)
         self.origin = parameter("origin", origin, above=-np.inf)
 
-    def _times(self, X: Any) -> TensorVariable:
+    def _times(self, X: TensorLike) -> TensorVariable:
         times = active_columns(self, X)[:, 0]
         fixed, origin = fixed_value(times), fixed_value(self.origin)
         if fixed is not None and origin is not None and np.any(fixed < origin):
@@ -33,12 +35,12 @@ class _StartsAtOrigin(TakesNames, Covariance):
     def _between(self, s: TensorVariable, t: TensorVariable) -> TensorVariable:
         raise NotImplementedError
 
-    def full(self, X: Any, Xs: Any = None) -> TensorVariable:
+    def full(self, X: TensorLike, Xs: TensorLike | None = None) -> TensorVariable:
         s = self._times(X)
         t = s if Xs is None else self._times(Xs)
         return self._between(s[:, None], t[None, :])
 
-    def diag(self, X: Any) -> TensorVariable:
+    def diag(self, X: TensorLike) -> TensorVariable:
         times = self._times(X)
         return self._between(times, times)
 

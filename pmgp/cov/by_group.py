@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pytensor.tensor as pt
 from pymc.gp import cov as stock
-from pytensor.tensor import TensorVariable
+from pymc.gp.cov import BaseCovariance
+from pytensor.tensor import TensorLike, TensorVariable
 
 from pmgp.cov.arguments import nan_unless, parameter
 from pmgp.data.labels import covers, label_index, places_of, row_labels, some_of
@@ -61,9 +62,9 @@ class ByGroup(stock.BaseCovariance):
 
     def __new__(
         cls,
-        cov_func: Any = None,
-        group_dim: Any = None,
-        *_: Any,
+        cov_func: BaseCovariance | None = None,
+        group_dim: int | str | None = None,
+        *_: object,
         input_dim: int | None = None,
         **__: Any,
     ) -> Any:
@@ -78,9 +79,9 @@ class ByGroup(stock.BaseCovariance):
         cov_func: stock.BaseCovariance,
         group_dim: int | str,
         *,
-        amplitude: Any = None,
-        ls: Any = None,
-        labels: Sequence[Any] | None = None,
+        amplitude: TensorLike | None = None,
+        ls: TensorLike | None = None,
+        labels: Sequence[Hashable] | None = None,
         input_dim: int | None = None,
     ) -> None:
         if not isinstance(cov_func, stock.BaseCovariance):
@@ -150,7 +151,7 @@ class ByGroup(stock.BaseCovariance):
             return values
         raise ValueError(f"{name} has values for {some_of(index)}. Give each group exactly one.")
 
-    def labels_of(self, name: str) -> list[Any] | None:
+    def labels_of(self, name: str) -> list[Hashable] | None:
         """Return the groups in the order of "amplitude" or "ls", if that has labels of its own.
 
         Examples
@@ -165,7 +166,7 @@ class ByGroup(stock.BaseCovariance):
         numbered = labels is not None and kind_of(label_index(labels)) == "numbers"
         return value_of_group(getattr(self, name), positions(groups, labels if numbered else None))
 
-    def _with(self, cov_func: Any, input_dim: int | None = None) -> ByGroup:
+    def _with(self, cov_func: BaseCovariance, input_dim: int | None = None) -> ByGroup:
         other = ByGroup(cov_func, self.group_dim, labels=self.labels, input_dim=input_dim)
         other.amplitude, other.ls, other.indexes = self.amplitude, self.ls, self.indexes
         other.counted = self.counted
@@ -182,7 +183,7 @@ class ByGroup(stock.BaseCovariance):
             X = (X / stretch)[:, self.place].set(groups)
         return X, amplitude
 
-    def full(self, X: Any, Xs: Any = None) -> TensorVariable:
+    def full(self, X: TensorLike, Xs: TensorLike | None = None) -> TensorVariable:
         X = as_tensor("X", X)
         other = X if Xs is None else as_tensor("Xs", Xs)
         left, left_amplitude = self._within(X)
@@ -191,7 +192,7 @@ class ByGroup(stock.BaseCovariance):
         within = self.cov_func(left, None if Xs is None else right)
         return same * pt.outer(left_amplitude, right_amplitude) * within
 
-    def diag(self, X: Any) -> TensorVariable:
+    def diag(self, X: TensorLike) -> TensorVariable:
         X = as_tensor("X", X)
         inputs, amplitude = self._within(X)
         return amplitude**2 * self.cov_func(inputs, diag=True)
@@ -234,7 +235,11 @@ def value_of_group(values: TensorVariable, groups: TensorVariable) -> TensorVari
 
 
 def value_by_label(
-    X: Any, values: TensorVariable, spare: TensorVariable, column: int, keys: Sequence[float] | None
+    X: TensorLike,
+    values: TensorVariable,
+    spare: TensorVariable,
+    column: int,
+    keys: Sequence[float] | None,
 ) -> TensorVariable:
     """Return the value of each row's group, and `spare` for a group that has none."""
     groups = pt.minimum(positions(as_tensor("X", X)[:, column], keys), values.shape[0])

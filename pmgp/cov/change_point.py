@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytensor.tensor as pt
 from pymc.gp.cov import BaseCovariance, Covariance
-from pytensor.tensor import TensorVariable
+from pytensor.tensor import TensorLike, TensorVariable
 
 from pmgp.cov.arguments import nan_unless, parameter
 from pmgp.cov.term import column_keys, take_columns
@@ -55,10 +55,10 @@ class ChangePoint(Covariance):
         self,
         before: BaseCovariance,
         after: BaseCovariance,
-        location: Any,
-        width: Any,
+        location: TensorLike,
+        width: TensorLike,
         dim: int | str = 0,
-        shift: Any = 0.0,
+        shift: TensorLike = 0.0,
     ) -> None:
         for name, kernel in (("before", before), ("after", after)):
             if not isinstance(kernel, BaseCovariance):
@@ -87,7 +87,7 @@ class ChangePoint(Covariance):
         """Whether `location` is a date or a duration."""
         return isinstance(self.location, pd.Timestamp | pd.Timedelta)
 
-    def shares(self, x: Any) -> tuple[TensorVariable, TensorVariable]:
+    def shares(self, x: TensorLike) -> tuple[TensorVariable, TensorVariable]:
         """Give the weights 1 − s and s at values of the column.
 
         Examples
@@ -105,22 +105,22 @@ class ChangePoint(Covariance):
         past = past / nan_unless(self.width > 0, self.width)
         return pt.sigmoid(-past), pt.sigmoid(past)
 
-    def _shares_at(self, X: Any) -> tuple[TensorVariable, TensorVariable]:
+    def _shares_at(self, X: TensorLike) -> tuple[TensorVariable, TensorVariable]:
         return self.shares(take_columns(X, [self.dim], self.places)[:, 0])
 
-    def full(self, X: Any, Xs: Any = None) -> TensorVariable:
+    def full(self, X: TensorLike, Xs: TensorLike | None = None) -> TensorVariable:
         left, right = self._shares_at(X), self._shares_at(X if Xs is None else Xs)
         before, after = (pt.outer(*pair) for pair in zip(left, right, strict=True))
         return before * with_exact_distances(self.before)(X, Xs) + after * with_exact_distances(
             self.after
         )(X, Xs)
 
-    def diag(self, X: Any) -> TensorVariable:
+    def diag(self, X: TensorLike) -> TensorVariable:
         before, after = self._shares_at(X)
         return before**2 * self.before(X, diag=True) + after**2 * self.after(X, diag=True)
 
 
-def _time_or_number(location: Any) -> Any:
+def _time_or_number(location: TensorLike) -> Any:
     if not isinstance(location, _TIMES):
         return parameter("location", location, above=-np.inf)
     kind = (

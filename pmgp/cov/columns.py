@@ -8,6 +8,8 @@ from typing import Any
 import pandas as pd
 from pymc.gp import cov as stock
 from pymc.gp import mean as stock_mean
+from pymc.gp.cov import BaseCovariance
+from pymc.gp.mean import Mean
 
 from pmgp.cov.by_group import ByGroup, SizedByGroup
 from pmgp.cov.change_point import ChangePoint
@@ -20,7 +22,7 @@ from pmgp.graphs.internals import factors_of
 _BLIND = (stock.Add, stock.Prod, stock.Exponentiated, stock.Constant, stock.WhiteNoise, Term)
 
 
-def inner_kernels(kernel: Any) -> list[Any]:
+def inner_kernels(kernel: BaseCovariance) -> list[BaseCovariance]:
     """Return the kernels that see the same columns as this one, which is made of them."""
     kind = type(kernel)
     if kind in (stock.Add, stock.Prod):
@@ -32,7 +34,7 @@ def inner_kernels(kernel: Any) -> list[Any]:
     return [kernel.before, kernel.after] if kind is ChangePoint else []
 
 
-def keys_of(kernel: Any) -> list[ColumnKey]:
+def keys_of(kernel: BaseCovariance) -> list[ColumnKey]:
     """Return the columns that this kernel itself names."""
     if isinstance(kernel, Term):
         return kernel.columns or []
@@ -41,43 +43,43 @@ def keys_of(kernel: Any) -> list[ColumnKey]:
     return [key] if isinstance(key, str) else []
 
 
-def _walk(kernels: Iterable[Any]) -> Iterator[Any]:
+def _walk(kernels: Iterable[BaseCovariance]) -> Iterator[BaseCovariance]:
     for kernel in kernels:
         if isinstance(kernel, stock.BaseCovariance):
             yield kernel
             yield from _walk(inner_kernels(kernel))
 
 
-def _goes_by_position(kernel: Any) -> bool:
+def _goes_by_position(kernel: BaseCovariance) -> bool:
     return type(kernel) not in _BLIND and not keys_of(kernel)
 
 
-def uses_names(kernel: Any) -> bool:
+def uses_names(kernel: BaseCovariance) -> bool:
     """Whether its `input_dim` is only the nominal one of a `Term`."""
     return any(isinstance(each, Term) or keys_of(each) for each in _walk([kernel]))
 
 
-def _factors(means: Iterable[Any]) -> Iterator[Any]:
+def _factors(means: Iterable[Mean]) -> Iterator[BaseCovariance]:
     for mean in means:
         both = type(mean) in (stock_mean.Add, stock_mean.Prod)
         yield from _factors([mean.m1, mean.m2]) if both else [mean]
 
 
-def group_means(means: Iterable[Any]) -> list[GroupMeans]:
+def group_means(means: Iterable[Mean]) -> list[GroupMeans]:
     return [each for each in _factors(means) if isinstance(each, GroupMeans)]
 
 
-def reads_any_column(means: Iterable[Any]) -> bool:
+def reads_any_column(means: Iterable[Mean]) -> bool:
     """Whether one of these means is given the whole of X, to read as it likes."""
     known = stock_mean.Zero, stock_mean.Constant, GroupMeans
     return any(type(each) not in known for each in _factors(means))
 
 
-def _everything(kernels: Sequence[Any], means: Sequence[Any]) -> list[Any]:
+def _everything(kernels: Sequence[BaseCovariance], means: Sequence[Mean]) -> list[Any]:
     return list(_walk([*kernels, *(each.groups for each in group_means(means))]))
 
 
-def named_columns(kernels: Sequence[Any], means: Sequence[Any]) -> list[str]:
+def named_columns(kernels: Sequence[BaseCovariance], means: Sequence[Mean]) -> list[str]:
     """Return the columns that the model reads, or none unless it reads them all by name."""
     every = _everything(kernels, means)
     keys = [key for each in every for key in keys_of(each)]
@@ -87,7 +89,7 @@ def named_columns(kernels: Sequence[Any], means: Sequence[Any]) -> list[str]:
     return names if len(names) == len(set(keys)) else []
 
 
-def least_width(kernel: Any, means: Sequence[Any]) -> int:
+def least_width(kernel: BaseCovariance, means: Sequence[Mean]) -> int:
     """Return how many columns X needs for whatever goes by position."""
     every = _everything([kernel], means)
     places = [key for each in every for key in keys_of(each) if isinstance(key, int)]
@@ -95,7 +97,9 @@ def least_width(kernel: Any, means: Sequence[Any]) -> int:
     return max(*(getattr(each, "input_dim", 1) for each in every), *(x + 1 for x in places), 1)
 
 
-def locate(kernels: Sequence[Any], means: Sequence[Any], columns: Sequence[Hashable]) -> None:
+def locate(
+    kernels: Sequence[BaseCovariance], means: Sequence[Mean], columns: Sequence[Hashable]
+) -> None:
     """Note where each named column is among X's `columns`, or refuse a kernel that cannot say."""
     for kernel in _everything(kernels, means):
         if keys := keys_of(kernel):
@@ -140,10 +144,10 @@ def _place(key: ColumnKey, columns: Sequence[Hashable]) -> int:
     )
 
 
-def count_dates(kernels: Sequence[Any], encoding: Encoding) -> None:
+def count_dates(kernels: Sequence[BaseCovariance], encoding: Encoding) -> None:
     """Note each change point's date as a count of its column's time unit."""
 
-    def visit(kernel: Any, places: Sequence[int]) -> None:
+    def visit(kernel: BaseCovariance, places: Sequence[int]) -> None:
         for each in _walk([kernel]):
             if type(each) is Term and each.places:
                 visit(each.cov_func, each.places)

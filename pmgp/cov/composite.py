@@ -1,5 +1,7 @@
 """Kernels that are sums and products of simpler ones."""
 
+from __future__ import annotations
+
 import itertools
 import math
 import operator
@@ -9,7 +11,7 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pymc.gp.cov import Constant, Cosine, Covariance, ExpQuad, Periodic, Stationary
-from pytensor.tensor import TensorVariable
+from pytensor.tensor import TensorLike, TensorVariable
 
 from pmgp.cov.arguments import (
     ActiveDims,
@@ -77,10 +79,10 @@ class SpectralMixture(Composite):
     def __init__(
         self,
         input_dim: int,
-        weights: Any,
-        periods: Any,
-        ls: Any,
-        nu: Any = None,
+        weights: TensorLike,
+        periods: TensorLike,
+        ls: TensorLike,
+        nu: TensorLike | None = None,
         active_dims: ActiveDims = None,
     ) -> None:
         super().__init__(input_dim, active_dims)
@@ -126,7 +128,7 @@ class SpectralMixture(Composite):
             terms.append(reduce(operator.mul, waves, envelope * weight))
         return reduce(operator.add, terms)
 
-    def full(self, X: Any, Xs: Any = None) -> TensorVariable:
+    def full(self, X: TensorLike, Xs: TensorLike | None = None) -> TensorVariable:
         # PyMC's own distances would lose accuracy far from zero.
         lags, terms = differences(self, X, Xs), []
         for weight, envelope, periods in self._components():
@@ -136,13 +138,13 @@ class SpectralMixture(Composite):
             terms.append(pt.mul(weight, damping, *waves))
         return pt.add(*terms)
 
-    def diag(self, X: Any) -> TensorVariable:
+    def diag(self, X: TensorLike) -> TensorVariable:
         valid = pt.all(self.weights >= 0)
         if self.nu is not None:
             valid = valid & (self.nu > 0)
         return nan_unless(valid, self.weights.sum()) * ones_for_rows(self, X)
 
-    def power_spectral_density(self, omega: Any) -> TensorVariable:
+    def power_spectral_density(self, omega: TensorLike) -> TensorVariable:
         """Give the envelopes' densities, moved to ±2π / period in each column."""
         omega = as_tensor("omega", omega)
         signs = np.array(list(itertools.product([-1.0, 1.0], repeat=self.n_dims)))
@@ -187,10 +189,10 @@ class QuasiPeriodic(Composite):
     def __init__(
         self,
         input_dim: int,
-        period: Any,
-        ls: Any,
-        decay: Any,
-        nu: Any = 1.5,
+        period: TensorLike,
+        ls: TensorLike,
+        decay: TensorLike,
+        nu: TensorLike = 1.5,
         harmonics: int | None = None,
         active_dims: ActiveDims = None,
     ) -> None:
@@ -225,7 +227,7 @@ class QuasiPeriodic(Composite):
         ]
         return self._envelope() * reduce(operator.add, waves, Constant(weights[0]))
 
-    def full(self, X: Any, Xs: Any = None) -> TensorVariable:
+    def full(self, X: TensorLike, Xs: TensorLike | None = None) -> TensorVariable:
         [lag] = differences(self, X, Xs)
         angle = 2 * np.pi * lag / self.period
         if self.harmonics is None:
@@ -236,10 +238,10 @@ class QuasiPeriodic(Composite):
             pattern = pt.add(weights[0], *waves)
         return self._envelope().full(X, Xs) * pattern
 
-    def diag(self, X: Any) -> TensorVariable:
+    def diag(self, X: TensorLike) -> TensorVariable:
         return self._envelope().diag(X)
 
-    def power_spectral_density(self, omega: Any) -> TensorVariable:
+    def power_spectral_density(self, omega: TensorLike) -> TensorVariable:
         """Give the Matérn density, moved to each harmonic and weighted."""
         harmonics = self.harmonics
         if harmonics is None:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
+from pymc.gp.cov import BaseCovariance
 from pytensor.graph.basic import Variable
+from pytensor.graph.op import Op
 from pytensor.scalar.basic import Switch
 from pytensor.tensor import TensorVariable
 
@@ -28,20 +30,20 @@ _DERIVED = {"_factor", "_map", "_widths", "_frequencies", "_density", "_pair", "
 _LABELS = ("indexes", "coordinates")
 
 
-def constructor_of(kernel: Any) -> Any:
+def constructor_of(kernel: BaseCovariance) -> Any:
     """Return the public class or function that made a kernel or its base, if it is pmgp's."""
     return _CONSTRUCTORS.get(_base_of(kernel))
 
 
-def _base_of(kernel: Any) -> Any:
+def _base_of(kernel: BaseCovariance) -> Any:
     return next((each for each in type(kernel).__mro__ if each in _CONSTRUCTORS), None)
 
 
-def is_subclassed(kernel: Any) -> bool:
+def is_subclassed(kernel: BaseCovariance) -> bool:
     return type(kernel) not in (*_CONSTRUCTORS, SizedByGroup)
 
 
-def arguments_of(kernel: Any) -> dict[str, Any]:
+def arguments_of(kernel: BaseCovariance) -> dict[str, Any]:
     """Return the arguments that build a kernel again. Most are attributes of the same names."""
     constructor, held = constructor_of(kernel), vars(kernel)
     names = inspect.signature(_base_of(kernel).__init__).parameters
@@ -63,7 +65,7 @@ def _weight_prior(factor: TensorVariable) -> dict[str, TensorVariable]:
     return {"weight_cov": factor.owner.inputs[0].owner.inputs[0]}
 
 
-def attributes_of(kernel: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+def attributes_of(kernel: BaseCovariance, arguments: dict[str, Any]) -> dict[str, Any]:
     """Return what a user's subclass holds beyond its base's arguments."""
     held = vars(kernel) if is_subclassed(kernel) else {}
     return {name: held[name] for name in held if name not in arguments and name not in _DERIVED}
@@ -76,7 +78,7 @@ def blank(kind: Any, has_input_dim: bool) -> Any:
     return object.__new__(FunctionKernel if kind is cov.from_function else kind)
 
 
-def fill(kernel: Any, arguments: dict[str, Any], attributes: dict[str, Any]) -> None:
+def fill(kernel: BaseCovariance, arguments: dict[str, Any], attributes: dict[str, Any]) -> None:
     """Run the constructor of pmgp's kernel, not that of a subclass, whose arguments are lost."""
     held = vars(kernel)
     held.update(attributes)
@@ -86,7 +88,7 @@ def fill(kernel: Any, arguments: dict[str, Any], attributes: dict[str, Any]) -> 
     held.update({k: v for k, v in kept.items() if k in held}, **attributes)
 
 
-def op_arguments(op: Any) -> tuple[str, tuple[Any, ...]] | None:
+def op_arguments(op: Op) -> tuple[str, tuple[Any, ...]] | None:
     """Return a lasting name for an Op in a kernel's matrix, with the arguments for `make_op`."""
     if isinstance(op, NumpyFeatures):
         own = op.feature_map
@@ -95,7 +97,7 @@ def op_arguments(op: Any) -> tuple[str, tuple[Any, ...]] | None:
     return None if name is None else (name, ())
 
 
-def make_op(name: str, *arguments: Any) -> Any:
+def make_op(name: str, *arguments: Any) -> Op:
     if name != "numpy_features":
         return {"matern": MaternOp, "held_constant": HeldConstant}[name]()
     # The function was tried when its kernel was made.

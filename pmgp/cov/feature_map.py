@@ -1,5 +1,7 @@
 """Run a user's feature map, whether it is written for PyTensor or for NumPy."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -136,7 +138,9 @@ class NumpyFeatures(Op):
         with shown_if_swallowed():
             outputs[0][0] = self.feature_map.on_array(inputs[0])
 
-    def pullback(self, inputs: Sequence, outputs: Sequence, cotangents: Sequence) -> list[Any]:
+    def pullback(
+        self, inputs: Sequence, outputs: Sequence, cotangents: Sequence
+    ) -> list[TensorVariable]:
         reason = (
             f"{self.feature_map.name} uses calls that PyTensor cannot trace, so it has no "
             "derivative in X. Write it with pytensor.tensor."

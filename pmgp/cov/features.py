@@ -1,12 +1,14 @@
 """Kernels with finitely many features: the weight-space view."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
 from pymc.gp.cov import Covariance
-from pytensor.tensor import TensorVariable
+from pytensor.tensor import TensorLike, TensorVariable
 
 from pmgp.cov._factor import whitener
 from pmgp.cov.arguments import ActiveDims, active_columns, check_columns, count, parameter
@@ -29,7 +31,7 @@ class FiniteFeatures(TakesNames, Covariance):
 
     names: list[str] | None = None
 
-    def basis(self, X: Any) -> TensorVariable:
+    def basis(self, X: TensorLike) -> TensorVariable:
         """Give the n × m basis functions at the unsliced ``X``.
 
         Examples
@@ -50,7 +52,7 @@ class FiniteFeatures(TakesNames, Covariance):
         """
         raise NotImplementedError
 
-    def features(self, X: Any) -> TensorVariable:
+    def features(self, X: TensorLike) -> TensorVariable:
         """Give the n × m matrix F with K = F Fᵀ.
 
         Examples
@@ -62,11 +64,11 @@ class FiniteFeatures(TakesNames, Covariance):
         basis, factor = self.basis(X), self.weight_factor()
         return basis * factor if factor.ndim == 1 else basis @ factor
 
-    def full(self, X: Any, Xs: Any = None) -> TensorVariable:
+    def full(self, X: TensorLike, Xs: TensorLike | None = None) -> TensorVariable:
         features = self.features(X)
         return features @ (features if Xs is None else self.features(Xs)).T
 
-    def diag(self, X: Any) -> TensorVariable:
+    def diag(self, X: TensorLike) -> TensorVariable:
         return pt.sum(self.features(X) ** 2, axis=1)
 
 
@@ -103,11 +105,11 @@ class Features(FiniteFeatures):
         self,
         input_dim: int,
         phi: Callable | None,
-        weight_cov: Any = 1.0,
+        weight_cov: TensorLike = 1.0,
         names: Sequence[str] | None = None,
         active_dims: ActiveDims = None,
         *,
-        chol: Any = None,
+        chol: TensorLike | None = None,
     ) -> None:
         super().__init__(input_dim, active_dims)
         check_columns(self)
@@ -128,14 +130,14 @@ class Features(FiniteFeatures):
         self.phi = phi
         self._map = FeatureMap(self.phi_name, _identity if phi is None else phi, self.n_dims, width)
 
-    def basis(self, X: Any) -> TensorVariable:
+    def basis(self, X: TensorLike) -> TensorVariable:
         return self._map(active_columns(self, X))
 
     def weight_factor(self) -> TensorVariable:
         return self._factor if self._factor.ndim else self._factor * np.ones(self._map.width or 0)
 
 
-def _identity(X: Any) -> Any:
+def _identity(X: TensorLike) -> Any:
     return X
 
 
@@ -149,7 +151,7 @@ def _square_matrix(name: str, value: Any) -> TensorVariable:
     return matrix
 
 
-def _factor_of(weight_cov: Any) -> TensorVariable:
+def _factor_of(weight_cov: TensorLike) -> TensorVariable:
     if as_tensor("weight_cov", weight_cov).ndim < 2:
         return safe_sqrt(parameter("weight_cov", weight_cov, or_equal=True, max_ndim=1))
     matrix = _square_matrix("weight_cov", weight_cov)
@@ -194,7 +196,7 @@ class Mercer(Features):
     def __init__(
         self,
         input_dim: int,
-        eigenvalues: Any,
+        eigenvalues: TensorLike,
         basis: Callable,
         names: Sequence[str] | None = None,
         active_dims: ActiveDims = None,
@@ -242,9 +244,9 @@ class Fourier(FiniteFeatures):
     def __init__(
         self,
         input_dim: int,
-        period: Any,
+        period: TensorLike,
         harmonics: int,
-        variances: Any = 1.0,
+        variances: TensorLike = 1.0,
         active_dims: ActiveDims = None,
     ) -> None:
         super().__init__(input_dim, active_dims)
@@ -260,7 +262,7 @@ class Fourier(FiniteFeatures):
             )
         self.names = fourier_names(np.arange(1, harmonics + 1))
 
-    def basis(self, X: Any) -> TensorVariable:
+    def basis(self, X: TensorLike) -> TensorVariable:
         orders = np.arange(1, self.harmonics + 1)
         return fourier_basis(active_columns(self, X)[:, 0], self.period, orders)
 

@@ -1,14 +1,15 @@
 """Make a kernel from a plain function of two points."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
 from pymc.gp.cov import Covariance
 from pytensor.graph.replace import vectorize_graph
-from pytensor.tensor import TensorVariable
+from pytensor.tensor import TensorLike, TensorVariable
 
 from pmgp.cov.arguments import ActiveDims, active_columns, check_columns
 from pmgp.cov.term import TakesNames
@@ -57,11 +58,11 @@ class FunctionKernel(TakesNames, Covariance):
         # k may ignore one of its arguments, or both.
         return value + pt.zeros_like(X[..., 0] + Xs[..., 0])
 
-    def full(self, X: Any, Xs: Any = None) -> TensorVariable:
+    def full(self, X: TensorLike, Xs: TensorLike | None = None) -> TensorVariable:
         X = active_columns(self, X)
         return self._over(X[:, None], (X if Xs is None else active_columns(self, Xs))[None])
 
-    def diag(self, X: Any) -> TensorVariable:
+    def diag(self, X: TensorLike) -> TensorVariable:
         X = active_columns(self, X)
         return self._over(X, X)
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 from pymc.gp.cov import Constant
 from pymc.gp.mean import Mean
-from pytensor.tensor import TensorVariable
+from pytensor.tensor import TensorLike, TensorVariable
 
 from pmgp.cov.arguments import parameter
 from pmgp.cov.by_group import ByGroup, value_by_label
@@ -41,7 +41,9 @@ class GroupMeans(Mean):
     # The arguments of `value_by_label`, in the column's order. A GP sets them on its own copy.
     lookup: tuple[Any, ...] | None = None
 
-    def __init__(self, values: Any, column: int | str, labels: Sequence[Any] | None = None) -> None:
+    def __init__(
+        self, values: Any, column: int | str, labels: Sequence[Hashable] | None = None
+    ) -> None:
         super().__init__()
         [column] = column_keys("column", [column])
         # The labels are settled as those of a ByGroup's amplitudes are.
@@ -53,7 +55,7 @@ class GroupMeans(Mean):
                 "values is a scalar. Pass one value for each group, or use pm.gp.mean.Constant."
             )
 
-    def __call__(self, X: Any) -> TensorVariable:
+    def __call__(self, X: TensorLike) -> TensorVariable:
         if self.lookup is None:
             raise ValueError(
                 "GroupMeans learns its column's labels from a GP's data. Pass it as mean_func to "

@@ -1,12 +1,13 @@
 """The damped oscillator driven by white noise."""
 
+from __future__ import annotations
+
 from math import factorial
-from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
 from pymc.gp.cov import Covariance
-from pytensor.tensor import TensorVariable
+from pytensor.tensor import TensorLike, TensorVariable
 
 from pmgp.cov.arguments import (
     ActiveDims,
@@ -48,7 +49,11 @@ class DampedOscillator(TakesNames, Covariance):
     """
 
     def __init__(
-        self, input_dim: int, period: Any, damping: Any, active_dims: ActiveDims = None
+        self,
+        input_dim: int,
+        period: TensorLike,
+        damping: TensorLike,
+        active_dims: ActiveDims = None,
     ) -> None:
         super().__init__(input_dim, active_dims)
         check_columns(self, single=True)
@@ -58,7 +63,7 @@ class DampedOscillator(TakesNames, Covariance):
     def _if_valid(self, value: TensorVariable) -> TensorVariable:
         return nan_unless((self.period > 0) & (self.damping > 0), value)
 
-    def full(self, X: Any, Xs: Any = None) -> TensorVariable:
+    def full(self, X: TensorLike, Xs: TensorLike | None = None) -> TensorVariable:
         [lag] = differences(self, X, Xs)
         # Unlike abs, a switch keeps the second derivative at a tie.
         x = pt.switch(lag >= 0, lag, -lag) * (2 * np.pi / self.period)
@@ -80,10 +85,10 @@ class DampedOscillator(TakesNames, Covariance):
         others = pt.exp(-decay) * pt.switch(is_near, series, oscillating)
         return self._if_valid(pt.switch(square_phase <= -_NEAR_CRITICAL, overdamped, others))
 
-    def diag(self, X: Any) -> TensorVariable:
+    def diag(self, X: TensorLike) -> TensorVariable:
         return self._if_valid(ones_for_rows(self, X))
 
-    def power_spectral_density(self, omega: Any) -> TensorVariable:
+    def power_spectral_density(self, omega: TensorLike) -> TensorVariable:
         """Give ``4ζω₀³ / ((ω₀² − ω²)² + (2ζω₀ω)²)`` for each row of ``omega``."""
         natural = 2 * np.pi / self.period
         ratio = as_tensor("omega", omega)[:, 0] / natural

@@ -1,11 +1,13 @@
 """The periodic Sobolev kernel, exact and as a cut series."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
 from pymc.gp.cov import Covariance
-from pytensor.tensor import TensorVariable
+from pytensor.tensor import TensorLike, TensorVariable
 from scipy import special
 
 from pmgp.cov.arguments import (
@@ -104,8 +106,8 @@ class PeriodicSobolev(TakesNames, Covariance):
     def __new__(
         cls,
         input_dim: int = 1,
-        alpha: Any = None,
-        period: Any = 1.0,
+        alpha: TensorLike | None = None,
+        period: TensorLike = 1.0,
         n_terms: int | None = None,
         active_dims: ActiveDims = None,
     ) -> Any:
@@ -116,8 +118,8 @@ class PeriodicSobolev(TakesNames, Covariance):
     def __init__(
         self,
         input_dim: int,
-        alpha: Any,
-        period: Any = 1.0,
+        alpha: TensorLike,
+        period: TensorLike = 1.0,
         n_terms: int | None = None,
         active_dims: ActiveDims = None,
     ) -> None:
@@ -131,12 +133,12 @@ class PeriodicSobolev(TakesNames, Covariance):
         self.alpha = float(fixed)
         self.period = parameter("period", period)
 
-    def full(self, X: Any, Xs: Any = None) -> TensorVariable:
+    def full(self, X: TensorLike, Xs: TensorLike | None = None) -> TensorVariable:
         [lag] = differences(self, X, Xs)
         cycles = lag / self.period
         return 1 + 2 * _cosine_series(2 * self.alpha, 2 * np.pi * (cycles - pt.round(cycles)))
 
-    def diag(self, X: Any) -> TensorVariable:
+    def diag(self, X: TensorLike) -> TensorVariable:
         return (1 + 2 * special.zeta(2 * self.alpha)) * ones_for_rows(self, X)
 
 
@@ -154,9 +156,9 @@ class TruncatedPeriodicSobolev(FiniteFeatures):
     def __init__(
         self,
         input_dim: int,
-        alpha: Any,
+        alpha: TensorLike,
         n_terms: int,
-        period: Any = 1.0,
+        period: TensorLike = 1.0,
         active_dims: ActiveDims = None,
     ) -> None:
         super().__init__(input_dim, active_dims)
@@ -176,7 +178,7 @@ class TruncatedPeriodicSobolev(FiniteFeatures):
             raise ValueError("The tail depends on alpha. Build the kernel at a fixed alpha for it.")
         return float(2 * special.zeta(2 * alpha, self.n_terms + 1))
 
-    def basis(self, X: Any) -> TensorVariable:
+    def basis(self, X: TensorLike) -> TensorVariable:
         x = active_columns(self, X)[:, 0]
         waves = fourier_basis(x, self.period, np.arange(1, self.n_terms + 1))
         return pt.concatenate([pt.ones_like(x)[:, None], np.sqrt(2) * waves], axis=1)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from pymc.gp.cov import BaseCovariance, Covariance
-from pytensor.tensor import TensorVariable
+from pytensor.tensor import TensorLike, TensorVariable
 
 from pmgp.graphs.internals import with_exact_distances
 from pmgp.graphs.tensors import as_tensor
@@ -70,15 +70,15 @@ class Term(Covariance):
                 f"Inside a Term, input_dim counts only its own columns: pass {len(self.columns)}."
             )
 
-    def _seen(self, X: Any) -> Any:
+    def _seen(self, X: TensorLike) -> Any:
         if X is None or self.columns is None:
             return X
         return take_columns(X, self.columns, self.places)
 
-    def full(self, X: Any, Xs: Any = None) -> TensorVariable:
+    def full(self, X: TensorLike, Xs: TensorLike | None = None) -> TensorVariable:
         return with_exact_distances(self.cov_func)(self._seen(X), self._seen(Xs))
 
-    def diag(self, X: Any) -> TensorVariable:
+    def diag(self, X: TensorLike) -> TensorVariable:
         return self.cov_func(self._seen(X), diag=True)
 
 
@@ -93,7 +93,9 @@ def column_keys(argument: str, columns: Any) -> list[ColumnKey]:
     return [str(key) if isinstance(key, str) else int(key) for key in keys]
 
 
-def take_columns(X: Any, keys: Sequence[ColumnKey], places: Sequence[int] | None) -> Any:
+def take_columns(
+    X: TensorLike, keys: Sequence[ColumnKey], places: Sequence[int] | None
+) -> TensorVariable:
     """Return some columns as a matrix: by their names in a frame, or else by their places."""
     if isinstance(X, pd.DataFrame) and set(keys) <= set(X.columns):
         return as_tensor("X", X[list(keys)].to_numpy())

@@ -1,13 +1,15 @@
 """Check that a covariance function is valid on given inputs."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import pytensor
 import pytensor.tensor as pt
 from pymc.gp.cov import BaseCovariance
+from pytensor.tensor import TensorLike
 
 from pmgp.cov.arguments import fixed_inputs
 from pmgp.cov.columns import locate, named_columns
@@ -62,7 +64,7 @@ class KernelCheck:
 
 
 def check(
-    cov_func: BaseCovariance, X: Any, point: Point = None, tolerance: float = 1e-9
+    cov_func: BaseCovariance, X: TensorLike, point: Point = None, tolerance: float = 1e-9
 ) -> KernelCheck:
     """Test a kernel for symmetry, positive semi-definiteness, its diagonal and finite gradients.
 

@@ -14,6 +14,7 @@ from pymc.blocking import DictToArrayBijection, RaveledVars
 from pymc.pytensorf import compile as compile_graph
 from pymc.pytensorf import join_nonshared_inputs
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor import TensorVariable
 from scipy import optimize
 
 from pmgp.binding.binding import symbolic_inputs
@@ -30,7 +31,7 @@ _COMPILING = threading.Lock()
 _FLAT = 0.01
 
 
-def priors(analysis: Analysis, regression: Regression) -> list[Any]:
+def priors(analysis: Analysis, regression: Regression) -> list[TensorVariable]:
     """Return the model's variables that a refit needs, or raise if it cannot be repeated."""
     model: Any = analysis.model
     if others := [rv.name for rv in model.observed_RVs if rv.name != likelihood_name(analysis.gp)]:

@@ -20,7 +20,7 @@ _DRAWS_AT_ONCE = 1000
 _PINNED = 1e-6
 
 
-def check_band(prob: Any, simultaneous: bool, shape: str, draws: Any) -> None:
+def check_band(prob: float, simultaneous: bool, shape: str, draws: Any) -> None:
     results.check_prob(prob)
     simultaneous_band.check_shape(shape, simultaneous)
     results.check_count("draws", draws)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 from scipy import special
 from scipy.optimize import elementwise
 
 from pmgp.coverage._analysis import true_noise
+from pmgp.data.aliases import TableLike
 from pmgp.data.labels import by_rows
 from pmgp.posterior import Posterior, results
 from pmgp.posterior.predict.fresh_noise import FreshNoise
@@ -18,7 +18,7 @@ from pmgp.theory.arguments import number
 Array = np.ndarray
 
 
-def largest_bias(sampling: FreshNoise, posterior_sd: Array, norm_bound: Any) -> Array:
+def largest_bias(sampling: FreshNoise, posterior_sd: Array, norm_bound: float) -> Array:
     """Return B √(v − σ²‖w‖²): the posterior variance is the worst squared bias plus the noise's."""
     bound = number("norm_bound", norm_bound)
     if not sampling.has_white_noise:
@@ -42,7 +42,12 @@ def half_width(bias: Array, sd: Array, prob: float) -> Array:
 
 
 def bias_aware_band(
-    post: Posterior, Xnew: Any, norm_bound: float, prob: float = 0.95, *, true_sigma: Any = None
+    post: Posterior,
+    Xnew: TableLike,
+    norm_bound: float,
+    prob: float = 0.95,
+    *,
+    true_sigma: ArrayLike | None = None,
 ) -> xr.Dataset:
     """Return a pointwise confidence band that holds for every truth up to a given RKHS norm.
 

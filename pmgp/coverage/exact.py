@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 from scipy import special
 
 from pmgp.coverage import _simultaneous, bias_aware
 from pmgp.coverage._analysis import Analysis, Truth, random_names, rounding, true_noise, truth_at
+from pmgp.data.aliases import Numeric, Seed, TableLike
 from pmgp.data.labels import common_rows, row_labels
 from pmgp.data.traces import is_trace
 from pmgp.gp import ConjugateGP
@@ -30,19 +31,19 @@ def _inside(half: Array, bias: Array, sd: Array, slack: float) -> Array:
 
 def band_coverage(
     gp: ConjugateGP,
-    X: Any,
+    X: TableLike,
     truth: Truth,
-    sigma: Any,
-    Xnew: Any,
+    sigma: Numeric,
+    Xnew: TableLike,
     prob: float = 0.95,
     simultaneous: bool = False,
     *,
-    true_sigma: Any = None,
-    point: Mapping[str, Any] | None = None,
+    true_sigma: ArrayLike | None = None,
+    point: Mapping[str, ArrayLike] | None = None,
     norm_bound: float | None = None,
     shape: str = "pointwise",
     draws: int = 10_000,
-    random_seed: Any = None,
+    random_seed: Seed = None,
 ) -> xr.Dataset:
     """Return how often the band holds `truth`, over data sets `y = truth(X) + normal noise`.
 

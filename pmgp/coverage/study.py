@@ -12,6 +12,7 @@ import cloudpickle
 import numpy as np
 import pymc as pm
 import xarray as xr
+from numpy.typing import ArrayLike
 from pymc.progress_bar import create_simple_progress
 from scipy import stats
 
@@ -19,6 +20,7 @@ from pmgp.binding.regression import Regression
 from pmgp.coverage import _refits, _simultaneous
 from pmgp.coverage._analysis import Analysis, Truth, random_names, truth_at
 from pmgp.coverage._replicates import Design, Outcome, Study, run_pickled
+from pmgp.data.aliases import Numeric, Seed, TableLike
 from pmgp.data.times import as_coordinates
 from pmgp.data.traces import is_trace
 from pmgp.errors import warn
@@ -47,22 +49,22 @@ class FailedReplicateWarning(UserWarning):
 
 def coverage_study(
     gp: ConjugateGP,
-    X: Any,
+    X: TableLike,
     truth: Truth,
-    sigma: Any,
-    Xnew: Any,
+    sigma: Numeric,
+    Xnew: TableLike,
     prob: float = 0.95,
     simultaneous: bool = False,
     *,
     replicates: int = 200,
-    true_sigma: Any = None,
+    true_sigma: ArrayLike | None = None,
     refit: Literal["map", "nuts"] | None = None,
-    point: Mapping[str, Any] | None = None,
+    point: Mapping[str, ArrayLike] | None = None,
     model: pm.Model | None = None,
     sample_kwargs: Mapping[str, Any] | None = None,
     shape: str = "pointwise",
     draws: int = 4000,
-    random_seed: Any = None,
+    random_seed: Seed = None,
     progressbar: bool = True,
     executor: Executor | None = None,
 ) -> xr.Dataset:
@@ -137,7 +139,7 @@ def coverage_study(
 
 
 def _check_refit(
-    analysis: Analysis, regression: Regression, refit: Any, point: Any, options: Any
+    analysis: Analysis, regression: Regression, refit: str | None, point: object, options: object
 ) -> None:
     names = random_names(regression)
     if refit not in (None, "map", "nuts"):

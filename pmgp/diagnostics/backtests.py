@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from pmgp.diagnostics.report import Report, percent
 from pmgp.errors import warn
@@ -16,6 +17,7 @@ from pmgp.posterior import Posterior, access
 from pmgp.posterior.execution import Execution
 from pmgp.posterior.results import check_count, check_prob
 from pmgp.posterior.validation.forecasts import Forecasts, from_cutoffs
+from pmgp.posterior.validation.horizons import Horizon
 from pmgp.posterior.validation.scores import scored
 
 # An input with one of these names gets a prefix.
@@ -122,8 +124,8 @@ class Backtest(Report):
 
 def backtest(
     post: Posterior,
-    cutoffs: Any,
-    horizon: Any,
+    cutoffs: ArrayLike,
+    horizon: Horizon,
     *,
     dim: int | str | None = None,
     prob: float = 0.95,

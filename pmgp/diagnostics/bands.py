@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import xarray as xr
 
+from pmgp.data.aliases import Numeric, TableLike
 from pmgp.diagnostics import _edges
 from pmgp.diagnostics._sampled import read_sampled
 from pmgp.diagnostics.report import Report, percent, place, span
@@ -103,12 +104,12 @@ class BandComparison(Report):
 def compare_bands(
     post: Posterior,
     sampled: Any,
-    Xnew: Any,
+    Xnew: TableLike,
     prob: float = 0.95,
     *,
     var_name: str | None = None,
     noise: bool = False,
-    sigma_new: Any = None,
+    sigma_new: Numeric | None = None,
     replicate: int | None = None,
     progressbar: bool = True,
     executor: Executor | None = None,

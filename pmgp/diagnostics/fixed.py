@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
+from pmgp.data.aliases import Numeric, TableLike
 from pmgp.diagnostics.bands import known_points
 from pmgp.diagnostics.report import Report, percent, place, span
 from pmgp.posterior import Posterior, access
@@ -59,12 +60,12 @@ class FixedComparison(Report):
 
 def compare_fixed(
     post: Posterior,
-    Xnew: Any,
+    Xnew: TableLike,
     prob: float = 0.95,
     *,
-    fixed: Mapping[str, Any] | None = None,
+    fixed: Mapping[str, ArrayLike] | None = None,
     noise: bool = False,
-    sigma_new: Any = None,
+    sigma_new: Numeric | None = None,
     replicate: int | None = None,
     progressbar: bool = True,
     executor: Executor | None = None,

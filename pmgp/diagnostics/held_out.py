@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 from scipy import special
 
+from pmgp.data.aliases import Seed
 from pmgp.diagnostics._weights import Weights, smoothed_weights
 from pmgp.posterior import Posterior, access
 from pmgp.posterior.access import Parts
@@ -77,7 +79,7 @@ def _scores(density: xr.DataArray, weights: Weights) -> tuple[dict[str, Any], xr
 
 def loo(
     post: Posterior,
-    groups: Any = None,
+    groups: ArrayLike | None = None,
     *,
     progressbar: bool = True,
     executor: Executor | None = None,
@@ -183,7 +185,7 @@ def predictive_parts(held: xr.Dataset) -> Parts:
 
 
 def _simulated(
-    post: Posterior, parts: Parts, y: Array, share: Array, rng: Any
+    post: Posterior, parts: Parts, y: Array, share: Array, rng: np.random.Generator
 ) -> tuple[Array, ...]:
     """Return the mean, the sd and the PIT from replicates. Ties are broken at random."""
     count = -(-_REPLICATES // len(share))
@@ -202,7 +204,7 @@ def _simulated(
 def loo_residuals(
     post: Posterior,
     *,
-    random_seed: Any = None,
+    random_seed: Seed = None,
     progressbar: bool = True,
     executor: Executor | None = None,
 ) -> xr.Dataset:

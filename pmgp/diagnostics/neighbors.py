@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 
+from pmgp.data.aliases import TableLike
 from pmgp.diagnostics.report import Report
 from pmgp.posterior import Posterior, access
 from pmgp.posterior.results import check_count
@@ -88,7 +89,11 @@ class NeighborCheck(Report):
 
 
 def check_neighbors(
-    post: Posterior, Xnew: Any, *, patch: int = 2000, fixed: Mapping[str, Any] | None = None
+    post: Posterior,
+    Xnew: TableLike,
+    *,
+    patch: int = 2000,
+    fixed: Mapping[str, ArrayLike] | None = None,
 ) -> NeighborCheck:
     """Say whether `Vecchia` has enough neighbours for the posterior of f at these inputs.
 

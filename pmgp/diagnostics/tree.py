@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pmgp.data.aliases import Seed, TableLike
 from pmgp.diagnostics.held_out import observed_terms, predictive_parts
 from pmgp.diagnostics.report import input_names
 from pmgp.posterior import Posterior, access
@@ -17,11 +18,11 @@ from pmgp.posterior.predict.summaries import generator
 def to_arviz(
     post: Posterior,
     idata: xr.DataTree,
-    Xnew: Any = None,
+    Xnew: TableLike | None = None,
     *,
     var_name: str | None = None,
     prediction_name: str = "f",
-    random_seed: Any = None,
+    random_seed: Seed = None,
     progressbar: bool = True,
     executor: Executor | None = None,
 ) -> xr.DataTree:
@@ -105,7 +106,7 @@ def _replicates(post: Posterior, parts: access.Parts, rng: np.random.Generator) 
     return means + scales * errors
 
 
-def _check_draws(post: Posterior, idata: Any) -> None:
+def _check_draws(post: Posterior, idata: xr.DataTree) -> None:
     if access.draw_shape(post) == (1, 1):
         raise ValueError(
             "post has fixed hyperparameters, and ArviZ's groups need draws. Use pmgp.loo, "

@@ -17,6 +17,7 @@ from pmgp.binding import binding
 from pmgp.binding.binding import Arguments, bind
 from pmgp.binding.regression import Regression
 from pmgp.binding.source import as_point
+from pmgp.data.labels import row_labels
 from pmgp.errors import JitterWarning, warn
 from pmgp.gp.base import GP, fitted, read_given, trials_of, whole_posterior
 from pmgp.gp.checks import least_jitter
@@ -257,7 +258,7 @@ class ConjugateGP(GP, pm.gp.Marginal):
         """
         regression, quantity = self._given(given, jitter)
         check_request(regression, pred_noise, sigma_new, "pred_noise")
-        sd = None if sigma_new is None else sd_graph(sigma_new, Xnew)
+        sd = None if sigma_new is None else sd_graph(sigma_new, row_labels(Xnew))
         Xnew, now = binding.new_inputs(regression, Xnew)
         check_predicts(regression, [quantity], now)
         if sd is not None:
@@ -305,7 +306,9 @@ class ConjugateGP(GP, pm.gp.Marginal):
             quantity = replace(quantity, summands=quantity.summands | {NOISE})
         fit = fitted(regression, point, (Xnew, sigma_new))
         X = levels.encode(fit, [quantity], Xnew).values
-        noise = None if sigma_new is None else NewNoise(fit.draws, sigma_new, Xnew, len(X))
+        noise = (
+            None if sigma_new is None else NewNoise(fit.draws, sigma_new, row_labels(Xnew), len(X))
+        )
         query = Query(fit, [quantity], X, noise)
         mean, spread = query.moments() if diag else query.covariance()
         spread = spread**2 if diag else np.array([with_cholesky_factor(each) for each in spread])

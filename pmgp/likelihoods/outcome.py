@@ -101,6 +101,15 @@ class Outcome:
             draws[some] = sample(*given).reshape(-1, f.shape[-1])
         return draws.reshape(f.shape)
 
+    @cached_property
+    def tail_index(self) -> Callable[..., Array] | None:
+        """For Student's and Cauchy's families, ν from f and the inputs: moments below ν exist."""
+        node, name = self.distribution.owner, type(self.distribution.owner.op).__name__
+        if name not in ("StudentTRV", "HalfStudentTRV", "CauchyRV", "HalfCauchyRV"):
+            return None
+        nu = node.op.dist_params(node)[0] if "Student" in name else pt.ones(())
+        return interpret([self.f, *self.stand_ins], nu)
+
     def closes_over_rows(self, inputs: Sequence[Array]) -> bool:
         """Whether it holds values by row other than through `data`, and so fits only those rows."""
         if "_closes" not in vars(self):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,9 +16,11 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 Array = np.ndarray
+# One for each panel, or None for a new figure.
+type AxesLike = Axes | Sequence[Axes] | Array | None
 
 
-def plain(text: Any) -> str:
+def plain(text: object) -> str:
     """Return a user's label so that Matplotlib does not read it as a formula."""
     return str(text).replace("$", r"\$")
 
@@ -29,7 +32,9 @@ def ink() -> Any:
     return matplotlib.rcParams["text.color"]
 
 
-def panels(ax: Any, count: int, columns: int = 1, height: float = 2.4, **options: Any) -> Array:
+def panels(
+    ax: AxesLike, count: int, columns: int = 1, height: float = 2.4, **options: Any
+) -> Array:
     """Return `count` axes: the user's, or those of a new figure."""
     import matplotlib.pyplot as plt
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 def plot_backtest(
     result: Backtest,
-    ax: Any = None,
+    ax: _axes.AxesLike = None,
     *,
     where: Mapping[str, Any] | None = None,
     bins: int | None = None,

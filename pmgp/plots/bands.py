@@ -15,6 +15,7 @@ from pmgp.posterior.results import check_count, check_named
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.typing import ColorType
 
 type Bands = xr.Dataset | Sequence[xr.Dataset]
 
@@ -52,7 +53,7 @@ def plot_band(
     data: xr.DataArray | None = None,
     paths: xr.DataArray | None = None,
     x: str | None = None,
-    color: Any = "C0",
+    color: ColorType = "C0",
     label: str | None = None,
     legend: bool = True,
 ) -> Axes:
@@ -109,7 +110,12 @@ def plot_band(
         lines[0].set_label(f"{prefix}draws")
     if data is not None:
         size = float(np.clip(3000 / max(data.size, 1), 1.5, 12))
-        options = {"color": _axes.ink(), "alpha": 0.6, "linewidths": 0, "label": "data"}
+        options: dict[str, Any] = {
+            "color": _axes.ink(),
+            "alpha": 0.6,
+            "linewidths": 0,
+            "label": "data",
+        }
         axes.scatter(_axes.positions(data, x), data, size, zorder=2, **options)
     _axes.label_axis(axes.xaxis, bands[0], x)
     curve = "transformed f" if bands[0].attrs.get("transformed") else "f"
@@ -119,7 +125,9 @@ def plot_band(
     return axes
 
 
-def plot_components(bands: Mapping[str, Bands], ax: Any = None, *, x: str | None = None) -> Any:
+def plot_components(
+    bands: Mapping[str, Bands], ax: _axes.AxesLike = None, *, x: str | None = None
+) -> Any:
     """Draw each named band in a panel of its own, and return the array of axes.
 
     Examples
@@ -146,7 +154,7 @@ def plot_components(bands: Mapping[str, Bands], ax: Any = None, *, x: str | None
 def plot_groups(
     band: Bands,
     by: str,
-    ax: Any = None,
+    ax: _axes.AxesLike = None,
     *,
     data: xr.DataArray | None = None,
     x: str | None = None,

@@ -12,7 +12,7 @@ from pmgp.plots import _axes
 from pmgp.posterior.arviz import array_stats
 
 
-def plot_loo(residuals: xr.Dataset, ax: Any = None, *, x: str | None = None) -> Any:
+def plot_loo(residuals: xr.Dataset, ax: _axes.AxesLike = None, *, x: str | None = None) -> Any:
     """Draw the calibration of the leave-one-out predictions, and return the two axes.
 
     The first panel has the distribution function of LOO-PIT less a uniform one's, with the

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def plot_comparison(
-    report: BandComparison | FixedComparison, ax: Any = None, *, x: str | None = None
+    report: BandComparison | FixedComparison, ax: _axes.AxesLike = None, *, x: str | None = None
 ) -> Any:
     """Draw both bands, and below them how they differ. Return the two axes.
 

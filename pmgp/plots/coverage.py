@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import xarray as xr
@@ -12,6 +12,7 @@ from pmgp.plots import _axes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.typing import ColorType
 
 
 def plot_coverage(
@@ -19,7 +20,7 @@ def plot_coverage(
     ax: Axes | None = None,
     *,
     x: str | None = None,
-    color: Any = "C0",
+    color: ColorType = "C0",
     label: str | None = None,
     legend: bool = True,
 ) -> Axes:

@@ -20,6 +20,7 @@ from pmgp.posterior.terms.effects import Effect, effects
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.typing import ColorType
 
 # With more groups than this, curves are drawn without their bands and their names.
 _MOST_NAMED = 6
@@ -29,7 +30,7 @@ _RESIDUALS = "data less the other terms"
 def plot_effects(
     post: Posterior,
     terms: str | Sequence[str] | None = None,
-    ax: Any = None,
+    ax: _axes.AxesLike = None,
     *,
     prob: float = 0.95,
     residuals: bool = True,
@@ -104,7 +105,7 @@ def _names(band: xr.Dataset) -> tuple[str, str]:
     )
 
 
-def _scatter(panel: Axes, residuals: xr.DataArray, at: Any, color: Any) -> None:
+def _scatter(panel: Axes, residuals: xr.DataArray, at: Any, color: ColorType) -> None:
     size = float(np.clip(2000 / max(residuals.size, 1), 2.5, 10))
     panel.scatter(
         at, residuals, size, color=color, alpha=0.45, linewidths=0, label=_RESIDUALS, zorder=2

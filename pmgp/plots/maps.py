@@ -27,7 +27,7 @@ _MARKED = 0.04
 
 def plot_map(
     prediction: xr.Dataset,
-    ax: Any = None,
+    ax: _axes.AxesLike = None,
     *,
     data: xr.DataArray | None = None,
     x: str | None = None,

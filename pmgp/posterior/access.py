@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from pmgp.binding.source import Draws, read_source
+from pmgp.data.aliases import Numeric, TableLike
 from pmgp.data.times import as_coordinates
 from pmgp.posterior import Posterior, results
 from pmgp.posterior.execution import Execution
@@ -96,7 +98,7 @@ def input_column(post: Posterior, dim: int | str) -> Array:
     return post._fit.first.points.values[0][:, levels.position(post._fit, "dim", dim)]
 
 
-def at_point(post: Posterior, point: Mapping[str, Any] | None) -> Posterior:
+def at_point(post: Posterior, point: Mapping[str, ArrayLike] | None) -> Posterior:
     """Return the same quantity, given the same data, at `point` or else at the draws' mean."""
     fit, quantity = post._fit, post._quantity
     if point is not None:
@@ -137,10 +139,10 @@ class Mixtures:
     def __init__(
         self,
         post: Posterior,
-        Xnew: Any,
+        Xnew: TableLike,
         replicate: int | None,
         noise: bool,
-        sigma_new: Any,
+        sigma_new: Numeric,
         execution: Execution,
     ) -> None:
         self.replicate, self.replicates = results.check_replicate(post._fit, replicate), post._fit.k

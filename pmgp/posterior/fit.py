@@ -155,11 +155,17 @@ class Fit:
         def observations() -> Observations:
             return Observations.of(self.structure.form, data() if callable(data) else data)
 
-        return self._kind(self.planner, observations)
+        return self._kind(self.planner, observations, self._observed_rows)
+
+    @cached_property
+    def _observed_rows(self) -> Array | None:
+        """Where y is observed, if the regression is on draws of f, which hide that."""
+        is_sampled = self.has_data and self.regression.observation.f is not None
+        return ~np.isnan(self.observed) if is_sampled else None
 
     @cached_property
     def _only(self) -> Conditioned:
-        return self._kind(self.planner, self.first)
+        return self.conditioned_on(self.data(0))
 
     def conditioned(self, draw: int) -> Conditioned:
         return self.conditioned_on(partial(self.data, draw)) if self.data.varying else self._only

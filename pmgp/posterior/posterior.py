@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from pmgp.algebra.form import NOISE
+from pmgp.data.aliases import Numeric, Seed, TableLike
 from pmgp.data.columns import Inputs
 from pmgp.data.labels import row_labels
 from pmgp.posterior import results
@@ -30,6 +32,7 @@ from pmgp.posterior.predict.transform import Transform
 from pmgp.posterior.quantity import Quantity
 from pmgp.posterior.terms import levels, summands, term_summary, weights
 from pmgp.posterior.terms.parts import parts_within
+from pmgp.posterior.terms.summands import Part
 from pmgp.posterior.validation import data_rows, updating
 
 _BEING_PICKLED: ContextVar[tuple[Fit, ...]] = ContextVar("being_pickled", default=())
@@ -144,10 +147,10 @@ class Posterior:
 
     def _query(
         self,
-        Xnew: Any,
+        Xnew: TableLike,
         execution: Execution,
         noise: bool = False,
-        sigma_new: Any = None,
+        sigma_new: Numeric | None = None,
         quantities: Sequence[Quantity] = (),
     ) -> tuple[Query, Inputs]:
         fit, quantities = self._fit, quantities or [self._quantity]
@@ -162,25 +165,27 @@ class Posterior:
             quantities = [replace(each, summands=each.summands | {NOISE}) for each in quantities]
         inputs = levels.encode(fit, quantities, Xnew)
         given = (
-            None if sigma_new is None else NewNoise(fit.draws, sigma_new, Xnew, len(inputs.values))
+            None
+            if sigma_new is None
+            else NewNoise(fit.draws, sigma_new, row_labels(Xnew), len(inputs.values))
         )
         return Query(fit, quantities, inputs.values, given, execution), inputs
 
     def _observations(
-        self, Xnew: Any, data: Any, execution: Execution
+        self, Xnew: TableLike, data: Mapping[str, Numeric] | None, execution: Execution
     ) -> tuple[outcomes.NewObservations, Inputs]:
         query, inputs = self._query(Xnew, execution)
         return outcomes.NewObservations(query, row_labels(Xnew), data), inputs
 
     def predict(
         self,
-        Xnew: Any,
+        Xnew: TableLike,
         noise: bool = False,
         per_draw: bool = False,
         *,
-        sigma_new: Any = None,
-        data: Mapping[str, Any] | None = None,
-        transform: Callable[[Any], Any] | None = None,
+        sigma_new: Numeric | None = None,
+        data: Mapping[str, Numeric] | None = None,
+        transform: Callable[[np.ndarray], np.ndarray] | None = None,
         progressbar: bool = True,
         executor: Executor | None = None,
     ) -> xr.Dataset:
@@ -228,10 +233,10 @@ class Posterior:
 
     def covariance(
         self,
-        Xnew: Any,
+        Xnew: TableLike,
         noise: bool = False,
         *,
-        sigma_new: Any = None,
+        sigma_new: Numeric | None = None,
         progressbar: bool = True,
         executor: Executor | None = None,
     ) -> xr.DataArray:
@@ -250,17 +255,17 @@ class Posterior:
 
     def band(
         self,
-        Xnew: Any,
+        Xnew: TableLike,
         prob: float = 0.95,
         simultaneous: bool = False,
         noise: bool = False,
         *,
-        sigma_new: Any = None,
-        data: Mapping[str, Any] | None = None,
-        transform: Callable[[Any], Any] | None = None,
+        sigma_new: Numeric | None = None,
+        data: Mapping[str, Numeric] | None = None,
+        transform: Callable[[np.ndarray], np.ndarray] | None = None,
         shape: str = "pointwise",
         draws: int = 10_000,
-        random_seed: Any = None,
+        random_seed: Seed = None,
         progressbar: bool = True,
         executor: Executor | None = None,
     ) -> xr.Dataset:
@@ -341,7 +346,7 @@ class Posterior:
         return len(self._fit.draws.draws) if draws is None else results.check_count("draws", draws)
 
     def _draw(
-        self, query: Query, inputs: Inputs, draws: int | None, seed: Any
+        self, query: Query, inputs: Inputs, draws: int | None, seed: Seed
     ) -> list[xr.DataArray]:
         count = self._per_chain(draws)
         return [
@@ -351,13 +356,13 @@ class Posterior:
 
     def draw(
         self,
-        Xnew: Any,
+        Xnew: TableLike,
         draws: int | None = None,
         *,
         noise: bool = False,
-        sigma_new: Any = None,
-        data: Mapping[str, Any] | None = None,
-        random_seed: Any = None,
+        sigma_new: Numeric | None = None,
+        data: Mapping[str, Numeric] | None = None,
+        random_seed: Seed = None,
         progressbar: bool = True,
         executor: Executor | None = None,
     ) -> xr.DataArray:
@@ -383,11 +388,11 @@ class Posterior:
     def draw_components(
         self,
         parts: Mapping[str, Any] | Sequence[str],
-        Xnew: Any,
+        Xnew: TableLike,
         draws: int | None = None,
         *,
         center: bool = False,
-        random_seed: Any = None,
+        random_seed: Seed = None,
         progressbar: bool = True,
         executor: Executor | None = None,
     ) -> xr.Dataset:
@@ -415,7 +420,9 @@ class Posterior:
             dict(zip(parts, self._draw(query, inputs, draws, random_seed), strict=True))
         )
 
-    def log_evidence(self, *, progressbar: bool = True, executor: Executor | None = None) -> Any:
+    def log_evidence(
+        self, *, progressbar: bool = True, executor: Executor | None = None
+    ) -> xr.DataArray | float:
         """Return the log marginal likelihood: over `(chain, draw)`, or a float if all is fixed.
 
         Examples
@@ -444,7 +451,11 @@ class Posterior:
         return data_rows.evidence_terms(self._fit, Execution(progressbar, executor))
 
     def leave_one_out(
-        self, groups: Any = None, *, progressbar: bool = True, executor: Executor | None = None
+        self,
+        groups: ArrayLike | None = None,
+        *,
+        progressbar: bool = True,
+        executor: Executor | None = None,
     ) -> xr.Dataset:
         """Predict each observation from all the others, exactly, for each hyperparameter draw.
 
@@ -478,7 +489,7 @@ class Posterior:
     def _about(self, quantity: Quantity) -> Posterior:
         return Posterior(self._fit, quantity)
 
-    def component(self, part: Any, center: bool = False) -> Posterior:
+    def component(self, part: Part, center: bool = False) -> Posterior:
         """Return the posterior of one summand, or of a list of them, given all the data.
 
         New inputs need only the columns that the part reads.
@@ -507,7 +518,7 @@ class Posterior:
         prob: float = 0.95,
         *,
         draws: int = 400,
-        random_seed: Any = None,
+        random_seed: Seed = None,
         progressbar: bool = True,
         executor: Executor | None = None,
     ) -> pd.DataFrame:
@@ -539,11 +550,11 @@ class Posterior:
 
     def update(
         self,
-        X: Any,
-        y: Any,
+        X: TableLike,
+        y: ArrayLike,
         *,
-        sigma_new: Any = None,
-        data: Mapping[str, Any] | None = None,
+        sigma_new: Numeric | None = None,
+        data: Mapping[str, Numeric] | None = None,
         new_groups: bool = False,
         repeats: bool = False,
         progressbar: bool = True,
@@ -597,12 +608,12 @@ class Posterior:
 
     def integral(
         self,
-        lower: Any,
-        upper: Any,
+        lower: ArrayLike,
+        upper: ArrayLike,
         *,
         dim: int | str | None = None,
         at: Any = None,
-        breaks: Any = None,
+        breaks: ArrayLike | None = None,
         prob: float | None = None,
         progressbar: bool = True,
         executor: Executor | None = None,
@@ -651,14 +662,14 @@ class Posterior:
 
     def draw_integral(
         self,
-        lower: Any,
-        upper: Any,
+        lower: ArrayLike,
+        upper: ArrayLike,
         draws: int | None = None,
         *,
         dim: int | str | None = None,
         at: Any = None,
-        breaks: Any = None,
-        random_seed: Any = None,
+        breaks: ArrayLike | None = None,
+        random_seed: Seed = None,
         progressbar: bool = True,
         executor: Executor | None = None,
     ) -> xr.DataArray:
@@ -704,7 +715,7 @@ class Posterior:
         means = summands.by_group(self._quantity, True)
         return self._about(replace(self._quantity, summands=own, means=means))
 
-    def _set_groups(self, column: int | str | None, *weighted: tuple[float, Any]) -> Posterior:
+    def _set_groups(self, column: int | str | None, *weighted: tuple[float, Hashable]) -> Posterior:
         place = levels.group_column(self._fit, column)
         if place in self._quantity.settings[0][1]:
             raise ValueError(
@@ -717,7 +728,7 @@ class Posterior:
         )
         return self._about(replace(self._quantity, settings=settings))
 
-    def group(self, label: Any, column: int | str | None = None) -> Posterior:
+    def group(self, label: Hashable, column: int | str | None = None) -> Posterior:
         """Return the posterior of one group's curve, or of one of a `Coregion`'s outputs.
 
         New inputs may leave out its column. `column` is needed if there are several such.
@@ -729,7 +740,9 @@ class Posterior:
         """
         return self._set_groups(column, (1.0, label))
 
-    def difference(self, first: Any, second: Any, column: int | str | None = None) -> Posterior:
+    def difference(
+        self, first: Hashable, second: Hashable, column: int | str | None = None
+    ) -> Posterior:
         """Return the posterior of the first group's curve less the second's.
 
         Examples
@@ -739,7 +752,13 @@ class Posterior:
         """
         return self._set_groups(column, (1.0, first), (-1.0, second))
 
-    def new_group(self, *, amplitude: Any = None, ls: Any = None, mean: Any = None) -> Posterior:
+    def new_group(
+        self,
+        *,
+        amplitude: Numeric | None = None,
+        ls: Numeric | None = None,
+        mean: Numeric | None = None,
+    ) -> Posterior:
         """Return a posterior that takes any unseen label, or a column left out, as a new group.
 
         Parameters
@@ -761,7 +780,7 @@ class Posterior:
         return self._about(replace(self._quantity, new_groups=spares))
 
     def coefficients(
-        self, part: Any, prob: float = 0.95, *, covariance: bool = False, progressbar: bool = True
+        self, part: Part, prob: float = 0.95, *, covariance: bool = False, progressbar: bool = True
     ) -> xr.Dataset:
         """Return the exact `mean`, `sd`, `lower` and `upper` of a linear term's weights.
 
@@ -786,7 +805,7 @@ class Posterior:
         parts: Mapping[str, Any],
         draws: int | None = None,
         *,
-        random_seed: Any = None,
+        random_seed: Seed = None,
         progressbar: bool = True,
     ) -> xr.Dataset:
         """Return joint draws of the named linear terms' weights, which `az.summary` reads.

@@ -11,12 +11,14 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import NullTypeGradError, pushforward
 from pytensor.graph.basic import Variable
+from pytensor.tensor import TensorVariable
 
 from pmgp.algebra.form import NOISE, OPAQUE, KernelTerm, leaves_of
 from pmgp.algebra.points import Role
 from pmgp.binding.functions import mean_at
 from pmgp.binding.regression import Regression
 from pmgp.cov.approximations import holds_approximation
+from pmgp.data.aliases import TableLike
 from pmgp.graphs.interpreter import with_safe_powers
 from pmgp.graphs.typical import typical
 from pmgp.structure.structure import Structure
@@ -84,7 +86,9 @@ class Quantity:
         return np.sum([weight * copy for (weight, _), copy in copies], axis=0)
 
 
-def white_at(structure: Structure, X: Any, anchor: Any, summand: int) -> Any:
+def white_at(
+    structure: Structure, X: TableLike, anchor: TensorVariable, summand: int
+) -> TensorVariable:
     """Return the variance of one summand's white terms at new inputs."""
     if structure.goes_by_row([summand]):
         raise ValueError(
@@ -117,13 +121,13 @@ def check_predicts(regression: Regression, quantities: Sequence[Quantity], X: Ar
 
 def slopes_at(
     regression: Regression, structure: Structure, quantities: Sequence[Quantity], X: Array
-) -> dict[Any, Any]:
+) -> dict[TensorVariable, TensorVariable]:
     """Return, as graphs, each quantity's mean's derivative and each mapped slot's Taylor series."""
     order, column = quantities[0].order, quantities[0].column
     at = pt.tensor("Xnew", dtype="float64", shape=X.shape)
     direction = pt.constant(np.broadcast_to(np.eye(X.shape[1])[column], X.shape))
 
-    def derivatives(graph: Any, name: str) -> list[Any]:
+    def derivatives(graph: TensorVariable, name: str) -> list[TensorVariable]:
         found = [graph]
         try:
             for _ in range(order):

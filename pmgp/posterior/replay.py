@@ -12,6 +12,7 @@ import numpy as np
 
 from pmgp.conditioning.conditioned import Conditioned
 from pmgp.conditioning.jobs import ArrayJob, DrawValues
+from pmgp.data.aliases import Seed
 from pmgp.jit.recording import NotRecordable
 from pmgp.jit.replayed import Replayed
 
@@ -73,7 +74,7 @@ class ReplayedJob:
         return self.job.work(self.condition(data), *values, **options)
 
     def __call__(
-        self, conditioned: Conditioned, draw: int, count: int | None = None, seed: Any = None
+        self, conditioned: Conditioned, draw: int, count: int | None = None, seed: Seed = None
     ) -> Sequence[Array]:
         if count is not None and count not in self._random:
             rng, values = _Counting(np.random.default_rng(seed)), self.job.sources

@@ -15,7 +15,7 @@ from pmgp.posterior.predict.mixture import standard_variance
 Array = np.ndarray
 
 
-def check_prob(prob: Any) -> None:
+def check_prob(prob: float) -> None:
     if not isinstance(prob, float | np.floating) or not 0 < prob < 1:
         raise ValueError(f"prob is {prob!r}. Pass a probability between 0 and 1, such as 0.95.")
 
@@ -31,7 +31,7 @@ def check_named(name: str, parts: Any) -> None:
         raise TypeError(f'{name} must be a dict of named terms, such as {{"trend": trend}}.')
 
 
-def check_replicate(fit: Fit, replicate: Any) -> int:
+def check_replicate(fit: Fit, replicate: int | None) -> int:
     if replicate is None and fit.k > 1:
         raise ValueError(
             f"y has {fit.k} replicates, each with its own curve. Pass replicate= to choose one."

@@ -9,10 +9,10 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pymc as pm
+from pymc.gp.cov import BaseCovariance
 
 from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.points import Role
@@ -62,7 +62,7 @@ class Factor(ABC):
         """Return each parameter's prior, as a distribution's name and then its arguments."""
 
     @abstractmethod
-    def kernel(self, series: Series, **parameters: float) -> Any: ...
+    def kernel(self, series: Series, **parameters: float) -> BaseCovariance: ...
 
     @abstractmethod
     def code(self, series: Series, **names: str) -> str:
@@ -108,7 +108,7 @@ class Wander(Factor):
     def priors(self, series: Series, **parameters: float) -> dict[str, str]:
         return {"ell": positive_prior(parameters["ell"])}
 
-    def kernel(self, series: Series, **parameters: float) -> Any:
+    def kernel(self, series: Series, **parameters: float) -> BaseCovariance:
         return getattr(pm.gp.cov, self._stock)(1, ls=parameters["ell"])
 
     def code(self, series: Series, **names: str) -> str:
@@ -168,7 +168,7 @@ class Cycle(Factor):
             "ratio": positive_prior(parameters["ratio"]),
         }
 
-    def kernel(self, series: Series, **parameters: float) -> Any:
+    def kernel(self, series: Series, **parameters: float) -> BaseCovariance:
         return Fourier(1, parameters["period"], self.harmonics, self._shares(parameters["ratio"]))
 
     def code(self, series: Series, **names: str) -> str:
@@ -223,7 +223,7 @@ class Line(Factor):
             name: f"Normal, mu={c!r}, sigma={series.span:.3g}" for name, c in parameters.items()
         }
 
-    def kernel(self, series: Series, **parameters: float) -> Any:
+    def kernel(self, series: Series, **parameters: float) -> BaseCovariance:
         c = parameters.get("c", series.middle)
         return pm.gp.cov.Linear(1, c=c) * (1 / ((series.span / 4) ** 2 + (c - series.middle) ** 2))
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from functools import partial
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from pymc.progress_bar import create_simple_progress
 
+from pmgp.data.aliases import Duration, Seed, TableLike
 from pmgp.jit.threads import one_blas_thread
 from pmgp.posterior.results import check_count
 from pmgp.search.candidate import Candidate, Fitted, fit
@@ -25,15 +26,15 @@ _LEAST_GAIN = 0.1
 
 
 def search_kernel(
-    X: Any,
-    y: Any,
+    X: TableLike,
+    y: ArrayLike,
     *,
-    time_unit: Any = None,
+    time_unit: Duration | None = None,
     bases: Sequence[str] = ("smooth", "rough", "periodic", "linear"),
     max_steps: int = 5,
     restarts: int = 3,
     harmonics: int = 4,
-    random_seed: Any = 0,
+    random_seed: Seed = 0,
     progressbar: bool = True,
     executor: Executor | None = None,
 ) -> KernelSearch:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from scipy import optimize, spatial, special
 
+from pmgp.data.aliases import Duration, TableLike
 from pmgp.posterior.results import check_prob
 from pmgp.search.series import read_inputs, spacing
 
 _MOST_QUERIES = 2000
 
 
-def lengthscale_prior(X: Any, prob: float = 0.98, *, time_unit: Any = None) -> dict[str, Any]:
+def lengthscale_prior(
+    X: TableLike, prob: float = 0.98, *, time_unit: Duration | None = None
+) -> dict[str, float]:
     """Return `alpha` and `beta` of an inverse-gamma prior between the inputs' spacing and range.
 
     The data cannot tell apart lengthscales below the spacing, which all look like noise, or those

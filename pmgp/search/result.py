@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import pymc as pm
+from pymc.gp.cov import BaseCovariance
 
+from pmgp.data.aliases import Duration
 from pmgp.data.times import parse_time_unit
 from pmgp.gp import ConjugateGP
 from pmgp.search.candidate import Candidate, Fitted
@@ -98,7 +100,7 @@ class _Term(NamedTuple):
             for name, value in ({"eta": self.amplitude} | own).items()
         }
 
-    def kernel(self, series: Series) -> Any:
+    def kernel(self, series: Series) -> BaseCovariance:
         kernels = (factor.kernel(series, **values) for factor, values in self.factors)
         return reduce(operator.mul, kernels) * self.amplitude**2
 
@@ -136,7 +138,9 @@ def _terms(series: Series, winner: Candidate) -> list[_Term]:
     return terms
 
 
-def _code(series: Series, terms: list[_Term], mean: float, sigma: float, time_unit: Any) -> str:
+def _code(
+    series: Series, terms: list[_Term], mean: float, sigma: float, time_unit: Duration | None
+) -> str:
     factors = (factor for term in terms for factor, _ in term.factors)
     definitions = {factor.definition for factor in factors if isinstance(factor, Cycle)}
     arguments = ["mean_func=pm.gp.mean.Constant(level)"]
@@ -165,7 +169,9 @@ def _description(series: Series, terms: list[_Term], mean: float, sigma: float) 
     return "\n- ".join([f"Along {series.name}, y is the sum of:", *parts])
 
 
-def summarise(series: Series, tried: list[Fitted], finished: bool, time_unit: Any) -> KernelSearch:
+def summarise(
+    series: Series, tried: list[Fitted], finished: bool, time_unit: Duration | None
+) -> KernelSearch:
     ranked = sorted(tried, key=lambda each: -each.penalised)
     winner = ranked[0].candidate
     table = pd.DataFrame(

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
+from pmgp.data.aliases import Duration, TableLike
 from pmgp.data.columns import Column, Encoding
 from pmgp.data.labels import common_rows, row_labels
 from pmgp.data.tables import numbers, read_table
@@ -18,7 +19,7 @@ Array = np.ndarray
 _FEWEST_INPUTS = 10
 
 
-def read_inputs(X: Any, time_unit: Any) -> tuple[Array, tuple[Column, ...]]:
+def read_inputs(X: TableLike, time_unit: Duration | None) -> tuple[Array, tuple[Column, ...]]:
     """Return `X` as the n × p numbers that a model would see, and its columns."""
     table = read_table("X", X)
     encoding = Encoding.learn(table, parse_time_unit(time_unit))
@@ -45,7 +46,7 @@ class Series:
     unit: pd.Timedelta | None  # None unless x holds times
 
     @classmethod
-    def of(cls, X: Any, y: Any, time_unit: Any) -> Series:
+    def of(cls, X: TableLike, y: ArrayLike, time_unit: Duration | None) -> Series:
         values, columns = read_inputs(X, time_unit)
         if len(columns) > 1:
             raise ValueError(

@@ -1,5 +1,7 @@
 """Validate the arguments that the formulas share."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +26,7 @@ def smoothness(alpha: Any) -> float:
     return number("alpha", alpha, above=0.5)
 
 
-def normal_quantile(prob: Any) -> float:
+def normal_quantile(prob: float) -> float:
     """Give the z for which ±z holds ``prob`` of a standard normal."""
     return float(stats.norm.isf((1 - number("prob", prob, below=1)) / 2))
 

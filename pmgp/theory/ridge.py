@@ -1,6 +1,6 @@
 """Kernel ridge regression, and the GP whose posterior it describes."""
 
-from typing import Any
+from __future__ import annotations
 
 import numpy as np
 import pytensor.tensor as pt
@@ -10,6 +10,7 @@ from scipy import linalg
 
 from pmgp.cov.arguments import fixed_inputs
 from pmgp.cov.stationary import centred
+from pmgp.data.aliases import TableLike
 from pmgp.graphs.interpreter import Point, evaluate
 from pmgp.theory.arguments import check_rows, number, vector
 
@@ -24,7 +25,7 @@ def kernel_matrix(
     return K
 
 
-def _inputs(cov_func: Covariance, X: Any, Xnew: Any) -> tuple[np.ndarray, np.ndarray]:
+def _inputs(cov_func: Covariance, X: TableLike, Xnew: TableLike) -> tuple[np.ndarray, np.ndarray]:
     input_dim = getattr(cov_func, "input_dim", 1)
     return (
         check_rows("X", fixed_inputs(X, input_dim)),

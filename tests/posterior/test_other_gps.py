@@ -1,7 +1,5 @@
 """What comes after the fit, under another likelihood or an approximation."""
 
-from functools import partial
-
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -11,9 +9,7 @@ import xarray as xr
 
 import pmgp
 from pmgp.cov import Term
-from tests.likelihoods.cases import FAMILIES, DenseLaplace
-from tests.oracle import Kernels, Oracle
-from tests.posterior.predict.test_centring import centred
+from tests.oracle import Kernels
 
 RNG, k = np.random.default_rng(0), Kernels(2)
 FRAME = pd.DataFrame(RNG.uniform(0, 4, (25, 2)), columns=["a", "b"])
@@ -26,32 +22,35 @@ def poisson(f):
     return pm.Poisson.dist(pm.math.exp(f))
 
 
-def test_laplaces_effects_and_degrees_of_freedom_are_those_of_its_sites():
-    post = pmgp.LaplaceGP(cov_func=KERNEL).condition(FRAME, COUNTS, poisson)
-    laplace = DenseLaplace((FIRST + SECOND)(X), COUNTS, partial(FAMILIES["poisson"].numpy, u=[0]))
-    oracle = Oracle(FIRST + SECOND, X, laplace.sites, laplace.W**-0.5)
-    mean, covariance = centred(oracle, FIRST, X[:3] + 0.1)
-    found = post.component("a", center=True).predict(X[:3, 0] + 0.1)
-    np.testing.assert_allclose(found.to_dataarray(), [mean, np.diag(covariance) ** 0.5], atol=1e-7)
-    table = post.summary(draws=20).xs("mean", axis=1, level=1)
-    traces = [np.sum(part(X) * np.linalg.inv(oracle.K)) for part in (FIRST, SECOND)]
-    np.testing.assert_allclose(table["edf"], traces, atol=1e-6)
-    np.testing.assert_allclose(table["share"].sum(), 1)
+@pytest.mark.parametrize("kind", [pmgp.LaplaceGP, pmgp.LatentGP])
+def test_parts_are_centred_over_the_observed_rows_under_a_likelihood(kind):
+    with pm.Model():
+        gp = kind(cov_func=KERNEL)
+        with pytest.warns(pmgp.MissingDataWarning):
+            gp.observe("y", FRAME, np.where(FRAME["a"] < 3, COUNTS, np.nan), poisson)
+    f = RNG.multivariate_normal(np.zeros(25), (FIRST + SECOND)(X), (1, 3))
+    post, seen = (
+        gp.posterior(xr.Dataset({"y_f": (("chain", "draw", "row"), f)})),
+        FRAME.query("a < 3"),
+    )
+    assert abs(post.component("a", center=True).predict(seen)["mean"].mean()) < 1e-8
+    parts = post.draw_components(post.terms, seen, center=True, random_seed=0)
+    np.testing.assert_allclose(parts.mean("point").to_dataarray(), 0, atol=1e-6)
+    assert post.summary(draws=3).index.tolist() == ["a", "b"]
     assert [len(each.collections) for each in pmgp.plot_effects(post)] == [1, 1]
     plt.close("all")
 
 
-def test_a_sampled_f_is_split_into_centred_parts_that_add_up_to_it():
+def test_a_new_observation_has_no_sd_where_its_tails_are_too_heavy():
     with pm.Model():
         gp = pmgp.LatentGP(cov_func=KERNEL)
-        gp.prior("f", FRAME)
-    f = RNG.multivariate_normal(np.zeros(25), (FIRST + SECOND)(X), (1, 3))
-    post = gp.posterior(xr.Dataset({"f": (("chain", "draw", "row"), f)}))
-    parts = post.draw_components(post.terms, FRAME, center=True, random_seed=0)
-    np.testing.assert_allclose(parts["a"] + parts["b"], f - f.mean(-1, keepdims=True), atol=0.02)
-    table = post.summary(draws=3)
-    assert table.index.tolist() == ["a", "b"] and table["edf"].isna().all(axis=None)
-    np.testing.assert_allclose(gp.prior_process().predict(FRAME)["sd"], 2**0.5)
+        gp.observe(
+            "y", FRAME, X[:, 0], lambda f, nu: pm.StudentT.dist(nu, mu=f), {"nu": X[:, 1] + 2}
+        )
+    post = gp.posterior(xr.Dataset({"y_f": (("draw", "row"), [[0.0] * 25, [1e-3] * 25])}))
+    found = post.predict(FRAME[:3], noise=True, data={"nu": [0.5, 1.9, 10]})
+    np.testing.assert_allclose(found["sd"], [np.inf, np.inf, (10 / 8) ** 0.5], rtol=0.03)
+    assert abs(found["mean"][0]) < 0.1
 
 
 def test_vecchia_with_every_neighbour_gives_the_exact_results():

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from pmgp.algebra.integrals import Integrals, Spans
 from pmgp.algebra.validity import CLEARLY_NEGATIVE
 from pmgp.conditioning.centring import average_of
 from pmgp.conditioning.conditioned import Conditioned
+from pmgp.data.aliases import Seed
 from pmgp.data.labels import common_rows, row_labels
 from pmgp.data.tables import read_table
 from pmgp.errors import InvalidKernelError, warn
@@ -150,7 +152,7 @@ class Increments:
 class _Sampler:
     intervals: Intervals | Increments
 
-    def __call__(self, conditioned: Conditioned, draw: int, count: int, seed: Any) -> list[Array]:
+    def __call__(self, conditioned: Conditioned, draw: int, count: int, seed: Seed) -> list[Array]:
         mean, spread, df = self.intervals.moments(conditioned, draw, True)
         rng = np.random.default_rng(seed)
         # Intervals that add up to another make the covariance singular, and sizes vary widely.
@@ -191,7 +193,7 @@ class IntegralQuery(Query):
             rows = slice(start, min(start + size, len(self.X)))
             yield rows, self._block(graphs, rows)
 
-    def draws(self, per_chain: int, seed: Any) -> Iterator[Sequence[Array]]:
+    def draws(self, per_chain: int, seed: Seed) -> Iterator[Sequence[Array]]:
         fit, size = self.fit, len(self.X) * len(self.quantities[0].settings)
         require_memory(
             200.0 * size * (fit.n + fit.k * size),
@@ -264,11 +266,11 @@ def _others(fit: Fit, column: int, at: Any) -> dict[int, pd.Series]:
 def query(
     fit: Fit,
     quantity: Quantity,
-    lower: Any,
-    upper: Any,
-    dim: Any,
+    lower: ArrayLike,
+    upper: ArrayLike,
+    dim: int | str | None,
     at: Any,
-    breaks: Any,
+    breaks: ArrayLike | None,
     execution: Execution,
 ) -> tuple[IntegralQuery, dict[str, Array]]:
     """Check and encode the intervals. Return them with the result's coordinates."""
@@ -279,7 +281,7 @@ def query(
         _series("upper", upper),
         _others(fit, column, at),
     )
-    sizes = [len(each) for each in (lower, upper, *others.values())]
+    sizes = [np.size(each) for each in (lower, upper, *others.values())]
     if set(sizes) - {1, count := max(sizes)}:
         raise ValueError(
             f"lower, upper{' and at' * bool(others)} have the lengths {sizes}. Give each one "

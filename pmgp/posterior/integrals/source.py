@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.replace import clone_replace
+from pytensor.tensor import TensorVariable
 
 from pmgp.algebra.form import leaves_of
 from pmgp.algebra.integrals import Spans
@@ -61,7 +62,7 @@ class Graphs:
         slots = [key] if isinstance(key, int) else self.mapped
         return self.structure is not self.fit.structure or functions.traces(slots=slots)
 
-    def _outputs(self, key: str | int, inputs: Sequence[Any]) -> list[Any]:
+    def _outputs(self, key: str | int, inputs: Sequence[Any]) -> list[TensorVariable]:
         recipes, anchor = self.structure.recipes, self.fit.regression.X
         if isinstance(key, int):
             return [recipes[key](*inputs, anchor)]

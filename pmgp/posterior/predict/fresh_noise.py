@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from pmgp.algebra.covariance import matrix
 from pmgp.algebra.form import NOISE
 from pmgp.algebra.points import Target
 from pmgp.conditioning.conditioned import Conditioned
+from pmgp.data.aliases import TableLike
 from pmgp.graphs.evaluator import Evaluator
 from pmgp.posterior.execution import Execution
 from pmgp.posterior.posterior import Posterior
@@ -28,7 +28,7 @@ class FreshNoise:
     `noise` is always the true noise's variance: one value, or one for each row of the data.
     """
 
-    def __init__(self, post: Posterior, Xnew: Any) -> None:
+    def __init__(self, post: Posterior, Xnew: TableLike) -> None:
         fit, quantity = post._fit, post._quantity
         fit.require_data("The coverage of a band")
         fit.regression.observation.require_additive_noise(

@@ -9,10 +9,12 @@ import pandas as pd
 import pytensor.tensor as pt
 import xarray as xr
 from pymc.gp.cov import BaseCovariance
+from pytensor.tensor import TensorVariable
 
 from pmgp.algebra.form import NOISE
 from pmgp.binding.binding import check_sd, noise_sd
 from pmgp.binding.regression import Regression
+from pmgp.data.aliases import Numeric
 from pmgp.data.labels import common_rows, row_labels
 from pmgp.data.tables import numbers
 from pmgp.data.traces import SAMPLE_DIMS
@@ -25,7 +27,9 @@ if TYPE_CHECKING:
 Array = np.ndarray
 
 
-def check_request(regression: Regression, noise: bool, sigma_new: Any, flag: str = "noise") -> None:
+def check_request(
+    regression: Regression, noise: bool, sigma_new: Numeric, flag: str = "noise"
+) -> None:
     """Refuse a request for noise that lacks its sd, or has one to no purpose."""
     structure = regression.structure
     known = not regression.functions.positional.isdisjoint(structure.noise_slots)
@@ -42,9 +46,9 @@ def check_request(regression: Regression, noise: bool, sigma_new: Any, flag: str
         )
 
 
-def sd_graph(sigma_new: Any, Xnew: Any) -> Any:
-    """Return `sigma_new` as a vector."""
-    common_rows({"Xnew": row_labels(Xnew), "sigma_new": row_labels(sigma_new)})
+def sd_graph(sigma_new: Numeric, labels: pd.Index | None) -> TensorVariable:
+    """Return `sigma_new` as a vector. Its row labels must be the new inputs' `labels`."""
+    common_rows({"Xnew": labels, "sigma_new": row_labels(sigma_new)})
     return pt.atleast_1d(as_tensor("sigma_new", noise_sd("sigma_new", sigma_new))).ravel()
 
 
@@ -58,7 +62,9 @@ def check_length(size: int, count: int) -> None:
 class NewNoise:
     """`sigma_new` for each draw: numbers, a tensor that the draws settle, or values by draw."""
 
-    def __init__(self, draws: Draws, sigma_new: Any, Xnew: Any, count: int) -> None:
+    def __init__(
+        self, draws: Draws, sigma_new: Numeric, labels: pd.Index | None, count: int
+    ) -> None:
         self.count = count
         self.values: Array | Evaluator
         if _goes_by_draw(sigma_new, draws, count):
@@ -66,9 +72,9 @@ class NewNoise:
             check_sd("sigma_new", self.values)
             if isinstance(sigma_new, xr.DataArray):
                 one = sigma_new.isel(dict.fromkeys(SAMPLE_DIMS, 0), missing_dims="ignore")
-                common_rows({"Xnew": row_labels(Xnew), "sigma_new": row_labels(one)})
+                common_rows({"Xnew": labels, "sigma_new": row_labels(one)})
         else:
-            self.values = draws.evaluator("sigma_new", sd_graph(sigma_new, Xnew))
+            self.values = draws.evaluator("sigma_new", sd_graph(sigma_new, labels))
         check_length(self._sd(0).size, count)
 
     def _sd(self, draw: int) -> Array:

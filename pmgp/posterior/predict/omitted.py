@@ -23,6 +23,7 @@ from pytensor.tensor import TensorVariable
 from pmgp.algebra.covariance import prior_spread
 from pmgp.binding.regression import Regression
 from pmgp.cov import HilbertSpace
+from pmgp.data.aliases import TableLike
 from pmgp.graphs.tensors import as_tensor
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.predict.at_inputs import AtInputs
@@ -130,7 +131,7 @@ class OmittedVariance:
         return np.diag(part.combine(part.combine(covariance), axis=0))
 
 
-def omitted_graph(regression: Regression, summand: int, Xnew: Any) -> TensorVariable:
+def omitted_graph(regression: Regression, summand: int, Xnew: TableLike) -> TensorVariable:
     """Return one summand's omitted variance at inputs that may be symbolic."""
     structures, data, Xnew = readings(regression), regression.X, as_tensor("Xnew", Xnew)
     y = regression.y if regression.y.ndim == 2 else regression.y[None]

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 
 from pmgp.binding.source import Draws
+from pmgp.data.aliases import Numeric, Seed
 from pmgp.graphs.evaluator import Evaluator
 from pmgp.likelihoods.outcome import Outcome, read_data
 from pmgp.posterior.fit import Fit
@@ -18,7 +18,9 @@ from pmgp.posterior.predict.summaries import Query, generator
 Array = np.ndarray
 
 
-def simulates(fit: Fit, noise: bool, sigma_new: Any, data: Any) -> bool:
+def simulates(
+    fit: Fit, noise: bool, sigma_new: Numeric, data: Mapping[str, Numeric] | None
+) -> bool:
     """Whether new observations are asked for, and come from a likelihood."""
     if data is not None and fit.regression.observation.noise_is_additive:
         raise ValueError(
@@ -40,7 +42,12 @@ def require_free_of_rows(outcome: Outcome, inputs: Sequence[Array]) -> None:
 
 
 def new_data(
-    outcome: Outcome, draws: Draws, data: Any, labels: pd.Index | None, needed: Array, where: str
+    outcome: Outcome,
+    draws: Draws,
+    data: Mapping[str, Numeric] | None,
+    labels: pd.Index | None,
+    needed: Array,
+    where: str,
 ) -> list[Evaluator]:
     """Return each of the likelihood's values at some new rows. Only the `needed` rows' count."""
     given, names = read_data(data, len(needed), labels, where), list(outcome.names)
@@ -62,7 +69,9 @@ def new_data(
 class NewObservations:
     """The likelihood at the query's inputs, with `data` for its values by row."""
 
-    def __init__(self, query: Query, labels: pd.Index | None, data: Any) -> None:
+    def __init__(
+        self, query: Query, labels: pd.Index | None, data: Mapping[str, Numeric] | None
+    ) -> None:
         fit, quantity, self.query = query.fit, query.quantities[0], query
         outcome = fit.regression.observation.require_outcome("noise=True")
         if quantity.order or quantity.is_contrast:
@@ -78,14 +87,14 @@ class NewObservations:
     def _owners(self, per_chain: int) -> Array:
         return np.repeat(np.arange(self.draws.count), self.draws.spread(per_chain))
 
-    def joint(self, per_chain: int, seed: Any) -> Array:
+    def joint(self, per_chain: int, seed: Seed) -> Array:
         """Return joint draws: (chain, draw, 1, m)."""
         rng = generator(seed)
         [f] = self.query.all_draws(per_chain, rng)
         flat, rows = f.reshape(-1, f.shape[-1]), np.arange(f.shape[-1])
         return self.likelihood.simulated(flat, self._owners(per_chain), rows, rng).reshape(f.shape)
 
-    def summary(self, prob: float, count: int, seed: Any) -> Summary:
+    def summary(self, prob: float, count: int, seed: Seed) -> Summary:
         """Return the summary of `count` draws or more, with each field (1, m)."""
         owners = self._owners(max(-(-count // len(self.draws.chains)), len(self.draws.draws)))
         means, sds = (each[:, 0] for each in self.query.per_draw()[:2])

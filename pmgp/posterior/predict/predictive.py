@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -62,9 +63,7 @@ class Predictive:
             if not self._fits_only_the_data:
                 curves[...] = self.outcome.draw(curves, self.inputs(owners[start], rows), rng)
                 continue
-            # Every row is drawn. The others copy the first, as they may have no values.
-            source = np.zeros(self.n, int)
-            source[rows] = np.arange(len(rows))
+            source = self._padded(rows)
             inputs = self.inputs(owners[start], rows[source])
             for curve in curves:
                 curve[:] = self.outcome.draw(curve[source], inputs, rng)[rows]
@@ -95,7 +94,27 @@ class Predictive:
                 for i, low, high in zip(range(len(rows))[some], values[0], values[-1], strict=True):
                     if exact := self._masses(rows[i], means[0, i], sds[0, i], low, high):
                         found[:, [i]] = _summary(*exact, prob, y[[i]])
+            if self.outcome.tail_index is not None:
+                nu = self._least_tail_index(means[:, some], np.unique(owners), rows[some])
+                found[0, some] = np.where(nu > 1, found[0, some], values[len(f) // 2])
+                found[1, some] = np.where(nu > 2, found[1, some], np.inf)
         return Summary(*found)
+
+    def _least_tail_index(self, f: Array, draws: Array, rows: Array) -> Array:
+        """Return each row's least ν over these draws. A sample has a sd even where ν ≤ 2."""
+        assert self.outcome.tail_index is not None
+        source, own = self._padded(rows), rows if self._fits_only_the_data else slice(None)
+        each = (self.outcome.tail_index(f[x, source], *self.inputs(x, rows[source])) for x in draws)
+        return np.broadcast_to(reduce(np.minimum, each), len(source))[own]
+
+    def _padded(self, rows: Array) -> Array:
+        """Return places in `rows` to evaluate the likelihood at: n of them, if it must have n."""
+        if not self._fits_only_the_data:
+            return np.arange(len(rows))
+        # The other rows copy the first, as they may have no values.
+        source = np.zeros(self.n, int)
+        source[rows] = np.arange(len(rows))
+        return source
 
     def _masses(
         self, row: int, mean: float, sd: float, low: float, high: float

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import stats
 
+from pmgp.data.aliases import Seed
 from pmgp.posterior.arviz import array_stats
 from pmgp.posterior.predict.summaries import Query
 
@@ -37,7 +38,7 @@ def check_draws(draws: int, prob: float) -> None:
         raise ValueError(f"draws={draws} is too few for a {prob} quantile. Pass at least {least}.")
 
 
-def _uncertain(query: Query, lower: Array, upper: Array, prob: float, seed: Any) -> Array:
+def _uncertain(query: Query, lower: Array, upper: Array, prob: float, seed: Seed) -> Array:
     """Return the points that count. Rounding at a known one would set the whole band's width."""
     widths = upper - lower
     narrow = widths <= _NARROW * widths.max(axis=-1, keepdims=True)
@@ -54,7 +55,7 @@ def _uncertain(query: Query, lower: Array, upper: Array, prob: float, seed: Any)
 
 
 def widen(
-    query: Query, band: tuple[Array, Array, Array], prob: float, shape: str, draws: int, seed: Any
+    query: Query, band: tuple[Array, Array, Array], prob: float, shape: str, draws: int, seed: Seed
 ) -> Widened:
     """Scale the band's half-widths by the least factor that holds `prob` of the joint draws."""
     check_draws(draws, prob)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from pmgp.conditioning.jobs import ArrayJob
+from pmgp.data.aliases import Seed
 from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit, PerDraw
 from pmgp.posterior.predict import mixture
@@ -28,10 +28,11 @@ _HELD_ENTRIES = 2**23
 _CONTRAST_BLOCK = 128
 
 
-def generator(seed: Any) -> np.random.Generator:
+def generator(seed: Seed) -> np.random.Generator:
     """Return a generator for any `random_seed` that PyMC takes."""
-    legacy = isinstance(seed, np.random.RandomState)
-    return np.random.default_rng(seed.randint(2**31) if legacy else seed)
+    if isinstance(seed, np.random.RandomState):
+        seed = seed.randint(2**31)
+    return np.random.default_rng(seed)
 
 
 def _pooled(found: Iterator[Sequence[Array]]) -> tuple[Array, Array]:
@@ -136,7 +137,7 @@ class Query:
             del means, scales, parts
         return mean, lower, upper, *others
 
-    def draws(self, per_chain: int, seed: Any) -> Iterator[Sequence[Array]]:
+    def draws(self, per_chain: int, seed: Seed) -> Iterator[Sequence[Array]]:
         """Yield joint draws, chain by chain, some at a time: each quantity's (some, k, m).
 
         They are spread evenly over the hyperparameter draws, and any executor gives the same ones.
@@ -154,7 +155,7 @@ class Query:
         job = ArrayJob(points.draws, [points])
         return fit.map(job, tasks, self.execution, entries * sizes[0][1])
 
-    def all_draws(self, per_chain: int, seed: Any) -> Array:
+    def all_draws(self, per_chain: int, seed: Seed) -> Array:
         """Return joint draws: (quantities, chain, draw, k, m)."""
         shape = (
             len(self.quantities),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -188,7 +189,7 @@ def _residuals(
 
 def effects(
     post: Posterior,
-    terms: Any,
+    terms: str | Sequence[str] | None,
     prob: float,
     residuals: bool,
     replicate: int | None,
@@ -212,7 +213,7 @@ def effects(
     }
     if not named:
         raise ValueError("No term varies with X, so there is no effect to draw. Pass other terms.")
-    rows = np.flatnonzero(~np.isnan(fit.first.y[replicate]) | (not fit.has_data))
+    rows = np.flatnonzero(~np.isnan(fit.observed[replicate]) | (not fit.has_data))
     parts = list(named.values())
     layouts = [_layout(fit, part, rows) for part in parts]
     for part, layout in zip(parts, layouts, strict=True):

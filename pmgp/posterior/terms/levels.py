@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from pymc.gp.cov import BaseCovariance
 from pytensor.graph.basic import Variable
 
 from pmgp.algebra.form import leaves_of
@@ -13,6 +14,7 @@ from pmgp.binding.functions import mean_at
 from pmgp.binding.regression import tensor_table
 from pmgp.cov import ByGroup
 from pmgp.cov.columns import group_means, reads_any_column
+from pmgp.data.aliases import TableLike
 from pmgp.data.columns import Inputs
 from pmgp.data.labels import label_array, label_index, places_of, some_of
 from pmgp.data.tables import numbers
@@ -79,7 +81,7 @@ def known_groups(fit: Fit, column: int) -> tuple[Array, Array]:
     return codes, codes
 
 
-def code_of(fit: Fit, column: int, label: Any) -> float:
+def code_of(fit: Fit, column: int, label: Hashable) -> float:
     codes, labels = known_groups(fit, column)
     known = fit.regression.encoding.columns[column].labels
     [place] = places_of(label_index([label]), label_index(labels) if known is None else known)
@@ -88,7 +90,7 @@ def code_of(fit: Fit, column: int, label: Any) -> float:
     return codes[place]
 
 
-def _unseen(fit: Fit, column: int, label: Any) -> ValueError:
+def _unseen(fit: Fit, column: int, label: Hashable) -> ValueError:
     shown = some_of(known_groups(fit, column)[1])
     # A Coregion has no new outputs to offer.
     new = ", or ask for a new group with post.new_group()" * (column in group_columns(fit))
@@ -126,7 +128,7 @@ def _active(fit: Fit, quantities: Sequence[Quantity]) -> set[int]:
 
 
 def _with_own_columns(
-    fit: Fit, quantities: Sequence[Quantity], Xnew: Any, optional: Mapping[int, float]
+    fit: Fit, quantities: Sequence[Quantity], Xnew: TableLike, optional: Mapping[int, float]
 ) -> Inputs:
     """Encode new inputs in full, or else with only the columns that the quantities read."""
     encoding = fit.regression.encoding
@@ -142,7 +144,7 @@ def _with_own_columns(
     return encoding.encode("Xnew", Xnew, {**optional, **stand_ins}, unread)
 
 
-def encode(fit: Fit, quantities: Sequence[Quantity], Xnew: Any) -> Inputs:
+def encode(fit: Fit, quantities: Sequence[Quantity], Xnew: TableLike) -> Inputs:
     """Encode new inputs, which may leave out a group column that is set or has no effect."""
     shared, active = quantities[0], _active(fit, quantities)
     settled, columns = dict(shared.settings[0][1]), group_columns(fit)
@@ -235,7 +237,7 @@ def spare_values(fit: Fit, given: Mapping[str, Any]) -> dict[tuple[Any, str], Ar
     return spares
 
 
-def _own_kernel(fit: Fit, owners: list[Grouping], kernel: Any) -> Any:
+def _own_kernel(fit: Fit, owners: list[Grouping], kernel: BaseCovariance) -> BaseCovariance:
     """Return the posterior's copy of a `ByGroup`, or the same kernel if it has none."""
     kernel, kernels = fit.regression.copies.find(kernel), [each.kernel for each in owners]
     same = (each for each in kernels if fit.structure.same(each, kernel))

@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable
 from typing import Any
 
 from pymc.gp import cov as stock
+from pymc.gp.cov import BaseCovariance
 
 from pmgp.algebra.form import leaves_of
 from pmgp.binding.regression import Regression
@@ -19,7 +20,7 @@ def _joined(joint: str, names: Iterable[Any]) -> str:
     return joint.join(dict.fromkeys(str(name) for name in names if name != ""))
 
 
-def _given_name(kernel: Any) -> str:
+def _given_name(kernel: BaseCovariance) -> str:
     """Return the name that the terms and the named columns in a kernel give it, if any."""
     if isinstance(kernel, Term):
         return kernel.name or _joined(",", kernel.columns or ())
@@ -30,7 +31,7 @@ def _given_name(kernel: Any) -> str:
     return _joined("+", inner) or _joined("", keys_of(kernel))
 
 
-def _terms_of(structure: Structure, summands: Container[int]) -> tuple[Any, ...]:
+def _terms_of(structure: Structure, summands: Container[int]) -> tuple[Term, ...]:
     """Return the summands' terms, the white ones too."""
     every: tuple[Any, ...] = (*structure.form.terms, *structure.whites)
     return tuple(each for each in every if each.summand in summands)

@@ -11,9 +11,11 @@ import numpy as np
 import pytensor.tensor as pt
 from pymc.gp.cov import BaseCovariance
 from pymc.gp.gp import Base
+from pymc.gp.mean import Mean
 
 from pmgp.algebra.derivatives import smoothness
 from pmgp.algebra.form import leaves_of
+from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.points import Points
 from pmgp.binding.functions import mean_at, mean_summands
 from pmgp.binding.regression import Regression
@@ -30,13 +32,15 @@ from pmgp.posterior.terms.parts import parts_within, usual_column
 from pmgp.structure.structure import summands_of
 
 Array = np.ndarray
+# A name from `Posterior.terms`, a kernel, a GP, or a list of those.
+type Part = str | BaseCovariance | Base | Sequence[Part]
 
 
 def whole(regression: Regression) -> Quantity:
     return Quantity(frozenset(range(len(regression.structure.summands))), regression.means)
 
 
-def component(regression: Regression, within: Quantity, part: Any, name: str = "part") -> Quantity:
+def component(regression: Regression, within: Quantity, part: Part, name: str = "part") -> Quantity:
     """Return `within` narrowed to a name, a GP, a covariance function or a list of them."""
     parts = list(part) if isinstance(part, list | tuple) else [part]
     if not parts or not all(isinstance(each, str | Base | BaseCovariance) for each in parts):
@@ -82,7 +86,7 @@ def _by_name(regression: Regression, within: Quantity, name: str) -> Quantity:
     return parts[name if name in parts else alike[0]]
 
 
-def _own(regression: Regression, kernel: Any) -> Any:
+def _own(regression: Regression, kernel: BaseCovariance) -> Any:
     """Return the regression's copy of a kernel, or else one that can be compared with those."""
     own = regression.copies.find(kernel)
     if own is kernel and uses_names(kernel):
@@ -95,7 +99,7 @@ def _own(regression: Regression, kernel: Any) -> Any:
 
 def _find_means(
     regression: Regression, within: Quantity, wanted: Sequence[Any]
-) -> tuple[Any, ...] | None:
+) -> tuple[Mean, ...] | None:
     left, found = list(within.means), []
     X = pt.tensor(dtype="float64", shape=(None, regression.structure.width))
     for mean in wanted:
@@ -128,7 +132,7 @@ def grouped_summands(fit: Fit) -> frozenset[int]:
     return frozenset(summand for summand, found in kinds.items() if True in found)
 
 
-def by_group(quantity: Quantity, wanted: bool) -> tuple[Any, ...]:
+def by_group(quantity: Quantity, wanted: bool) -> tuple[Mean, ...]:
     """Return the quantity's means that go by group, or else the others."""
     return tuple(mean for mean in quantity.means if bool(group_means([mean])) == wanted)
 
@@ -178,7 +182,7 @@ def derivative(fit: Fit, quantity: Quantity, dim: int | str | None, order: int) 
     return replace(quantity, order=total, column=column)
 
 
-def _roughest(fit: Fit, leaf: Any) -> Points:
+def _roughest(fit: Fit, leaf: Leaf) -> Points:
     """Return the data's points at the draw where the leaf is least smooth."""
     if fit.varying.isdisjoint(leaf.smoothness_slots):
         return fit.first.points

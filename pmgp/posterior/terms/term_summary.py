@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable
 
 from pmgp.algebra.form import NOISE
 from pmgp.binding.functions import mean_at
@@ -16,6 +17,7 @@ from pmgp.conditioning.conditioned import Conditioned
 from pmgp.conditioning.degrees_of_freedom import DegreesOfFreedom
 from pmgp.conditioning.jobs import ArrayJob
 from pmgp.conditioning.products import rows_as_new_points
+from pmgp.data.aliases import Seed
 from pmgp.graphs.evaluator import Evaluator
 from pmgp.graphs.tensors import as_tensor
 from pmgp.posterior.execution import Execution
@@ -30,7 +32,7 @@ Array = np.ndarray
 _ORDER = "amplitude", "lengthscale", "period", "edf", "share"
 
 
-def _each_draw(fit: Fit, graphs: list[Any]) -> list[Array]:
+def _each_draw(fit: Fit, graphs: list[TensorVariable]) -> list[Array]:
     """Return each graph's values, with a row for each draw or one for all."""
     values = Evaluator(graphs, fit.draws.fixed, fit.draws.drawn)
     found = [values(draw) for draw in range(fit.draws.count if values.varying else 1)]
@@ -57,9 +59,9 @@ def lengths(fit: Fit, part: Quantity) -> dict[str, tuple[int, Array]]:
     return named
 
 
-def _variance(fit: Fit, summands: frozenset[int]) -> Any:
+def _variance(fit: Fit, summands: frozenset[int]) -> TensorVariable:
     """Return the graph of the summands' prior variance, averaged over the observed rows."""
-    structure, X, seen = fit.structure, fit.regression.X, ~np.isnan(fit.first.y)
+    structure, X, seen = fit.structure, fit.regression.X, ~np.isnan(fit.observed)
     total = structure.variance(X, X, summands) + structure.white_variance(X, X, summands)
     if total.type.shape == (1,):
         return total[0]
@@ -111,7 +113,7 @@ class _AtTheData:
 
 
 def _drawn(
-    fit: Fit, parts: list[Quantity], count: int, seed: Any, execution: Execution
+    fit: Fit, parts: list[Quantity], count: int, seed: Seed, execution: Execution
 ) -> tuple[Array, Array, Array, Array]:
     """Return the parts' and the noise's edf and variances; each curve's factor and draw."""
     counts = np.array(fit.draws.spread(-(-count // len(fit.draws.chains))))
@@ -137,7 +139,7 @@ def _drawn(
 
 
 def table(
-    fit: Fit, within: Quantity, prob: float, count: int, seed: Any, execution: Execution
+    fit: Fit, within: Quantity, prob: float, count: int, seed: Seed, execution: Execution
 ) -> pd.DataFrame:
     fit.require_data("A summary")
     parts = named_parts(fit.regression)

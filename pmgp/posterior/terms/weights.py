@@ -12,6 +12,7 @@ import xarray as xr
 from pymc.gp.cov import Linear
 
 from pmgp.algebra.form import GROUPS, leaves_of
+from pmgp.data.aliases import Seed
 from pmgp.graphs.evaluator import Evaluator
 from pmgp.posterior import results
 from pmgp.posterior.execution import Execution
@@ -19,7 +20,7 @@ from pmgp.posterior.fit import Fit
 from pmgp.posterior.predict.summaries import Query
 from pmgp.posterior.quantity import Quantity
 from pmgp.posterior.terms import levels
-from pmgp.posterior.terms.summands import component
+from pmgp.posterior.terms.summands import Part, component
 from pmgp.structure.leaves.dot_product import GroupAmplitude
 
 Array = np.ndarray
@@ -96,7 +97,7 @@ def _label(
 
 
 def summary(
-    fit: Fit, within: Quantity, part: Any, prob: float, covariance: bool, execution: Execution
+    fit: Fit, within: Quantity, part: Part, prob: float, covariance: bool, execution: Execution
 ) -> xr.Dataset:
     [(quantity, X, coordinates)] = _posed(fit, within, [part])
     query = Query(fit, [quantity], X, execution=execution)
@@ -114,7 +115,7 @@ def draws(
     within: Quantity,
     parts: Mapping[str, Any],
     count: int,
-    seed: Any,
+    seed: Seed,
     execution: Execution,
 ) -> xr.Dataset:
     posed = _posed(fit, within, list(parts.values()))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from pmgp.data.labels import by_rows, label_array, label_index, places_of, seen_labels
 from pmgp.data.tables import as_array
@@ -66,7 +67,7 @@ def _gather(
     return result.assign(log_density=by_group.assign_coords(group=label_array(labels)))
 
 
-def leave_out(fit: Fit, groups: Any, execution: Execution) -> xr.Dataset:
+def leave_out(fit: Fit, groups: ArrayLike | None, execution: Execution) -> xr.Dataset:
     fit.require_observations("Leave-one-out")
     leaving_out = partial(fit.regression.observation.leave_out, fit.regression, fit.draws)
     if groups is None:
@@ -74,7 +75,7 @@ def leave_out(fit: Fit, groups: Any, execution: Execution) -> xr.Dataset:
             fit, leaving_out(omitted_without_own_group(fit, np.arange(fit.n))), execution
         )
     order = None
-    if np.ndim(groups) == 0:
+    if isinstance(groups, str | int | np.integer):
         column = fit.regression.encoding.columns[levels.position(fit, "groups", groups)]
         groups, order = results.data_coordinates(fit)[column.coordinate], column.labels
     groups = by_rows("groups", groups, fit.regression.rows)

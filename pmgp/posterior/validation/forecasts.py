@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from pmgp.binding.source import Draws
 from pmgp.data.columns import Column
@@ -18,7 +19,7 @@ from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.posterior import Posterior
 from pmgp.posterior.terms import levels, summands
-from pmgp.posterior.validation.horizons import read_horizon
+from pmgp.posterior.validation.horizons import Horizon, read_horizon
 from pmgp.posterior.validation.omitted import omitted_given_first
 from pmgp.posterior.validation.reweighting import (
     Reweighted,
@@ -66,7 +67,7 @@ def _time_column(fit: Fit, dim: int | str | None) -> int:
     return place
 
 
-def _cutoffs(column: Column, cutoffs: Any) -> tuple[Array, Any]:
+def _cutoffs(column: Column, cutoffs: ArrayLike) -> tuple[Array, Any]:
     """Return the distinct cut-offs in order: as numbers, and as they are shown."""
     [given, *others] = read_table("cutoffs", cutoffs).columns
     if others:
@@ -93,8 +94,8 @@ def _thinned(draws: Draws, most: int) -> tuple[Draws, Array]:
 
 def from_cutoffs(
     post: Posterior,
-    cutoffs: Any,
-    horizon: Any,
+    cutoffs: ArrayLike,
+    horizon: Horizon,
     dim: int | str | None,
     most_draws: int | None,
     execution: Execution,

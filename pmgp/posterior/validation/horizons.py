@@ -12,17 +12,19 @@ import pandas as pd
 from pandas.tseries.frequencies import to_offset
 from pandas.tseries.offsets import BaseOffset
 
+from pmgp.data.aliases import Duration
 from pmgp.data.columns import Column
 from pmgp.data.tables import numbers
 from pmgp.data.times import count_units, parse_time_unit
 
 Array = np.ndarray
+type Horizon = float | Duration | BaseOffset
 
 _MONTHS_IN = {"M": 1, "mo": 1, "month": 1, "Q": 3, "quarter": 3, "Y": 12, "year": 12}
 _IN_MONTHS = re.compile(rf"\s*(\d*)\s*({'|'.join(_MONTHS_IN)})s?\s*")
 
 
-def read_horizon(column: Column, horizon: Any, cutoffs: Array, shown: Any, times: Any) -> Array:
+def read_horizon(column: Column, horizon: Horizon, cutoffs: Array, shown: Any, times: Any) -> Array:
     """Return the end of each step of the horizon, (cut-offs, steps), in the column's numbers.
 
     A calendar offset has a step for each month or period in it, and a fixed length has one. `shown`
@@ -54,7 +56,7 @@ def read_horizon(column: Column, horizon: Any, cutoffs: Array, shown: Any, times
     return np.column_stack([count_units(each, column.unit) for each in ends])
 
 
-def _calendar_offset(horizon: Any) -> BaseOffset | None:
+def _calendar_offset(horizon: Horizon) -> BaseOffset | None:
     """Return the horizon as an offset, unless it has a fixed length."""
     if isinstance(horizon, np.timedelta64) and np.datetime_data(horizon.dtype)[0] in ("M", "Y"):
         return pd.DateOffset(months=int(horizon.astype("timedelta64[M]").astype(int)))
@@ -69,7 +71,7 @@ def _calendar_offset(horizon: Any) -> BaseOffset | None:
     return horizon if isinstance(horizon, BaseOffset) else None
 
 
-def _length(column: Column, horizon: Any) -> float:
+def _length(column: Column, horizon: Horizon) -> float:
     if column.kind != "numbers" and isinstance(horizon, str | datetime.timedelta | np.timedelta64):
         with suppress(ValueError):
             return pd.Timedelta(parse_time_unit(horizon)) / column.unit

@@ -7,9 +7,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from pmgp.algebra.points import Points, Target
 from pmgp.conditioning.conditioned import Conditioned
+from pmgp.data.aliases import TableLike
 from pmgp.posterior import access
 from pmgp.posterior.posterior import Posterior
 from pmgp.posterior.predict.new_points import NewPoints
@@ -38,7 +40,9 @@ class Moved(NamedTuple):
 
 
 class NeighbourErrors:
-    def __init__(self, post: Posterior, Xnew: Any, fixed: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self, post: Posterior, Xnew: TableLike, fixed: Mapping[str, ArrayLike] | None
+    ) -> None:
         self.method: Any = post._fit.planner.method
         if self.method.is_exact:
             raise ValueError(

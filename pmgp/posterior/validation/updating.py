@@ -135,7 +135,7 @@ def _extended(fit: Fit, draws: Draws, new: NewRows) -> tuple[Regression, Draws]:
     outcomes.simulates(fit, True, new.sigma_new, new.data)
     count, outcome, columns = y.shape[1], observation.outcome, list[tuple[Array, Array]]()
     if new.sigma_new is not None:
-        given = NewNoise(draws, new.sigma_new, new.X, count)
+        given = NewNoise(draws, new.sigma_new, row_labels(new.X), count)
         sds = np.sqrt([given.variance(draw, slice(None)) for draw in range(draws.count)])
         is_one_sd = not fit.has_data and np.all(sds == sds[:, :1])
         sd, draws = _as_tensor(sds[:, 0] if is_one_sd else sds, draws)
