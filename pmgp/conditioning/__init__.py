@@ -1,1 +1,1 @@
-"""What is built once on the solvers' seam: the likelihood, predictions, draws, held-out rows."""
+"""GP regression at fixed hyperparameters, for any solver: evidence, predictions and draws."""

@@ -2,7 +2,7 @@
 
 With weights w on the rows, those terms' kernel K₁ and the rest of the covariance K₂, put a = K₁w
 and b = K₂w. The average has the mean aᵀK⁻¹r and the variance aᵀK⁻¹b, and its covariance with the
-terms at a new input is their posterior mean there for the data b. None of these subtracts anything.
+terms at a new input is their posterior mean there for the data b. No formula has a subtraction.
 """
 
 from __future__ import annotations
@@ -35,6 +35,7 @@ def row_weights(conditioned: Conditioned) -> Array:
 
 
 def average_of(conditioned: Conditioned, selection: frozenset[int]) -> Average:
+    """Return the posterior of the average over the observed rows of the selected terms."""
     terms = tuple(x for x in conditioned.terms if x.index in selection and x.summand != NOISE)
     if isinstance(conditioned, Unconditioned):
         return _PriorAverage(conditioned, terms)
@@ -46,12 +47,15 @@ def average_of(conditioned: Conditioned, selection: frozenset[int]) -> Average:
 
 
 class Average:
-    """Its posterior `mean` and `variance` are (k,), before any factor from a `scale_prior`."""
+    """The posterior of wᵀf₁: `mean` and `variance` (k,), before any `scale_prior` factor."""
 
     def __init__(self, conditioned: Conditioned, terms: tuple[KernelTerm, ...]) -> None:
         self.conditioned, self.terms = conditioned, terms
         self.weights = {system: self._weights(system) for system in conditioned.batch_solvers}
-        moments = {system: self._moments(system.settled()) for system in conditioned.batch_solvers}
+        moments = {
+            system: self._moments(system.with_final_jitter())
+            for system in conditioned.batch_solvers
+        }
         self.mean = conditioned.by_replicate(lambda system: moments[system][0])
         self.variance = conditioned.by_replicate(lambda system: moments[system][1].reshape(1))
 
@@ -77,7 +81,7 @@ class Average:
         return sum((known[term] for term in terms), np.zeros(len(points)))[:, None]
 
     def column(self, system: BatchSolver) -> Array:
-        """Return the data, here b, whose posterior mean `centred` needs."""
+        """Return b = K₂w, (rows, 1), whose posterior mean `centred` needs."""
         others = self._product(system, [x for x in self.conditioned.terms if x not in self.terms])
         return others + (system.batch.noise * self.weights[system])[:, None]
 
@@ -151,7 +155,7 @@ class _ApproximatedAverage(Average):
 
 
 class _ExactAverage(Average):
-    """The average of terms that such a solver keeps exact: its prior, less what is explained."""
+    """The average of terms that such a solver keeps exact, with the variance wᵀa − aᵀK⁻¹a."""
 
     def column(self, system: BatchSolver) -> Array:
         return self._product(system, self.terms)

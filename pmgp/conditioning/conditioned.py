@@ -9,6 +9,7 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from operator import methodcaller
 
 import numpy as np
 
@@ -27,7 +28,7 @@ from pmgp.solvers.planner import Planner
 from pmgp.solvers.seam import Plan, Solver, Spread
 
 Array = np.ndarray
-# Further data for a batch, (rows, 1), whose posterior mean is found in the same pass.
+# An extra right-hand side for a batch, (rows, 1), whose posterior mean is found in the same pass.
 type Column = Callable[[BatchSolver], Array]
 
 # For so few points one dense factor is the quickest prior draw. Noise of this share of the prior
@@ -80,8 +81,8 @@ class BatchSolver:
         """The diagonal of RᵀK⁻¹R for the residuals R, (k,), and log det K."""
         return self.run(lambda solver: solver.evidence(self.batch.residuals))
 
-    def settled(self) -> BatchSolver:
-        """Return itself after one solve, so that its noise includes any jitter that it needs."""
+    def with_final_jitter(self) -> BatchSolver:
+        """Solve once, so that `batch.noise` includes any jitter, and return itself."""
         _ = self.evidence
         return self
 
@@ -101,10 +102,11 @@ class BatchSolver:
 
 
 class Conditioned:
-    """Results have one row for each replicate, and leave out the mean function.
+    """The posterior of f − m given y, at one value of the hyperparameters.
 
-    The `observations` may be a function that gives them. Nothing is worked out until it is needed.
-    `observed` (k, n) marks the rows with data, if y is a draw of f that has a value at every row.
+    Each result has a row for each replicate, and leaves out the mean function m. `observations` may
+    be a function, which is called on first use. `observed` (k, n) marks the rows with data where y
+    is a draw of f, and so has no NaN to mark the others.
     """
 
     def __init__(
@@ -166,22 +168,23 @@ class Conditioned:
 
     @cached_property
     def scale(self) -> tuple[Array, Array]:
-        """What multiplies each replicate's covariances under a `scale_prior`, and Student's df."""
+        """Each replicate's factor on its covariances, and Student's df: (k,).
+
+        Under `scale_prior=(a, b)` they are (2b + rᵀK⁻¹r)/(2a + n) and 2a + n, and otherwise 1 and
+        ∞.
+        """
         if not self.observations.scale_prior.size:
             return np.ones(self.k), np.full(self.k, np.inf)
         quadratic, _, n = self.evidence_terms()
         return self.observations.scale(quadratic, n)
 
-    def _solved(
-        self, work: Callable[[Solver, Array], tuple[Array, Array]], column: Column | None
-    ) -> list[Array]:
-        """Return the means and the spread that `work` gives, then the means for any `column`."""
+    def _solved(self, method: str, column: Column | None, *arguments: object) -> list[Array]:
+        """Return the means and the spread from a solver's `method`, then any `column`'s means."""
         found = {}
         for system in self.batch_solvers:
-            R = system.batch.residuals
+            R, own = system.batch.residuals, system.batch.residuals.shape[1]
             R = R if column is None else np.hstack([R, column(system)])
-            means, spread = system.run(lambda solver: work(solver, R))  # noqa: B023
-            own = system.batch.residuals.shape[1]
+            means, spread = system.run(methodcaller(method, R, *arguments))
             found[system] = means.T[:own], spread[None], means.T[own:]
         count = 2 if column is None else 3
         return [self.by_replicate(lambda system: found[system][i]) for i in range(count)]  # noqa: B023
@@ -189,12 +192,12 @@ class Conditioned:
     def predict(self, target: Target, spread: Spread, column: Column | None = None) -> list[Array]:
         """Return means (k, m), and variances (k, m) or covariances (k, m, m), before `scale`.
 
-        The means (k, m) for any `column` of further data follow.
+        The means (k, m) for any extra right-hand side `column` follow.
         """
         check_shapes(self.terms, target.points)
         fresh = tuple(term for term in target.among(self.terms) if term.index in self._noise_terms)
         target = Target(target.points, target.terms - self._noise_terms)
-        means, spreads, *others = self._solved(lambda x, R: x.predict(R, target, spread), column)
+        means, spreads, *others = self._solved("predict", column, target, spread)
         if fresh:
             spreads = spreads + prior_spread(fresh, target.points, spread)
         variances = np.einsum("kii->ki", spreads) if spread == "full" else spreads
@@ -213,7 +216,7 @@ class Conditioned:
     def integrate(self, integrals: Integrals, column: Column | None = None) -> list[Array]:
         """Return the integrals' means and their spread, as `predict` does."""
         self.planner.method.require("integrals")
-        return self._solved(lambda solver, R: solver.integrate(R, integrals), column)
+        return self._solved("integrate", column, integrals)
 
     def draw(
         self,
@@ -225,13 +228,15 @@ class Conditioned:
     ) -> Array:
         """Return joint draws of the sum of each selection of terms: (selections, count, k, m).
 
-        A draw is a prior draw plus the prediction of what it leaves of the data (Matheron's rule).
+        By Matheron's rule, a draw is f* + K*K⁻¹(r − f − ε) for a joint prior draw of f*, f and ε.
         `whites` are variances of fresh noise at the new points, each with the selections it is in.
         """
         check_shapes(self.terms, new)
         out = DOUBLE.empty((len(selections), count, self.k, len(new)))
         for system in self.batch_solvers:
-            draws = self._draw_batch(system.settled(), new, selections, whites, count, rng)
+            draws = self._draw_batch(
+                system.with_final_jitter(), new, selections, whites, count, rng
+            )
             out[:, :, system.batch.replicates] = draws
         if not all_finite(out):
             raise InvalidKernelError(_NOT_FINITE)
@@ -286,7 +291,7 @@ class Conditioned:
         return np.moveaxis(at_new.reshape(-1, m, count, k), 1, 3)
 
     def sampling_variance(self, target: Target, true_noise: Array) -> Array:
-        """Return the variance (k, m) of the posterior mean over fresh noise of this variance."""
+        """Return Var(wᵀy) = Σᵢ wᵢ² true_noiseᵢ, (k, m), where wᵀy is the posterior mean."""
 
         def of_batch(system: BatchSolver) -> Array:
             noise = true_noise if len(true_noise) == 1 else true_noise[system.rows()]

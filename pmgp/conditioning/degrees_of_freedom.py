@@ -37,7 +37,7 @@ class DegreesOfFreedom:
 
         Both are averages over the replicates.
         """
-        added = max(system.settled().added for system in conditioned.batch_solvers)
+        added = max(system.with_final_jitter().added for system in conditioned.batch_solvers)
         data, k = conditioned.observations, conditioned.k
         scales = [(data.points.scale(term) * np.ones(1)).reshape(()) for term in self.terms]
         points = Points([*data.points.values, *scales], self.planner.form.roles)

@@ -72,7 +72,7 @@ def _forecasts(system: BatchSolver, times: Array, windows: Array) -> list[Foreca
     if (filtering := _filtering(system, len(windows))) is not None:
         with suppress(Declined):
             return filtering.run(methodcaller("forecasts", system.batch.residuals, times, windows))
-    system.settled()  # Every cut-off has the same jitter.
+    system.with_final_jitter()  # Every cut-off has the same jitter.
     return [
         by_refitting(
             system,
@@ -99,4 +99,4 @@ def _filtering(system: BatchSolver, count: int) -> BatchSolver | None:
         return None
     if not plan.is_filter or plan.seconds > count * system.plan.seconds:
         return None
-    return BatchSolver(system.planner, system.settled().batch, plan)
+    return BatchSolver(system.planner, system.with_final_jitter().batch, plan)

@@ -20,7 +20,7 @@ from pmgp.solvers.seam import BLOCK_ENTRIES, Forecast, Plan, Solver
 
 Array = np.ndarray
 
-# A pivot of K⁻¹ below this share of what was subtracted to get it is worked out again.
+# A diagonal entry of K⁻¹ that cancellation has cut to this share is computed again.
 _CANCELLED = 1e-5
 _NONE = np.zeros(1)
 
@@ -104,7 +104,7 @@ def given_others(
 
 
 def _whitened_rows(solver: Solver, R: Array, rows: Array) -> tuple[Array, Array]:
-    """Return these columns of the identity, and R, whitened. Their products cancel nothing."""
+    """Return L⁻¹eᵢ for these rows i, and L⁻¹R. Their inner products give K⁻¹ᵢⱼ and K⁻¹R stably."""
     units = np.zeros((len(R), len(rows)))
     units[rows, np.arange(len(rows))] = 1.0
     white = solver.whiten(np.hstack([units, R]))[0]
@@ -132,7 +132,7 @@ def leave_one_out(conditioned: Conditioned, omitted: Array = _NONE) -> HeldOut:
     """
 
     def of_batch(system: BatchSolver) -> tuple[Array, ...]:
-        solved, precisions = system.settled().run(
+        solved, precisions = system.with_final_jitter().run(
             partial(_solved_and_diagonal, system.batch.residuals)
         )
         variances = 1 / precisions[:, None]
@@ -250,7 +250,7 @@ def leave_groups_out(conditioned: Conditioned, group_of: Array, omitted: Array =
 
 
 def _innovations(conditioned: Conditioned, batch: Batch) -> tuple[Array, Array]:
-    """Use the chosen solver, or else the cheapest that takes rows in turn, or else the dense."""
+    """Return one-step errors and variances, by the cheapest solver that can filter in order."""
 
     def by(plan: Plan | None) -> tuple[Array, Array]:
         system = BatchSolver(conditioned.planner, batch, plan)
@@ -273,7 +273,8 @@ def one_step(conditioned: Conditioned, times: Array, omitted: Array = _NONE) -> 
     """Predict each row from those at earlier `times`, and from ties in rows above it."""
 
     def of_batch(system: BatchSolver) -> tuple[Array, ...]:
-        batch, order = system.settled().batch, np.argsort(times[system.rows()], kind="stable")
+        batch = system.with_final_jitter().batch
+        order = np.argsort(times[system.rows()], kind="stable")
         points, R = batch.points.take(order), batch.residuals[order]
         noise = batch.noise if len(batch.noise) == 1 else batch.noise[order]
         errors, variances = _innovations(

@@ -25,11 +25,11 @@ from pmgp.solvers.seam import Plan, Solver
 
 Array = np.ndarray
 
-# A sampler passes through values that miss the data by this factor in variance, but never stays.
+# Where rᵀK⁻¹r is this many times n, the density is negligible and jitter needs no warning.
 _HOPELESS = 1e6
 
 
-# Past these, Python's share of the time is nothing, and a recording would only hold memory.
+# Larger problems are not recorded: Python's overhead is then negligible, and memory is not.
 _MOST_RECORDED_SECONDS, _MOST_RECORDED_BYTES = 0.1, 2**29
 
 

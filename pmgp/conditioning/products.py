@@ -18,14 +18,14 @@ from pmgp.solvers.seam import BLOCK_ENTRIES
 
 Array = np.ndarray
 
-# With fewer pairs than the first, planning costs more than it saves. The second takes a minute.
+# A dense product is quicker than a solver below _FEWEST_PAIRS, and takes a minute at _MOST_PAIRS.
 _FEWEST_PAIRS, _MOST_PAIRS = 40_000, 4e9
-# Noise this many times the matrix's trace leaves no other term of the inverse above rounding.
+# With λ this many times tr K, (K + λ)⁻¹ equals 1/λ to rounding.
 _DOMINANT_NOISE = 1e17
 
 
 def sibling(planner: Planner, solver: str, terms: tuple[KernelTerm, ...] | None = None) -> Planner:
-    """Return a planner for another solver or for some of the terms. It keeps its plans too."""
+    """Return a cached planner of the same model, for another solver or a subset of the terms."""
     form = planner.form if terms is None else replace(planner.form, terms=terms)
     key = "planner", solver, tuple(term.index for term in form.terms)
     if key not in planner.plans_for_draws:
@@ -65,6 +65,7 @@ def kernel_times(
 
 
 def blocks(points: Points, size: int) -> list[Points]:
+    """Split points into consecutive blocks of at most `size`."""
     if len(points) <= size:
         return [points]
     return [

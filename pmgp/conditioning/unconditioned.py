@@ -1,4 +1,4 @@
-"""The prior as a posterior: a solver to which the rows say nothing."""
+"""The prior, in the form of a posterior whose observations have infinite noise."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class _NoDataPlan(Plan):
 
 
 class NoDataPlanner(Planner):
-    """Hands out one row, which only anchors the kernel's slots."""
+    """Plans a batch of one uninformative row, since the kernel code needs a training input."""
 
     def batches(self, observations: Observations) -> list[Batch]:
         row, k = np.arange(1), len(observations.y)

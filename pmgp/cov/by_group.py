@@ -52,13 +52,13 @@ class ByGroup(stock.BaseCovariance):
 
     cov_func: Any
     group_dim: int | str
-    places: tuple[int, ...] | None = None  # where a named `group_dim` is, once a GP has looked
+    places: tuple[int, ...] | None = None  # the position of a named `group_dim`, which a GP sets
     amplitude: Any
     ls: Any
     labels: list[Any] | None
     indexes: dict[str, list[Any]]  # the labels that `amplitude` or `ls` came with
-    counted: set[str]  # those of the two whose index was 0, 1, 2, …, which may be no labels
-    coordinates: dict[str, list[Any]]  # those of their dimensions, once a GP has looked
+    counted: set[str]  # those indexed 0, 1, 2, …, which may mean positions
+    coordinates: dict[str, list[Any]]  # their dimensions' coordinates, which a GP sets
 
     def __new__(
         cls,

@@ -1,4 +1,4 @@
-"""Finds the columns that kernels and means name, and notes their places on a GP's own copies."""
+"""Finds the columns that kernels and means name, and records their positions in X."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def _goes_by_position(kernel: BaseCovariance) -> bool:
 
 
 def uses_names(kernel: BaseCovariance) -> bool:
-    """Whether its `input_dim` is only the nominal one of a `Term`."""
+    """Whether it names its columns, so that its `input_dim` means nothing."""
     return any(isinstance(each, Term) or keys_of(each) for each in _walk([kernel]))
 
 
@@ -70,7 +70,7 @@ def group_means(means: Iterable[Mean]) -> list[GroupMeans]:
 
 
 def reads_any_column(means: Iterable[Mean]) -> bool:
-    """Whether one of these means is given the whole of X, to read as it likes."""
+    """Whether one of these mean functions is passed the whole of X."""
     known = stock_mean.Zero, stock_mean.Constant, GroupMeans
     return any(type(each) not in known for each in _factors(means))
 
@@ -90,7 +90,7 @@ def named_columns(kernels: Sequence[BaseCovariance], means: Sequence[Mean]) -> l
 
 
 def least_width(kernel: BaseCovariance, means: Sequence[Mean]) -> int:
-    """Return how many columns X needs for whatever goes by position."""
+    """Return the fewest columns that X needs for the kernels that select by position."""
     every = _everything([kernel], means)
     places = [key for each in every for key in keys_of(each) if isinstance(key, int)]
     places += [x.place for x in every if isinstance(x, ByGroup) and not keys_of(x)]
@@ -100,7 +100,7 @@ def least_width(kernel: BaseCovariance, means: Sequence[Mean]) -> int:
 def locate(
     kernels: Sequence[BaseCovariance], means: Sequence[Mean], columns: Sequence[Hashable]
 ) -> None:
-    """Note where each named column is among X's `columns`, or refuse a kernel that cannot say."""
+    """Record each named column's position on the kernels, or raise if that is ambiguous."""
     for kernel in _everything(kernels, means):
         if keys := keys_of(kernel):
             kernel.places = tuple(_place(key, columns) for key in keys)
@@ -145,7 +145,7 @@ def _place(key: ColumnKey, columns: Sequence[Hashable]) -> int:
 
 
 def count_dates(kernels: Sequence[BaseCovariance], encoding: Encoding) -> None:
-    """Note each change point's date as a count of its column's time unit."""
+    """Convert each change point's date to its column's numbers."""
 
     def visit(kernel: BaseCovariance, places: Sequence[int]) -> None:
         for each in _walk([kernel]):

@@ -72,7 +72,7 @@ def attributes_of(kernel: BaseCovariance, arguments: dict[str, Any]) -> dict[str
 
 
 def blank(kind: Any, has_input_dim: bool) -> Any:
-    """Return a kernel for `fill` to finish. `kind` is its constructor, or a user's subclass."""
+    """Return an uninitialised kernel for `fill`. `kind` is its constructor or a subclass."""
     if kind is cov.ByGroup and has_input_dim:
         kind = SizedByGroup
     return object.__new__(FunctionKernel if kind is cov.from_function else kind)

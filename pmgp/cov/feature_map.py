@@ -26,7 +26,7 @@ OTHER_ROWS = (
 
 
 def rows_agree(whole: np.ndarray, places: Any, part: np.ndarray | None) -> bool:
-    """Whether a function gave these rows alone what it gave them among the others."""
+    """Whether a function gave the same values for these rows alone as within a larger batch."""
     if part is None or part.shape != whole[places].shape:
         return False
     finite = np.where(np.isfinite(whole), whole, 0.0)

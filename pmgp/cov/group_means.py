@@ -46,7 +46,7 @@ class GroupMeans(Mean):
     ) -> None:
         super().__init__()
         [column] = column_keys("column", [column])
-        # The labels are settled as those of a ByGroup's amplitudes are.
+        # A ByGroup matches labels to groups, here as it does for its amplitudes.
         self.groups = ByGroup(Constant(1.0), column, labels=labels)
         ordered = self.groups.without_labels("mean", values)
         self.values = parameter("values", ordered, above=-np.inf, max_ndim=1)

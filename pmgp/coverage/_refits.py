@@ -27,7 +27,7 @@ Array = np.ndarray
 
 _X, _Y = "coverage_study_X", "coverage_study_y"
 _COMPILING = threading.Lock()
-# At this gradient over √n, a parameter that the data inform is about that many sds from its mode.
+# The tolerance on gradient / √n, which is about the distance from the mode in posterior sds.
 _FLAT = 0.01
 
 

@@ -25,7 +25,7 @@ Array = np.ndarray
 _FIT_ERRORS = ValueError, ArithmeticError, RuntimeError
 
 
-class Outcome(NamedTuple):
+class ReplicateResult(NamedTuple):
     """One replicate. If `failure` says why it failed, it has nothing else."""
 
     error: Array = np.zeros(0)  # (m,) the mean less the truth
@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
     failure: str = ""
 
 
-class Data(NamedTuple):
+class SimulatedData(NamedTuple):
     X: Any
     y: Array
     seed: int  # for the fit and its band
@@ -44,7 +44,7 @@ class Data(NamedTuple):
 
 @dataclass(frozen=True)
 class Design:
-    """How data sets come about. Each depends only on the seed and the replicate's number."""
+    """Simulates data sets. Each depends only on the seed and the replicate's number."""
 
     X: Any  # inputs, or a function of a generator
     truth: Truth
@@ -56,13 +56,15 @@ class Design:
     def _fixed_values(self) -> Array:
         return truth_at(self.truth, self.X, "X")
 
-    def simulate(self, replicate: int) -> Data:
+    def simulate(self, replicate: int) -> SimulatedData:
         rng = np.random.default_rng([self.seed, replicate])
         X = self.X(rng) if callable(self.X) else self.X
         values = truth_at(self.truth, X, "X") if callable(self.X) else self._fixed_values
         common_rows({"X": row_labels(X), "true_sigma": row_labels(self.true_sigma)})
         sd = np.sqrt(true_noise(self.sigma, self.true_sigma, len(values)))
-        return Data(X, values + sd * rng.standard_normal(len(values)), int(rng.integers(2**31)))
+        return SimulatedData(
+            X, values + sd * rng.standard_normal(len(values)), int(rng.integers(2**31))
+        )
 
 
 @dataclass(frozen=True)
@@ -87,15 +89,18 @@ class Study:
             return _refits.MapRefit(self.analysis, first)
         return _refits.NutsRefit(self.analysis, first, self.sample_kwargs)
 
-    def _outcome(self, mean: Array, pointwise: Array, band: Array, divergences: int = 0) -> Outcome:
+    def _outcome(
+        self, mean: Array, pointwise: Array, band: Array, divergences: int = 0
+    ) -> ReplicateResult:
         slack = rounding(self.wanted, mean)
         own, whole = (
             (lower - slack <= self.wanted) & (self.wanted <= upper + slack)
             for lower, upper in (pointwise, band)
         )
-        return Outcome(mean - self.wanted, band[1] - band[0], own, whole.all(), divergences)
+        return ReplicateResult(mean - self.wanted, band[1] - band[0], own, whole.all(), divergences)
 
-    def _together(self, replicates: range) -> list[Outcome]:
+    def _together(self, replicates: range) -> list[ReplicateResult]:
+        """Fit many replicates in one solve, which fixed inputs and hyperparameters allow."""
         y = np.array([self.design.simulate(each).y for each in replicates])
         post = whole_posterior(self.analysis.regression(self.design.X, y), self.point)
         found, signs = post.predict(self.Xnew, progressbar=False), np.array([[-1], [1]])
@@ -108,7 +113,8 @@ class Study:
         band = post.band(self.Xnew, self.prob, progressbar=False, **options)
         return np.array([band["mean"], band["lower"], band["upper"]])
 
-    def _alone(self, replicate: int) -> Outcome:
+    def _alone(self, replicate: int) -> ReplicateResult:
+        """Fit one replicate on its own."""
         X, y, seed = self.design.simulate(replicate)
         fitter = self._fitter if self.refit else None
         try:
@@ -121,17 +127,17 @@ class Study:
             if self.widening is not None:
                 band = self._band(post, simultaneous=True, random_seed=seed, **self.widening)
         except _FIT_ERRORS as error:
-            return Outcome(failure=f"{type(error).__name__}: {error}")
+            return ReplicateResult(failure=f"{type(error).__name__}: {error}")
         return self._outcome(pointwise[0], pointwise[1:], band[1:], divergences)
 
-    def run(self, replicates: range) -> list[Outcome]:
+    def run(self, replicates: range) -> list[ReplicateResult]:
         return self._together(replicates) if self.alike else list(map(self._alone, replicates))
 
 
 _WORKER = threading.local()
 
 
-def run_pickled(study: bytes, replicates: range) -> list[Outcome]:
+def run_pickled(study: bytes, replicates: range) -> list[ReplicateResult]:
     """Run some replicates. Each thread keeps its latest study, and so compiles it once."""
     if getattr(_WORKER, "pickled", None) != study:
         _WORKER.study, _WORKER.pickled = cloudpickle.loads(study), study

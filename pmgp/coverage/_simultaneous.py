@@ -9,7 +9,7 @@ import numpy as np
 
 from pmgp.posterior import results
 from pmgp.posterior.predict import simultaneous_band
-from pmgp.posterior.predict.fresh_noise import FreshNoise
+from pmgp.posterior.predict.sampling_distribution import SamplingDistribution
 
 Array = np.ndarray
 
@@ -39,7 +39,7 @@ def _normals(covariance: Array, count: int, rng: np.random.Generator) -> Iterato
 
 
 def half_widths(
-    sampling: FreshNoise, prob: float, shape: str, draws: int, rng: np.random.Generator
+    sampling: SamplingDistribution, prob: float, shape: str, draws: int, rng: np.random.Generator
 ) -> Array:
     """Return the band's half-widths (3, m): one Monte Carlo error less, as found, and one more."""
     query = sampling.query
@@ -56,7 +56,7 @@ def half_widths(
 
 
 def coverage(
-    sampling: FreshNoise,
+    sampling: SamplingDistribution,
     halves: Array,
     bias: Array,
     noise: Array,

@@ -12,13 +12,13 @@ from pmgp.coverage._analysis import true_noise
 from pmgp.data.aliases import TableLike
 from pmgp.data.labels import by_rows
 from pmgp.posterior import Posterior, results
-from pmgp.posterior.predict.fresh_noise import FreshNoise
+from pmgp.posterior.predict.sampling_distribution import SamplingDistribution
 from pmgp.theory.arguments import number
 
 Array = np.ndarray
 
 
-def largest_bias(sampling: FreshNoise, posterior_sd: Array, norm_bound: float) -> Array:
+def largest_bias(sampling: SamplingDistribution, posterior_sd: Array, norm_bound: float) -> Array:
     """Return B √(v − σ²‖w‖²): the posterior variance is the worst squared bias plus the noise's."""
     bound = number("norm_bound", norm_bound)
     if not sampling.has_white_noise:
@@ -82,7 +82,7 @@ def bias_aware_band(
     if not isinstance(post, Posterior):
         raise TypeError(f"post is a {type(post).__name__}. Pass gp.condition(X, y, sigma).")
     results.check_prob(prob)
-    sampling = FreshNoise(post, Xnew)
+    sampling = SamplingDistribution(post, Xnew)
     fit, (mean, posterior_sd) = sampling.fit, sampling.query.moments()
     true_sigma = by_rows("true_sigma", true_sigma, fit.regression.rows)
     noise = sampling.model_noise if true_sigma is None else true_noise(None, true_sigma, fit.n)

@@ -17,7 +17,7 @@ from pmgp.data.traces import is_trace
 from pmgp.gp import ConjugateGP
 from pmgp.gp.base import whole_posterior
 from pmgp.posterior import results
-from pmgp.posterior.predict.fresh_noise import FreshNoise
+from pmgp.posterior.predict.sampling_distribution import SamplingDistribution
 
 Array = np.ndarray
 
@@ -100,7 +100,7 @@ def band_coverage(
         )
     if regression.scale_prior.type.shape != (0,):
         raise ValueError("With scale_prior the band's width depends on y. Use pmgp.coverage_study.")
-    sampling = FreshNoise(whole_posterior(regression, point), Xnew)
+    sampling = SamplingDistribution(whole_posterior(regression, point), Xnew)
     if true_sigma is None and sampling.has_white_noise:
         noise = sampling.model_noise
     else:

@@ -19,7 +19,7 @@ from scipy import stats
 from pmgp.binding.regression import Regression
 from pmgp.coverage import _refits, _simultaneous
 from pmgp.coverage._analysis import Analysis, Truth, random_names, truth_at
-from pmgp.coverage._replicates import Design, Outcome, Study, run_pickled
+from pmgp.coverage._replicates import Design, ReplicateResult, Study, run_pickled
 from pmgp.data.aliases import Numeric, Seed, TableLike
 from pmgp.data.times import as_coordinates
 from pmgp.data.traces import is_trace
@@ -28,7 +28,7 @@ from pmgp.gp import ConjugateGP
 from pmgp.gp.base import whole_posterior
 from pmgp.jit.threads import one_blas_thread
 from pmgp.posterior import results
-from pmgp.posterior.predict.fresh_noise import FreshNoise
+from pmgp.posterior.predict.sampling_distribution import SamplingDistribution
 from pmgp.solvers.memory import require_memory
 from pmgp.solvers.seam import BLOCK_ENTRIES
 
@@ -128,7 +128,7 @@ def coverage_study(
             size = int(np.clip(BLOCK_ENTRIES // (len(first.y) + len(wanted)), 1, 500))
             study = replace(study, alike=True)
             if simultaneous:
-                sampling = FreshNoise(whole_posterior(regression, point), Xnew)
+                sampling = SamplingDistribution(whole_posterior(regression, point), Xnew)
                 halves = _simultaneous.half_widths(sampling, prob, shape, draws, rng)
                 study = replace(study, shared_half=halves[1])
         pieces = [range(i, min(i + size, replicates)) for i in range(0, replicates, size)]
@@ -139,7 +139,11 @@ def coverage_study(
 
 
 def _check_refit(
-    analysis: Analysis, regression: Regression, refit: str | None, point: object, options: object
+    analysis: Analysis,
+    regression: Regression,
+    refit: str | None,
+    point: object,
+    options: Mapping[str, object] | None,
 ) -> None:
     names = random_names(regression)
     if refit not in (None, "map", "nuts"):
@@ -168,7 +172,7 @@ def _check_refit(
 
 def _run(
     study: Study, pieces: list[range], progressbar: bool, executor: Executor | None
-) -> list[Outcome]:
+) -> list[ReplicateResult]:
     if executor is not None:
         done = executor.map(partial(run_pickled, cloudpickle.dumps(study)), pieces)
     else:
@@ -176,7 +180,7 @@ def _run(
         done = map(
             (cloudpickle.loads(cloudpickle.dumps(study)) if study.refit else study).run, pieces
         )
-    outcomes: list[Outcome] = []
+    outcomes: list[ReplicateResult] = []
     progress = create_simple_progress(progressbar)
     with progress:
         bar = progress.add_task("Simulating ...", completed=0, total=pieces[-1].stop)
@@ -187,13 +191,13 @@ def _run(
 
 
 def _binomial(hits: Array, unknown: int, total: int) -> tuple[Array, Array]:
-    """Return Clopper and Pearson's 95% interval, whichever way the unknown trials went."""
+    """Return Clopper and Pearson's 95% interval, widened to cover any outcome of failed fits."""
     most = hits + unknown
     lower = np.where(hits > 0, stats.beta.ppf(0.025, hits, total - hits + 1), 0.0)
     return lower, np.where(most < total, stats.beta.ppf(0.975, most + 1, total - most), 1.0)
 
 
-def _summary(outcomes: list[Outcome], simultaneous: bool, sampled: bool) -> xr.Dataset:
+def _summary(outcomes: list[ReplicateResult], simultaneous: bool, sampled: bool) -> xr.Dataset:
     failures = np.array([each.failure for each in outcomes])
     failed, total = failures != "", len(outcomes)
     if failed.all():

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize, special, stats
 
-from pmgp.posterior.access import Parts
+from pmgp.posterior.access import MixtureComponents
 from pmgp.posterior.arviz import array_stats
 from pmgp.posterior.predict import mixture
 
@@ -40,12 +40,12 @@ def r_hat(draws: Array) -> Array:
         return array_stats().rhat(draws, chain_axis=0, draw_axis=1)
 
 
-def _mixture_error(edge: Array, parts: Parts, chains: int) -> tuple[Array, Array]:
+def _mixture_error(edge: Array, parts: MixtureComponents, chains: int) -> tuple[Array, Array]:
     """Return the Monte Carlo error of the mixture's mass below its edge, and of the edge."""
     count = len(parts.means)
     if count == 1:
         return np.zeros_like(edge), np.zeros_like(edge)
-    masses = mixture.part_cdfs(edge, *parts)
+    masses = mixture.component_cdfs(edge, *parts)
     if count // chains < _LEAST_DRAWS:
         error = masses.std(axis=0, ddof=1) / np.sqrt(count)
     else:
@@ -66,7 +66,7 @@ def _cautious_ess(ess: Array, count: int, tail: float) -> Array:
     return ess / (1 + (1 - ess / count) / np.sqrt(ess * tail))
 
 
-def compare_edge(p: float, draws: Array, parts: Parts, chains: int) -> Edge:
+def compare_edge(p: float, draws: Array, parts: MixtureComponents, chains: int) -> Edge:
     """Compare the `p` quantiles of the draws and of the mixture, which has `chains` chains.
 
     The test counts the draws below the analytic edge. That share has a known variance, whereas a

@@ -1,4 +1,4 @@
-"""Pareto-smoothed weights, which take held-out data back out of the hyperparameter draws."""
+"""Pareto-smoothed importance weights, 1 / p(held-out y | draw), for hyperparameter draws."""
 
 from __future__ import annotations
 

@@ -32,7 +32,7 @@ _OWN_NAMES = (
     "covered",
     "reliable",
 )
-# More distinct horizons than the first are put in as many bins as the second.
+# Too many distinct horizons to list are put in bins.
 _MOST_HORIZONS, _BINS = 60, 10
 
 

@@ -14,7 +14,7 @@ from pmgp.diagnostics import _edges
 from pmgp.diagnostics._sampled import read_sampled
 from pmgp.diagnostics.report import Report, percent, place, span
 from pmgp.posterior import Posterior, access
-from pmgp.posterior.access import Mixtures, Parts
+from pmgp.posterior.access import MixtureComponents, Mixtures
 from pmgp.posterior.execution import Execution
 from pmgp.posterior.results import check_prob
 
@@ -22,7 +22,7 @@ Array = np.ndarray
 
 LEVEL = 0.01
 _MOST_R_HAT = 1.05
-# Effective draws: to trust a difference, and to take its absence as agreement.
+# The effective sample sizes that the verdicts "differ" and "agree" need.
 _ESS_TO_DIFFER, _ESS_TO_AGREE, _DRAWS_IN_A_TAIL = 100, 400, 10
 # A band this much narrower than the curve's scale is zero, to rounding.
 _ROUNDING = 1e-6
@@ -172,13 +172,13 @@ def _measure(draws: Array, curve: Mixtures, chains: int, prob: float) -> xr.Data
     for rows, (means, scales, df) in curve:
         for start in range(0, means.shape[1], step):
             some = slice(start, start + step)
-            parts = Parts(means[:, some], scales[:, some], df)
+            parts = MixtureComponents(means[:, some], scales[:, some], df)
             blocks.append(_columns(draws[..., rows][..., some].astype(float), parts, chains, prob))
     sizes = {"chains": draws.shape[0], "draws": draws.shape[1]}
     return access.by_point(blocks, curve).assign_attrs(sizes, prob=float(prob))
 
 
-def _columns(draws: Array, parts: Parts, chains: int, prob: float) -> dict[str, Array]:
+def _columns(draws: Array, parts: MixtureComponents, chains: int, prob: float) -> dict[str, Array]:
     lower = _edges.compare_edge((1 - prob) / 2, draws, parts, chains)
     upper = _edges.compare_edge((1 + prob) / 2, draws, parts, chains)
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -226,7 +226,7 @@ def known_points(table: xr.Dataset, post: Posterior) -> tuple[Array, Array]:
 
 
 def _settle_known_points(table: xr.Dataset, post: Posterior) -> tuple[Array, Array]:
-    """Blank the statistics where f is known. Return those points, and where the draws miss it."""
+    """Set the statistics to NaN where f has no variance. Return those points, and the missed."""
     known, rounding = known_points(table, post)
     for name in ("lower_z", "upper_z", "width_ratio", "inside", "r_hat", "ess_tail", "ess_both"):
         table[name] = table[name].where(~known)

@@ -14,7 +14,7 @@ from pmgp.data.aliases import Numeric, TableLike
 from pmgp.diagnostics.bands import known_points
 from pmgp.diagnostics.report import Report, percent, place, span
 from pmgp.posterior import Posterior, access
-from pmgp.posterior.access import Mixtures, Parts
+from pmgp.posterior.access import MixtureComponents, Mixtures
 from pmgp.posterior.execution import Execution
 from pmgp.posterior.predict import mixture
 from pmgp.posterior.results import check_prob
@@ -114,9 +114,9 @@ def compare_fixed(
     return FixedComparison(table.assign_attrs(prob=float(prob)))
 
 
-def _columns(parts: Parts, lower: Array, upper: Array, prob: float) -> dict[str, Array]:
-    mass = mixture.part_cdfs(upper, *parts).mean(axis=0)
-    mass -= mixture.part_cdfs(lower, *parts).mean(axis=0)
+def _columns(parts: MixtureComponents, lower: Array, upper: Array, prob: float) -> dict[str, Array]:
+    mass = mixture.component_cdfs(upper, *parts).mean(axis=0)
+    mass -= mixture.component_cdfs(lower, *parts).mean(axis=0)
     return {
         "analytic_mean": parts.means.mean(axis=0),
         "analytic_lower": mixture.quantile((1 - prob) / 2, *parts),

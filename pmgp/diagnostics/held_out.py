@@ -13,7 +13,7 @@ from scipy import special
 from pmgp.data.aliases import Seed
 from pmgp.diagnostics._weights import Weights, smoothed_weights
 from pmgp.posterior import Posterior, access
-from pmgp.posterior.access import Parts
+from pmgp.posterior.access import MixtureComponents
 from pmgp.posterior.execution import Execution
 from pmgp.posterior.predict import mixture
 from pmgp.posterior.predict.summaries import generator
@@ -154,7 +154,7 @@ def one_step_scores(
     held = access.one_step_ahead(post, dim, min_observations, Execution(progressbar, executor))
     density = observed_terms(held[["log_density"]])["log_density"]
     del held
-    # Each term's turn among the observed rows; replicates of a row share one.
+    # Each term's rank in time among the observed rows. Replicates of a row share one.
     order = np.argsort(access.input_column(post, dim)[rows], kind="stable")
     turns = np.argsort(order)[np.searchsorted(rows, density["row"])]
     density, turns = density.isel(point=turns >= min_observations), turns[turns >= min_observations]
@@ -177,15 +177,15 @@ def one_step_scores(
     )
 
 
-def predictive_parts(held: xr.Dataset) -> Parts:
+def predictive_components(held: xr.Dataset) -> MixtureComponents:
     """Return the distributions in `observed_terms`, each (draws, terms)."""
     if "df" in held:
-        return Parts(_flat(held["mean"]), _flat(held["scale"]), _flat(held["df"]))
-    return Parts(_flat(held["mean"]), _flat(held["sd"]), np.full((1, 1), np.inf))
+        return MixtureComponents(_flat(held["mean"]), _flat(held["scale"]), _flat(held["df"]))
+    return MixtureComponents(_flat(held["mean"]), _flat(held["sd"]), np.full((1, 1), np.inf))
 
 
 def _simulated(
-    post: Posterior, parts: Parts, y: Array, share: Array, rng: np.random.Generator
+    post: Posterior, parts: MixtureComponents, y: Array, share: Array, rng: np.random.Generator
 ) -> tuple[Array, ...]:
     """Return the mean, the sd and the PIT from replicates. Ties are broken at random."""
     count = -(-_REPLICATES // len(share))
@@ -228,14 +228,14 @@ def loo_residuals(
     held = observed_terms(held.assign(y=post.data))
     weights = smoothed_weights(post, _flat(held["log_density"]), progressbar)
     weights.warn_if_unreliable(_LOO_WAY_OUT)
-    parts, y, share = predictive_parts(held), held["y"].to_numpy(), np.exp(weights.logs)
+    parts, y, share = predictive_components(held), held["y"].to_numpy(), np.exp(weights.logs)
     if access.has_likelihood(post):
         mean, sd, pit = _simulated(post, parts, y, share, generator(random_seed))
         residual = special.ndtri(pit)
     else:
         mean = np.sum(share * parts.means, axis=0)
         sd = np.sqrt(np.sum(share * (parts.variances + (parts.means - mean) ** 2), axis=0))
-        pit = np.sum(share * mixture.part_cdfs(y, *parts), axis=0).clip(0, 1)
+        pit = np.sum(share * mixture.component_cdfs(y, *parts), axis=0).clip(0, 1)
         residual = (y - mean) / sd
     columns = {"y": y, "mean": mean, "sd": sd, "residual": residual, "pit": pit}
     if weights.pareto_k is not None:

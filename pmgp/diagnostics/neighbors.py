@@ -14,11 +14,11 @@ from pmgp.data.aliases import TableLike
 from pmgp.diagnostics.report import Report
 from pmgp.posterior import Posterior, access
 from pmgp.posterior.results import check_count
-from pmgp.posterior.validation.neighbour_errors import Moved, NeighbourErrors
+from pmgp.posterior.validation.neighbour_errors import Discrepancy, NeighbourErrors
 
 Array = np.ndarray
 
-# The most that may move, and its name in the report.
+# The largest acceptable change in each result, and its name in the report.
 _LIMITS = {
     "mean_rms": (0.1, "the means"),
     "sd_rms": (0.03, "the sds"),
@@ -131,8 +131,8 @@ def check_neighbors(
             f"patch is {patch}, and on so few rows {count} neighbors are exact. Pass {20 * count}."
         )
     found = {
-        "exact on a patch": errors.on_a_patch(patch),
-        "more neighbors": errors.with_more(2 * count),
+        "exact on a patch": errors.against_exact_on_patch(patch),
+        "more neighbors": errors.against_more_neighbours(2 * count),
     }
     if not found["more neighbors"].means.size:
         raise ValueError(
@@ -145,7 +145,7 @@ def check_neighbors(
     )
 
 
-def _row(moved: Moved) -> dict[str, float]:
+def _row(moved: Discrepancy) -> dict[str, float]:
     row = {
         "rows": moved.rows,
         "points": moved.means.size,

@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from pmgp.data.aliases import Seed, TableLike
-from pmgp.diagnostics.held_out import observed_terms, predictive_parts
+from pmgp.diagnostics.held_out import observed_terms, predictive_components
 from pmgp.diagnostics.report import input_names
 from pmgp.posterior import Posterior, access
 from pmgp.posterior.predict.summaries import generator
@@ -77,7 +77,9 @@ def to_arviz(
     inputs = {each: np.reshape(held[each].to_numpy(), observed.shape) for each in names}
     added = {
         "log_likelihood": {name: by_draw(held["log_density"].to_numpy())},
-        "posterior_predictive": {name: by_draw(_replicates(post, predictive_parts(held), rng))},
+        "posterior_predictive": {
+            name: by_draw(_replicates(post, predictive_components(held), rng))
+        },
         "observed_data": {name: observed},
         "constant_data": {
             f"{name}_{k}": observed.copy(data=v).assign_attrs(held[k].attrs)
@@ -97,7 +99,9 @@ def to_arviz(
     return _with(idata, added)
 
 
-def _replicates(post: Posterior, parts: access.Parts, rng: np.random.Generator) -> np.ndarray:
+def _replicates(
+    post: Posterior, parts: access.MixtureComponents, rng: np.random.Generator
+) -> np.ndarray:
     if access.has_likelihood(post):
         values = np.concatenate([each for _, each in access.replicates(post, parts, 1, rng)])
         return values.astype(np.int64) if access.is_discrete(post) else values

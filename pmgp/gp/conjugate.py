@@ -27,10 +27,10 @@ from pmgp.gp.ops.variable import add_variable
 from pmgp.graphs.evaluator import unknowns
 from pmgp.graphs.typical import typical
 from pmgp.posterior import Posterior
+from pmgp.posterior.predict import new_inputs
 from pmgp.posterior.predict.noise import NewNoise, check_length, check_request, sd_graph
 from pmgp.posterior.predict.summaries import Query
 from pmgp.posterior.quantity import Quantity, check_predicts
-from pmgp.posterior.terms import levels
 
 _GIVEN_KEYS = ("gp", "X", "y", "sigma")
 
@@ -305,7 +305,7 @@ class ConjugateGP(GP, pm.gp.Marginal):
         if pred_noise:
             quantity = replace(quantity, summands=quantity.summands | {NOISE})
         fit = fitted(regression, point, (Xnew, sigma_new))
-        X = levels.encode(fit, [quantity], Xnew).values
+        X = new_inputs.encode(fit, [quantity], Xnew).values
         noise = (
             None if sigma_new is None else NewNoise(fit.draws, sigma_new, row_labels(Xnew), len(X))
         )

@@ -17,7 +17,7 @@ from pmgp.posterior import Posterior, results
 from pmgp.posterior.execution import Execution
 from pmgp.posterior.predict import mixture
 from pmgp.posterior.predict.predictive import Predictive
-from pmgp.posterior.terms import levels
+from pmgp.posterior.terms import group_labels
 from pmgp.posterior.validation import data_rows, reweighting
 from pmgp.solvers.seam import BLOCK_ENTRIES
 
@@ -65,7 +65,7 @@ def is_discrete(post: Posterior) -> bool:
 
 
 def replicates(
-    post: Posterior, parts: Parts, count: int, rng: np.random.Generator
+    post: Posterior, parts: MixtureComponents, count: int, rng: np.random.Generator
 ) -> Iterator[tuple[int, Array]]:
     """Yield draws' numbers with `count` replicates of the observed rows, given f's moments."""
     fit = post._fit
@@ -95,7 +95,7 @@ def is_derivative(post: Posterior) -> bool:
 
 def input_column(post: Posterior, dim: int | str) -> Array:
     """Return a column of X as numbers."""
-    return post._fit.first.points.values[0][:, levels.position(post._fit, "dim", dim)]
+    return post._fit.first.points.values[0][:, group_labels.position(post._fit, "dim", dim)]
 
 
 def at_point(post: Posterior, point: Mapping[str, ArrayLike] | None) -> Posterior:
@@ -121,12 +121,12 @@ def at_point(post: Posterior, point: Mapping[str, ArrayLike] | None) -> Posterio
     return Posterior(fixed, quantity)
 
 
-class Parts(NamedTuple):
-    """The closed-form posterior at some points, for each hyperparameter draw."""
+class MixtureComponents(NamedTuple):
+    """The normal or Student-t posterior at some points, for each hyperparameter draw."""
 
     means: Array  # (draws, points)
     scales: Array
-    df: Array  # (draws, 1), infinite for normal parts
+    df: Array  # (draws, 1), infinite for normals
 
     @property
     def variances(self) -> Array:
@@ -134,7 +134,7 @@ class Parts(NamedTuple):
 
 
 class Mixtures:
-    """One curve's posterior at new inputs, handed out in blocks of points."""
+    """The posterior of one curve at new inputs, as `MixtureComponents` for each block."""
 
     def __init__(
         self,
@@ -149,10 +149,10 @@ class Mixtures:
         self._query, inputs = post._query(Xnew, execution, noise, sigma_new)
         self.X, self.coordinates = inputs.values, dict(inputs.coordinates)
 
-    def __iter__(self) -> Iterator[tuple[slice, Parts]]:
+    def __iter__(self) -> Iterator[tuple[slice, MixtureComponents]]:
         chosen = self.replicate
         for rows, means, scales, df in self._query.parts():
-            yield rows, Parts(means[:, chosen], scales[:, chosen], df[:, chosen, None])
+            yield rows, MixtureComponents(means[:, chosen], scales[:, chosen], df[:, chosen, None])
 
 
 def by_point(blocks: list[dict[str, Array]], curve: Mixtures) -> xr.Dataset:

@@ -47,7 +47,7 @@ class _Bar:
 
 @dataclass(frozen=True)
 class Execution:
-    """What the user asked for, and the `share` of any bar that the work in hand fills."""
+    """The user's `progressbar` and `executor`, and the `share` of the bar that a job fills."""
 
     progressbar: bool = False
     executor: Executor | None = None

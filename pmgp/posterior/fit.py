@@ -1,4 +1,4 @@
-"""A regression with values for its hyperparameters, and the loop over their draws."""
+"""A regression with draws of its hyperparameters, and the loop over those draws."""
 
 from __future__ import annotations
 
@@ -41,12 +41,16 @@ _THREADS_MEMORY = 2**28
 _JUDGED_DRAWS, _JUDGED_ROWS = 8, 100_000
 # Rough costs, to decide when threads are worth having.
 _SECONDS_AN_ENTRY, _SECONDS_A_DRAW = 2e-8, 3e-4
-# Past the first, a recording gains nothing. Each thread makes its own, which the second repays.
+# A slower draw gains nothing from replay. Each thread records afresh, so threads need many draws.
 _MOST_REPLAYED_SECONDS, _FEWEST_FOR_THREADS = 0.02, 1000
 
 
 class Fit:
-    """`first` holds the first draw's Gaussian regression, with k replicates of n rows."""
+    """A GP regression on k replicates of n rows, at each draw of the hyperparameters.
+
+    `data(draw)` gives the arrays that define one regression, `conditioned(draw)` its posterior, and
+    `first` is the `Observations` of the first draw.
+    """
 
     has_data, _kind = True, Conditioned
 
@@ -71,7 +75,7 @@ class Fit:
         self.reported_jitter = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle for an executor's workers, which run this very code. `record` is for keeping."""
+        """Pickle for an executor's workers. Files use `io.record`, which outlasts a version."""
         state = {"reported_jitter": self.reported_jitter}
         return type(self), (self.regression, replace(self.draws, others={}, origin=None)), state
 
@@ -95,7 +99,7 @@ class Fit:
 
     @property
     def inputs(self) -> Array:
-        """X as it is encoded, with whole numbers whole. A random one is the first draw's."""
+        """X as numbers, (n, p), in its own dtype. If X is random, it is that of the first draw."""
         return self.first.points.values[0].astype(self.regression.X.dtype, copy=False)
 
     def require_data(self, job: str) -> None:
@@ -131,22 +135,24 @@ class Fit:
 
     @cached_property
     def choice(self) -> Choice:
-        return self.planner.choice(*self._hardest())
+        return self.planner.choice(*self._costliest())
 
     def explain(self) -> str:
-        solver = self.planner.explain(*self._hardest())
+        solver = self.planner.explain(*self._costliest())
         text = self.regression.observation.explain(self.regression, solver)
         return text if self.accuracy is None else f"{text}\n{self.accuracy.explain()}"
 
-    def _hardest(self) -> tuple[Points, Array]:
+    def _costliest(self) -> tuple[Points, Array]:
         """Return the points and the noise of the draw that costs the most."""
-        hardest, points = 0, self.first.points
+        costliest, points = 0, self.first.points
         lengths = [leaf.slot_of("ls") for leaf in self.planner.harmonics(points)]
         if not self.varying.isdisjoint(lengths):
             graphs = [self.regression.inputs.slots[slot] for slot in lengths]
             values = Evaluator(graphs, self.draws.fixed, self.draws.drawn)
-            hardest = min(range(self.draws.count), key=lambda i: np.abs(np.hstack(values(i))).min())
-        batch = self.planner.batches(self.observations(hardest))[0]
+            costliest = min(
+                range(self.draws.count), key=lambda i: np.abs(np.hstack(values(i))).min()
+            )
+        batch = self.planner.batches(self.observations(costliest))[0]
         return batch.points, batch.noise
 
     def conditioned_on(self, data: Sequence[Array] | Callable[[], Sequence[Array]]) -> Conditioned:
@@ -199,6 +205,7 @@ class Fit:
     def each_draw[T](
         self, job: PerDraw[T], execution: Execution, entries: int, about_f: bool = True
     ) -> Iterator[T]:
+        """Yield `job(conditioned, draw)` for every draw, as `map` does."""
         tasks = [(draw,) for draw in range(self.draws.count)]
         return self.map(job, tasks, execution, entries, about_f)
 
@@ -210,9 +217,10 @@ class Fit:
         entries: int,
         about_f: bool = True,
     ) -> Iterator[T]:
-        """Yield `job(conditioned, *task)` for each task in order. A result has about `entries`.
+        """Yield `job(conditioned, *task)` for each task in order.
 
-        A result `about_f` is refused if an approximation would make it misleading.
+        `entries` is about the size of one result, and sets the chunks and the number of threads. A
+        job `about_f` raises if the error of Laplace's approximation would make it misleading.
         """
         if about_f and self.accuracy is not None:
             self.accuracy.require()

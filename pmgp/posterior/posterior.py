@@ -24,13 +24,13 @@ from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.integrals import intervals
 from pmgp.posterior.io import envelope, files, pickling, record, version1
-from pmgp.posterior.predict import outcomes, simultaneous_band
+from pmgp.posterior.predict import new_inputs, outcomes, simultaneous_band
 from pmgp.posterior.predict.noise import NewNoise, check_request
 from pmgp.posterior.predict.predictive import SIMULATED_DRAWS
 from pmgp.posterior.predict.summaries import Query
 from pmgp.posterior.predict.transform import Transform
 from pmgp.posterior.quantity import Quantity
-from pmgp.posterior.terms import levels, summands, term_summary, weights
+from pmgp.posterior.terms import coefficients, group_labels, summands, term_summary
 from pmgp.posterior.terms.parts import parts_within
 from pmgp.posterior.terms.summands import Part
 from pmgp.posterior.validation import data_rows, updating
@@ -163,7 +163,7 @@ class Posterior:
             raise ValueError("noise=True has no meaning for a derivative: noise has none.")
         if noise:
             quantities = [replace(each, summands=each.summands | {NOISE}) for each in quantities]
-        inputs = levels.encode(fit, quantities, Xnew)
+        inputs = new_inputs.encode(fit, quantities, Xnew)
         given = (
             None
             if sigma_new is None
@@ -217,7 +217,11 @@ class Posterior:
         """
         fit, execution = self._fit, Execution(progressbar, executor)
         function = None if transform is None else Transform(transform)
-        if outcomes.simulates(fit, noise, sigma_new, data) and not per_draw and function is None:
+        if (
+            outcomes.noise_is_from_likelihood(fit, noise, sigma_new, data)
+            and not per_draw
+            and function is None
+        ):
             new, inputs = self._observations(Xnew, data, execution)
             mean, sd, *_ = new.summary(0.5, SIMULATED_DRAWS, 0)
             return results.dataset(fit, inputs.coordinates, {"kind": "simulated"}, mean=mean, sd=sd)
@@ -312,7 +316,7 @@ class Posterior:
         }
         attrs |= {} if fit.has_data else {"prior": 1}
         attrs |= {} if function is None else {"transformed": 1}
-        if outcomes.simulates(fit, noise, sigma_new, data):
+        if outcomes.noise_is_from_likelihood(fit, noise, sigma_new, data):
             if simultaneous or function:
                 raise ValueError(
                     "A band of simulated observations is pointwise, and on their own scale. Leave "
@@ -378,7 +382,7 @@ class Posterior:
         (1, 100, 3)
         """
         fit, execution = self._fit, Execution(progressbar, executor)
-        if outcomes.simulates(fit, noise, sigma_new, data):
+        if outcomes.noise_is_from_likelihood(fit, noise, sigma_new, data):
             new, inputs = self._observations(Xnew, data, execution)
             values = new.joint(self._per_chain(draws), random_seed)
             return results.label(fit, values, inputs.coordinates).rename("y")
@@ -716,13 +720,13 @@ class Posterior:
         return self._about(replace(self._quantity, summands=own, means=means))
 
     def _set_groups(self, column: int | str | None, *weighted: tuple[float, Hashable]) -> Posterior:
-        place = levels.group_column(self._fit, column)
+        place = group_labels.group_column(self._fit, column)
         if place in self._quantity.settings[0][1]:
             raise ValueError(
                 "That column's group is already chosen. Start from the whole posterior."
             )
         settings = tuple(
-            (weight * sign, {**setting, place: levels.code_of(self._fit, place, label)})
+            (weight * sign, {**setting, place: group_labels.code_of(self._fit, place, label)})
             for weight, setting in self._quantity.settings
             for sign, label in weighted
         )
@@ -774,9 +778,11 @@ class Posterior:
         >>> hierarchy.new_group().predict([0.5]).sizes["point"]
         1
         """
-        levels.require_groups(self._fit)
+        group_labels.require_groups(self._fit)
         given = {"amplitude": amplitude, "ls": ls, "mean": mean}
-        spares = levels.spare_values(self._fit, {k: v for k, v in given.items() if v is not None})
+        spares = group_labels.new_group_values(
+            self._fit, {k: v for k, v in given.items() if v is not None}
+        )
         return self._about(replace(self._quantity, new_groups=spares))
 
     def coefficients(
@@ -796,7 +802,7 @@ class Posterior:
         [2.0]
         """
         results.check_prob(prob)
-        return weights.summary(
+        return coefficients.summary(
             self._fit, self._quantity, part, prob, covariance, Execution(progressbar)
         )
 
@@ -817,7 +823,7 @@ class Posterior:
         """
         results.check_named("parts", parts)
         count = self._per_chain(draws)
-        return weights.draws(
+        return coefficients.draws(
             self._fit, self._quantity, parts, count, random_seed, Execution(progressbar)
         )
 

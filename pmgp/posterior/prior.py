@@ -1,4 +1,4 @@
-"""A fit that has seen no data."""
+"""The prior process, as a `Fit` without observations."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from pmgp.structure.reader import read
 
 
 class PriorFit(Fit):
-    """Its rows hold no observations. They say what the columns are, and what centring is over."""
+    """Its X has no y. It defines the columns, and the rows that centring averages over."""
 
     has_data, _kind = False, Unconditioned
 

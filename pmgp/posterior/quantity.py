@@ -1,14 +1,15 @@
-"""What a `Posterior` is about, and its graphs at new inputs."""
+"""The linear functional of f that a `Posterior` describes."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from pymc.gp.cov import BaseCovariance
+from pymc.gp.mean import Mean
 from pytensor.gradient import NullTypeGradError, pushforward
 from pytensor.graph.basic import Variable
 from pytensor.tensor import TensorVariable
@@ -28,20 +29,24 @@ Array = np.ndarray
 
 @dataclass(frozen=True)
 class Quantity:
-    """Some summands of f with some mean functions, or a derivative or a contrast of those."""
+    """A sum of some of the summands of f and their mean functions, or a linear map of that.
+
+    The map is the derivative of this `order` along `column`, a contrast between groups, centring,
+    or the coefficients of a linear term.
+    """
 
     summands: frozenset[int]
-    means: tuple[Any, ...]
+    means: tuple[Mean, ...]
     order: int = 0
     column: int = 0
-    # A weighted sum of the function with some group columns set.
+    # Σⱼ weightⱼ f(x, groupsⱼ), as pairs of a weight and {column: group}. A difference has two.
     settings: tuple[tuple[float, Mapping[int, float]], ...] = ((1.0, {}),)
     # If unseen groups are allowed: their hyperparameters by kernel and name, one row for each draw
     # or for all.
-    new_groups: Mapping[tuple[Any, str], Array] | None = None
-    # Rows that stand in a slot at the new points. They turn features into their weights.
-    rows: Mapping[int, Any] = field(default_factory=dict)
-    # Whether its mean over the data rows is taken from it.
+    new_groups: Mapping[tuple[BaseCovariance, str], Array] | None = None
+    # Features, by slot, that replace φ(x*). With unit vectors, φ(x*)ᵀβ is a coefficient.
+    rows: Mapping[int, TensorVariable] = field(default_factory=dict)
+    # Whether its average over the observed rows is subtracted.
     centred: bool = False
 
     @property
@@ -54,14 +59,16 @@ class Quantity:
         return len(self.settings) > 1
 
     def terms(self, structure: Structure) -> tuple[KernelTerm, ...]:
+        """Return the kernel terms that it sums."""
         own = (term for term in structure.form.terms if term.summand in self.summands)
         # Centring removes a constant whole, and a vague one would leave its rounding behind.
         return tuple(t for t in own if t.leaves or t.summand == NOISE or not self.centred)
 
     def selection(self, structure: Structure) -> frozenset[int]:
+        """Return the indices of its kernel terms."""
         return frozenset(term.index for term in self.terms(structure))
 
-    def spares(self, structure: Structure) -> dict[Variable, Array]:
+    def new_group_values(self, structure: Structure) -> dict[Variable, Array]:
         """Return an unseen group's hyperparameters. A term that is not predicted gets ones."""
         given = self.new_groups or {}
         return {
@@ -71,7 +78,7 @@ class Quantity:
         }
 
     def stack(self, X: Array) -> Array:
-        """Return one copy of X for each setting."""
+        """Return X (m, p) once for each of the `settings`, with its groups: (settings · m, p)."""
         copies = np.tile(X, (len(self.settings), 1, 1))
         for copy, (_, setting) in zip(copies, self.settings, strict=True):
             for column, value in setting.items():
@@ -79,7 +86,7 @@ class Quantity:
         return copies.reshape(-1, X.shape[1])
 
     def combine(self, values: Array, axis: int = -1) -> Array:
-        """Return the weighted sum over the copies that `stack` made."""
+        """Return Σⱼ weightⱼ · valuesⱼ over the copies of X that `stack` made."""
         if len(self.settings) == 1:
             return values
         copies = zip(self.settings, np.split(values, len(self.settings), axis), strict=True)
@@ -121,8 +128,12 @@ def check_predicts(regression: Regression, quantities: Sequence[Quantity], X: Ar
 
 def slopes_at(
     regression: Regression, structure: Structure, quantities: Sequence[Quantity], X: Array
-) -> dict[TensorVariable, TensorVariable]:
-    """Return, as graphs, each quantity's mean's derivative and each mapped slot's Taylor series."""
+) -> dict[str | tuple[str, int], TensorVariable]:
+    """Return graphs of the derivatives in X of each mean function, feature map and warp.
+
+    The keys are "at" for the symbolic X, ("mean", the quantity's number), and ("slopes", slot) for
+    Taylor coefficients of the orders 1 to `order`.
+    """
     order, column = quantities[0].order, quantities[0].column
     at = pt.tensor("Xnew", dtype="float64", shape=X.shape)
     direction = pt.constant(np.broadcast_to(np.eye(X.shape[1])[column], X.shape))
@@ -139,7 +150,7 @@ def slopes_at(
             ) from None
         return found
 
-    graphs: dict[Any, Any] = {"at": at}
+    graphs: dict[str | tuple[str, int], TensorVariable] = {"at": at}
     for place, quantity in enumerate(quantities):
         if not regression.functions.traces(quantity.means):
             raise ValueError(

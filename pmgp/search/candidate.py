@@ -17,13 +17,13 @@ from pmgp.algebra.points import Role
 from pmgp.conditioning import likelihood
 from pmgp.graphs.formula import FAILURES
 from pmgp.jit.threads import one_blas_thread
-from pmgp.search.factors import Bounds, Factor, Slot
+from pmgp.search.factors import BaseKernel, Bounds, Slot
 from pmgp.search.series import Series
 from pmgp.solvers.observations import Observations
 from pmgp.solvers.planner import Planner
 
 Array = np.ndarray
-type Product = tuple[Factor, ...]
+type Product = tuple[BaseKernel, ...]
 
 # The limits of the noise and of each amplitude, in units of the sd of y.
 _LOG_SD = np.log(1e-5), np.log(20.0)
@@ -32,7 +32,7 @@ _SHORT_RUN, _LONG_RUN = 10, 150
 
 
 class ScaledProduct(NamedTuple):
-    """One term, at some coordinates."""
+    """One term, variance × k₁ × k₂ × …, at a value of the optimiser's parameters."""
 
     factors: Product
     log_amplitude: float
@@ -49,7 +49,7 @@ class ScaledProduct(NamedTuple):
 
 @dataclass(frozen=True)
 class Candidate:
-    """A kernel with values for everything in it."""
+    """A sum of `ScaledProduct`s with a mean and a noise, at a value of all their parameters."""
 
     parts: tuple[ScaledProduct, ...] = ()
     mean: float = 0.0
@@ -60,10 +60,12 @@ class Candidate:
         return " + ".join(sorted(part.name for part in self.parts)) or "noise"
 
     def flat(self) -> Array:
+        """Return the optimiser's parameter vector."""
         pieces = (np.concatenate([[part.log_amplitude], *part.at]) for part in self.parts)
         return np.concatenate([[self.mean, self.log_sigma], *pieces])
 
     def moved(self, flat: Array) -> Candidate:
+        """Return the same kernel at another parameter vector."""
         values = iter(flat)
         mean, log_sigma = next(values), next(values)
         parts = tuple(
@@ -92,7 +94,7 @@ class Fitted(NamedTuple):
 
 
 class Objective:
-    """The log evidence of the scaled data, for candidates of one shape."""
+    """The log evidence of the scaled data, as a function of one kernel's parameter vector."""
 
     def __init__(self, series: Series, shape: Candidate) -> None:
         roles, terms = [Role.ROWS], []
@@ -123,8 +125,8 @@ class Objective:
             gradient += pull(scored.by_slot[slot])
         return scored.log_evidence.item(), np.array(gradient), residuals
 
-    def climb(self, start: Array, iterations: int) -> tuple[float, Array, Array]:
-        """Return the best log evidence seen on the way up, its coordinates, and its residuals."""
+    def maximise(self, start: Array, iterations: int) -> tuple[float, Array, Array]:
+        """Run L-BFGS. Return the best log evidence seen, its parameters, and K⁻¹(y − mean)."""
         best = -np.inf, start, self.series.y
 
         def loss(flat: Array) -> tuple[float, Array]:
@@ -153,12 +155,12 @@ class Objective:
 
 
 def fit(series: Series, starts: Sequence[Candidate]) -> Fitted:
-    """Fit one shape from several starts."""
+    """Maximise the evidence of one kernel from several starts."""
     objective, n = Objective(series, starts[0]), len(series.y)
     # BLAS rounds differently on more threads, and the result must not depend on the executor.
     with one_blas_thread, np.errstate(all="ignore"):
-        runs = [objective.climb(start.flat(), _SHORT_RUN) for start in starts]
-        value, flat, residuals = objective.climb(max(runs, key=lambda run: run[0])[1], _LONG_RUN)
+        runs = [objective.maximise(start.flat(), _SHORT_RUN) for start in starts]
+        value, flat, residuals = objective.maximise(max(runs, key=lambda run: run[0])[1], _LONG_RUN)
     log_evidence = float(value - n * np.log(series.sd))
     penalised = float(log_evidence - len(flat) * np.log(n) / 2)
     return Fitted(starts[0].moved(flat), log_evidence, penalised, residuals)

@@ -1,7 +1,8 @@
 """The base kernels of the search.
 
-Each has *coordinates*, which the optimiser moves and which refer to the scaled `Series`, and
-*parameters*, the same values in the user's units. It fills one slot of the solvers' `Form`.
+The optimiser moves a kernel's unconstrained *coordinates*, which refer to the scaled `Series`. Its
+*parameters* are the same values in the user's units. Each base kernel takes one array, its slot in
+the solvers' `Form`.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ def positive_prior(value: float, spread: float = 1.0) -> str:
 
 
 @dataclass(frozen=True)
-class Factor(ABC):
+class BaseKernel(ABC):
     name: str
 
     role = Role.ROWS
@@ -52,7 +53,8 @@ class Factor(ABC):
         """Return first coordinates, given a frequency and a `place` from 0 (short) to 1 (long)."""
 
     @abstractmethod
-    def slot(self, series: Series, at: Array) -> Slot: ...
+    def slot(self, series: Series, at: Array) -> Slot:
+        """Return the array that the solvers read, and the chain rule back to the coordinates."""
 
     @abstractmethod
     def parameters(self, series: Series, at: Array) -> dict[str, float]: ...
@@ -70,15 +72,15 @@ class Factor(ABC):
 
     @abstractmethod
     def noun(self, series: Series, **parameters: float) -> str:
-        """Describe it as the first factor of a term."""
+        """Describe it in words, as the first factor of a term."""
 
     @abstractmethod
     def clause(self, series: Series, **parameters: float) -> str:
-        """Describe what it does to the factor before it."""
+        """Describe in words how it modifies the factor before it."""
 
 
 @dataclass(frozen=True)
-class Wander(Factor):
+class MaternFactor(BaseKernel):
     """A Matérn kernel. Its coordinate is the log lengthscale."""
 
     order: int
@@ -86,11 +88,11 @@ class Wander(Factor):
     role = Role.PARAMETER
 
     @property
-    def _stock(self) -> str:
+    def _pymc_class(self) -> str:
         return f"Matern{2 * self.order - 1}2"
 
     def leaf(self, slot: int) -> Leaf:
-        return HalfIntegerMatern(self._stock, (0,), 0, (slot,), 1, order=self.order)
+        return HalfIntegerMatern(self._pymc_class, (0,), 0, (slot,), 1, order=self.order)
 
     def bounds(self, series: Series) -> Bounds:
         return [(np.log(series.spacing), np.log(20.0))]
@@ -109,10 +111,10 @@ class Wander(Factor):
         return {"ell": positive_prior(parameters["ell"])}
 
     def kernel(self, series: Series, **parameters: float) -> BaseCovariance:
-        return getattr(pm.gp.cov, self._stock)(1, ls=parameters["ell"])
+        return getattr(pm.gp.cov, self._pymc_class)(1, ls=parameters["ell"])
 
     def code(self, series: Series, **names: str) -> str:
-        return f"pm.gp.cov.{self._stock}(1, ls={names['ell']})"
+        return f"pm.gp.cov.{self._pymc_class}(1, ls={names['ell']})"
 
     def noun(self, series: Series, **parameters: float) -> str:
         ell = parameters["ell"]
@@ -124,7 +126,7 @@ class Wander(Factor):
 
 
 @dataclass(frozen=True)
-class Cycle(Factor):
+class PeriodicFactor(BaseKernel):
     """Harmonics whose variances fall by a constant ratio.
 
     Its coordinates are the frequency and the log of that ratio.
@@ -191,7 +193,7 @@ class Cycle(Factor):
 
 
 @dataclass(frozen=True)
-class Line(Factor):
+class LinearFactor(BaseKernel):
     """A line through zero. In a product, its coordinate is where it crosses.
 
     That is an angle a, with the feature x cos a − sin a / 4: a crossing far away, where the line is
@@ -243,12 +245,12 @@ class Line(Factor):
         return f"whose size {how} linearly"
 
 
-def base_kernels(harmonics: int) -> dict[str, Factor]:
+def base_kernels(harmonics: int) -> dict[str, BaseKernel]:
     """Return the base kernels by name, in the order that they take within a product."""
     every = (
-        Cycle("periodic", harmonics),
-        Wander("smooth", 3),
-        Wander("rough", 1),
-        Line("linear", False),
+        PeriodicFactor("periodic", harmonics),
+        MaternFactor("smooth", 3),
+        MaternFactor("rough", 1),
+        LinearFactor("linear", False),
     )
     return {factor.name: factor for factor in every}

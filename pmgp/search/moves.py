@@ -8,13 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from pmgp.search.candidate import Candidate, Fitted, Product, ScaledProduct
-from pmgp.search.factors import Cycle, Factor, Line, Wander
+from pmgp.search.factors import BaseKernel, LinearFactor, MaternFactor, PeriodicFactor
 from pmgp.search.periodogram import peaks
 from pmgp.search.series import Series
 
 
-def _products(part: Product, bases: Sequence[Factor]) -> Iterator[Product]:
-    """Yield what one term may become: a factor more, a factor less, or one swapped."""
+def _products(part: Product, bases: Sequence[BaseKernel]) -> Iterator[Product]:
+    """Yield each product with one factor added, dropped or swapped."""
     options = [(*kept, base) for kept in ((), *zip(part)) for base in bases]
     rank = {base.name: place for place, base in enumerate(bases)}
     for factors in options:
@@ -23,7 +23,7 @@ def _products(part: Product, bases: Sequence[Factor]) -> Iterator[Product]:
             continue
         ordered = sorted(factors, key=lambda factor: rank[factor.name])
         product = tuple(
-            replace(each, free=len(factors) > 1) if isinstance(each, Line) else each
+            replace(each, free=len(factors) > 1) if isinstance(each, LinearFactor) else each
             for each in ordered
         )
         if product != part and (len(part) == 1 or set(product) & set(part)):
@@ -31,9 +31,13 @@ def _products(part: Product, bases: Sequence[Factor]) -> Iterator[Product]:
 
 
 def neighbours(
-    series: Series, parent: Fitted, bases: Sequence[Factor], restarts: int, rng: np.random.Generator
+    series: Series,
+    parent: Fitted,
+    bases: Sequence[BaseKernel],
+    restarts: int,
+    rng: np.random.Generator,
 ) -> dict[str, list[Candidate]]:
-    """Return the starts of each kernel that adds, changes or drops one term, by its name."""
+    """Return starting points for each kernel that adds, changes or drops one term, by its name."""
     current, parts = parent.candidate, parent.candidate.parts
     cycles = peaks(series, parent.residuals)
     # Whatever a new term explains is now in the noise, or in the smallest term.
@@ -79,9 +83,9 @@ def neighbours(
 
 def _stretched(part: ScaledProduct) -> ScaledProduct:
     """Lengthen a Matérn term, which may have turned short to mimic what the new term explains."""
-    if any(isinstance(factor, Cycle) for factor in part.factors):
+    if any(isinstance(factor, PeriodicFactor) for factor in part.factors):
         return part
     pairs = zip(part.factors, part.at, strict=True)
     return part._replace(
-        at=tuple(at + np.log(4) if isinstance(factor, Wander) else at for factor, at in pairs)
+        at=tuple(at + np.log(4) if isinstance(factor, MaternFactor) else at for factor, at in pairs)
     )

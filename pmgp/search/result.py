@@ -18,7 +18,7 @@ from pmgp.data.aliases import Duration
 from pmgp.data.times import parse_time_unit
 from pmgp.gp import ConjugateGP
 from pmgp.search.candidate import Candidate, Fitted
-from pmgp.search.factors import Cycle, Factor, positive_prior
+from pmgp.search.factors import BaseKernel, PeriodicFactor, positive_prior
 from pmgp.search.series import Series
 
 _ROWS_SHOWN = 8
@@ -91,7 +91,7 @@ class _Term(NamedTuple):
     number: int
     name: str
     amplitude: float
-    factors: list[tuple[Factor, dict[str, float]]]
+    factors: list[tuple[BaseKernel, dict[str, float]]]
 
     def point(self) -> dict[str, float]:
         own = {name: value for _, values in self.factors for name, value in values.items()}
@@ -142,7 +142,7 @@ def _code(
     series: Series, terms: list[_Term], mean: float, sigma: float, time_unit: Duration | None
 ) -> str:
     factors = (factor for term in terms for factor, _ in term.factors)
-    definitions = {factor.definition for factor in factors if isinstance(factor, Cycle)}
+    definitions = {factor.definition for factor in factors if isinstance(factor, PeriodicFactor)}
     arguments = ["mean_func=pm.gp.mean.Constant(level)"]
     if terms:
         arguments.append(f"cov_func={' + '.join(f'k_{term.number}' for term in terms)}")

@@ -14,7 +14,7 @@ import pmgp
 from pmgp import theory
 from pmgp.coverage import _simultaneous
 from pmgp.coverage.bias_aware import half_width
-from pmgp.posterior.predict.fresh_noise import FreshNoise
+from pmgp.posterior.predict.sampling_distribution import SamplingDistribution
 from tests.oracle import Kernels, Oracle
 from tests.solvers.routes import ROUTES
 
@@ -45,7 +45,7 @@ def test_bias_and_both_spreads_match_the_oracles_weights(name, by_row):
     assert_allclose(found["sampling_sd"] ** 2, np.diag(expected), rtol=1e-8, atol=1e-12)
     assert_allclose(found["posterior_sd"] ** 2, np.diag(covariance), rtol=1e-8)
     if by_row:
-        sampling = FreshNoise(gp.condition(route.X, route.y, 0.3), route.Xnew)
+        sampling = SamplingDistribution(gp.condition(route.X, route.y, 0.3), route.Xnew)
         assert_allclose(sampling.covariance(true_sigma**2), expected, atol=1e-9)
 
 

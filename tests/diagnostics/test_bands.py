@@ -108,7 +108,9 @@ def test_the_error_of_the_hyperparameter_draws_counts():
 def test_the_error_of_an_analytic_edge_matches_its_spread_over_repeats():
     rng, found = np.random.default_rng(0), []
     for _ in range(200):
-        parts = access.Parts(*rng.lognormal(0, 0.5, (2, 200, 1)), np.full((200, 1), np.inf))
+        parts = access.MixtureComponents(
+            *rng.lognormal(0, 0.5, (2, 200, 1)), np.full((200, 1), np.inf)
+        )
         edge = mixture.quantile(0.9, *parts)
         found.append([edge, _edges._mixture_error(edge, parts, 2)[1]])
     edges, errors = np.squeeze(found).T

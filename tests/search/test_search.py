@@ -9,7 +9,7 @@ from scipy import optimize, stats
 
 import pmgp
 from pmgp.search.candidate import Candidate, Fitted, Objective, ScaledProduct
-from pmgp.search.factors import Cycle, Line, Wander
+from pmgp.search.factors import LinearFactor, MaternFactor, PeriodicFactor
 from pmgp.search.periodogram import peaks
 from pmgp.search.result import summarise
 from pmgp.search.series import Series
@@ -25,10 +25,16 @@ CHEAP = {"bases": ["periodic", "linear"], "max_steps": 2}
 EVERYTHING = Candidate(
     (
         ScaledProduct(
-            (Cycle("periodic", 2), Wander("rough", 1)), -0.5, (np.r_[140.0, -1], np.r_[0.2])
+            (PeriodicFactor("periodic", 2), MaternFactor("rough", 1)),
+            -0.5,
+            (np.r_[140.0, -1], np.r_[0.2]),
         ),
-        ScaledProduct((Wander("smooth", 3), Line("linear", True)), -1.0, (np.r_[-2.0], np.r_[0.7])),
-        ScaledProduct((Line("linear", False),), -0.2, (np.empty(0),)),
+        ScaledProduct(
+            (MaternFactor("smooth", 3), LinearFactor("linear", True)),
+            -1.0,
+            (np.r_[-2.0], np.r_[0.7]),
+        ),
+        ScaledProduct((LinearFactor("linear", False),), -0.2, (np.empty(0),)),
     ),
     mean=0.1,
     log_sigma=-1.5,

@@ -1,7 +1,8 @@
 """Finds where to split an integral, so that no narrow bump can lie between two nodes.
 
-A bump in a graph needs some step on the way, such as x − c, to pass through zero. That step changes
-sign however narrow the bump is. A function that PyTensor cannot look into can only be scanned.
+A PyTensor graph can only make a bump at c through an intermediate value, such as x − c, that
+crosses zero there. A sign change can be found however narrow the bump is. A function written in
+NumPy has no such graph, and is scanned on a grid.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ Array = np.ndarray
 
 SCAN_POINTS = 2**20
 _GRID_POINTS, _SCAN_PIECE, _MOST_BREAKS = 2049, 2**14, 512
-# These make nothing narrower than what they are given.
+# These operations cannot create a feature that is narrower than those of their input.
 _GENTLE = (
     *(scalar.Add, scalar.Sub, scalar.Mul, scalar.Neg, scalar.Sin, scalar.Cos),
     *(scalar.Cast, scalar.Second, scalar.Identity, scalar.Switch),
@@ -30,8 +31,8 @@ _GENTLE = (
 _COMPARING = (scalar.LogicalComparison, scalar.Maximum, scalar.Minimum, scalar.Clip)
 
 
-def watched(outputs: Sequence[Variable], X: Variable) -> list[Variable]:
-    """Return the steps between X and the outputs near whose zeros something may be narrow."""
+def narrowing_steps(outputs: Sequence[Variable], X: Variable) -> list[Variable]:
+    """Return the intermediate values of the graph whose zeros may locate a narrow feature."""
     moving, found = {X}, []
     for node in toposort(outputs):
         if moving.isdisjoint(node.inputs):
@@ -61,7 +62,7 @@ def _lines(spans: Spans) -> Iterator[tuple[Callable[[Array], Array], float, floa
 
 
 def by_roots(steps: Callable[[Array], list[Array]], spans: Spans) -> Array:
-    """Return the zeros of the watched steps. Those with few come first, if there are too many."""
+    """Return the zeros of the `narrowing_steps`. If too many, keep those of steps with few."""
     found = [np.zeros(0)]
     for inputs, low, high in _lines(spans):
 

@@ -23,13 +23,19 @@ from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit, PerDraw
 from pmgp.posterior.integrals.breaks import SCAN_POINTS
 from pmgp.posterior.integrals.source import AtDraw, Graphs
+from pmgp.posterior.predict import new_inputs
 from pmgp.posterior.predict.at_inputs import AtInputs
 from pmgp.posterior.predict.new_points import Moments, NewPoints, average_mean, means_at_data
-from pmgp.posterior.predict.omitted import approximate_parts, nearest_in_box, omitted, readings
+from pmgp.posterior.predict.omitted import (
+    approximate_parts,
+    kernel_versions,
+    nearest_in_box,
+    omitted,
+)
 from pmgp.posterior.predict.summaries import Query, generator
 from pmgp.posterior.quantity import Quantity
-from pmgp.posterior.terms import levels
-from pmgp.posterior.terms.parts import columns_of, usual_column
+from pmgp.posterior.terms import group_labels
+from pmgp.posterior.terms.parts import columns_of, only_column
 from pmgp.solvers.memory import require_memory
 
 Array = np.ndarray
@@ -54,7 +60,7 @@ class Intervals:
                     own := Graphs(fit, part, each),
                     AtInputs(fit, each, [own.quantity], self.spans.X[:1], False),
                 )
-                for each in readings(fit.regression)
+                for each in kernel_versions(fit.regression)
             ]
             for part in approximate_parts(fit, [quantity])
         ]
@@ -78,13 +84,13 @@ class Intervals:
     def _priors(
         self, draw: int, kernels: list[tuple[Graphs, AtInputs]], spans: Spans
     ) -> list[Array]:
-        """Return the integrals' prior variances under each reading of an approximate term."""
+        """Return the integrals' prior variances under each of the `kernel_versions`."""
         sources = (AtDraw(graphs, draw, like(draw)[0]) for graphs, like in kernels)
         priors = (self._integrals(x, False, spans).prior(x.graphs.terms, x.like) for x in sources)
         return [self._combined(each[None], False) for each in priors]
 
     def _combined(self, spread: Array, full: bool) -> Array:
-        """Return the stacked rows' spread (k, …) as that of the quantity."""
+        """Return the variances or covariances of the contrast, from those of its stacked copies."""
         if spread.ndim == 2:
             return spread
         spread = self.quantity.combine(self.quantity.combine(spread), axis=-2)
@@ -132,7 +138,7 @@ def _spans(quantity: Quantity, X: Array, upper: Array, column: int) -> Spans:
 
 
 class Increments:
-    """Integrals of a derivative along its own column: differences of the order below."""
+    """Integrals of a derivative along its own column: ∫f′ = f(upper) − f(lower)."""
 
     def __init__(self, fit: Fit, quantity: Quantity, X: Array, upper: Array) -> None:
         ends = np.vstack([X, X])
@@ -213,7 +219,7 @@ def _increments(quantity: Quantity, column: int) -> bool:
 def _scanned(fit: Fit, quantity: Quantity, spans: Spans, told: bool) -> list[Array]:
     """Return break points for the functions that can only be scanned."""
     graphs = Graphs(fit, replace(quantity, order=0), fit.structure)
-    closed = graphs.closed_to_view() if graphs.has_users_functions else []
+    closed = graphs.numpy_keys() if graphs.has_users_functions else []
     if closed and not told:
         warn(
             f"{'mean_func' if 'mean' in closed else 'phi'} is not written in PyTensor, so a bump "
@@ -224,7 +230,7 @@ def _scanned(fit: Fit, quantity: Quantity, spans: Spans, told: bool) -> list[Arr
 
 
 def _column(fit: Fit, quantity: Quantity, dim: int | str | None) -> int:
-    if dim is None and (only := usual_column(fit.regression, quantity)) is not None:
+    if dim is None and (only := only_column(fit.regression, quantity)) is not None:
         return only
     columns = fit.regression.encoding.columns
     labelled = fit.structure.index_columns()
@@ -234,7 +240,7 @@ def _column(fit: Fit, quantity: Quantity, dim: int | str | None) -> int:
             f"X has the columns {[each.name for each in columns]}. Pass dim= for the one to "
             "integrate along, and at= for the values of the others."
         )
-    place = free[0] if dim is None else levels.position(fit, "dim", dim)
+    place = free[0] if dim is None else group_labels.position(fit, "dim", dim)
     if place in labelled:
         raise ValueError(f"dim={dim!r} holds labels, so there is no integral along it.")
     return place
@@ -256,7 +262,8 @@ def _others(fit: Fit, column: int, at: Any) -> dict[int, pd.Series]:
             "its value, such as {1: 0.5}."
         )
     found = {
-        levels.position(fit, "A key of at", k): _series("at", v) for k, v in (at or {}).items()
+        group_labels.position(fit, "A key of at", k): _series("at", v)
+        for k, v in (at or {}).items()
     }
     if column in found:
         raise ValueError("at has a value for the column that is integrated along. Leave it out.")
@@ -294,14 +301,14 @@ def query(
     own = encoding.columns[column]
     ends = [own.encode(name, filled(v)) for name, v in (("lower", lower), ("upper", upper))]
     given = others | {column: lower}
-    optional = {*levels.group_columns(fit), *quantity.settings[0][1]}
+    optional = {*group_labels.group_columns(fit), *quantity.settings[0][1]}
     names = [each.name for each in encoding.columns]
     optional |= set(range(len(names))) - set(columns_of(fit.regression, quantity))
     if missing := [n for i, n in enumerate(names) if i not in given and i not in optional]:
         raise ValueError(f"at lacks the column(s) {missing}. Pass at={{{missing[0]!r}: value}}.")
     frame = pd.DataFrame({names[place]: filled(given[place]) for place in sorted(given)})
     try:
-        inputs = levels.encode(fit, [quantity], frame)
+        inputs = new_inputs.encode(fit, [quantity], frame)
     except (ValueError, TypeError) as error:
         if len(given) < len(names) and str(error).startswith("Xnew"):
             raise ValueError(

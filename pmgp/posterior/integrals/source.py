@@ -1,4 +1,4 @@
-"""A quantity's kernel slots and mean function at inputs that quadrature picks as it goes."""
+"""Evaluates mean functions, feature maps and warps at the nodes of adaptive quadrature."""
 
 from __future__ import annotations
 
@@ -31,10 +31,10 @@ Array = np.ndarray
 
 
 class Graphs:
-    """Each graph is built once, for inputs of any length, and then serves every draw.
+    """Those functions, each compiled once for inputs of any length and for every draw.
 
-    Its keys are "mean", "mapped" for the slots that go by row, "turns" for what `breaks` watches in
-    those two, and the slot of an opaque kernel.
+    A key is "mean", "mapped" for the feature maps and warps, "steps" for the `narrowing_steps` of
+    those two, or the slot of a kernel that pmgp can only evaluate.
     """
 
     def __init__(self, fit: Fit, quantity: Quantity, structure: Structure) -> None:
@@ -47,7 +47,7 @@ class Graphs:
         slots = {leaf.slot for leaf in leaves_of(self.terms)}
         self.mapped = sorted(slot for slot in slots if slot and roles[slot] is Role.ROWS)
         self.drawn = dict(fit.draws.drawn)
-        for variable, values in quantity.spares(structure).items():
+        for variable, values in quantity.new_group_values(structure).items():
             self.drawn[variable] = np.broadcast_to(values, (fit.draws.count, 1))
         self._functions: dict[str | int, Any] = {}
         self._lock = threading.Lock()
@@ -57,8 +57,8 @@ class Graphs:
 
     def _traces(self, key: str | int) -> bool:
         functions = self.fit.regression.functions
-        if key in ("mean", "turns"):
-            return key == "turns" or functions.traces(self.quantity.means)
+        if key in ("mean", "steps"):
+            return key == "steps" or functions.traces(self.quantity.means)
         slots = [key] if isinstance(key, int) else self.mapped
         return self.structure is not self.fit.structure or functions.traces(slots=slots)
 
@@ -68,9 +68,9 @@ class Graphs:
             return [recipes[key](*inputs, anchor)]
         if key == "mean":
             return [mean_at(self.quantity.means, inputs[0])]
-        if key == "turns":
+        if key == "steps":
             traced = [each for each in ("mean", "mapped") if self._traces(each)]
-            return breaks.watched(
+            return breaks.narrowing_steps(
                 [x for each in traced for x in self._outputs(each, inputs)], *inputs
             )
         return [recipes[slot](inputs[0], anchor) for slot in self.mapped]
@@ -97,8 +97,8 @@ class Graphs:
         mapped = any(self.structure.recipes[slot].is_users for slot in self.mapped)
         return mapped or not all(map(is_stock, self.quantity.means))
 
-    def closed_to_view(self) -> list[str]:
-        """Return the keys whose functions PyTensor cannot look into."""
+    def numpy_keys(self) -> list[str]:
+        """Return the keys whose functions are written in NumPy, so that they have no graph."""
         X = pt.tensor(dtype="float64", shape=(None, self.structure.width))
         return [
             key
@@ -123,13 +123,13 @@ class Graphs:
         centres = [each.Xu[:, spans.column] for each in kernels if isinstance(each, InducingPoints)]
         found = Evaluator(centres, self.fit.draws.fixed, self.drawn)(draw) if centres else []
         if self.has_users_functions:
-            found.append(breaks.by_roots(lambda X: self.evaluate("turns", draw, X), spans))
+            found.append(breaks.by_roots(lambda X: self.evaluate("steps", draw, X), spans))
         return np.concatenate([spans.breaks, *found])
 
 
 @dataclass(frozen=True)
 class AtDraw:
-    """The `Source` that the solvers' integrals read. `like` holds the parameters' values."""
+    """The `Source` for the solvers' integrals at one draw. `like` has the kernel's parameters."""
 
     graphs: Graphs
     draw: int

@@ -20,10 +20,11 @@ Array = np.ndarray
 
 
 class AtInputs:
-    """A kernel's slots, and the quantities' means and white terms, at new inputs.
+    """Evaluates, for each draw, all that a prediction at X needs apart from the solver.
 
-    `joint` asks for what covariances and draws need: opaque kernels between the new points. Any
-    other `structure` than the fit's is for its prior alone.
+    That is the kernel's parameters and features, each quantity's mean function, and each white-
+    noise variance. `joint` adds k(X, X) of any kernel that pmgp can only evaluate, for covariances
+    and draws. A `structure` other than the fit's serves for prior variances only.
     """
 
     def __init__(
@@ -60,7 +61,7 @@ class AtInputs:
             fixed[graphs.pop("at")] = X
         else:
             graphs |= {("mean", i): mean_at(each.means, X) for i, each in enumerate(quantities)}
-        for variable, values in self.shared.spares(structure).items():
+        for variable, values in self.shared.new_group_values(structure).items():
             if len(values) == 1:
                 fixed[variable] = values[0]
             else:

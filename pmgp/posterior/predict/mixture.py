@@ -1,4 +1,4 @@
-"""Mixtures of normal or Student-t distributions. The first axis runs over the parts."""
+"""Mixtures of normal or Student-t distributions, with the components along the first axis."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ def standard_cdf(z: Array, df: Array) -> Array:
 
 
 def standard_variance(df: Array) -> Array:
-    """Return a part's variance over its squared scale."""
+    """Return a component's variance over its squared scale."""
     with np.errstate(divide="ignore"):
         return np.where(df <= 2, np.inf, 1 / (1 - 2 / df))
 
 
-def part_cdfs(at: Array, means: Array, scales: Array, df: Array) -> Array:
-    """Return each part's distribution function. A part with no spread is a step."""
+def component_cdfs(at: Array, means: Array, scales: Array, df: Array) -> Array:
+    """Return each component's distribution function, which is a step if its scale is 0."""
     with np.errstate(divide="ignore", invalid="ignore"):
         z = (at - means) / scales
     return standard_cdf(np.nan_to_num(z, copy=False, nan=np.inf, posinf=np.inf, neginf=-np.inf), df)
@@ -32,9 +32,10 @@ def part_cdfs(at: Array, means: Array, scales: Array, df: Array) -> Array:
 def quantile(
     p: float, means: Array, scales: Array, df: Array, weights: Array | None = None
 ) -> Array:
-    """Return the mixture's `p` quantile for each column. `df` is infinite for normal parts.
+    """Return the mixture's `p` quantile for each column.
 
-    The parts count equally unless they have `weights`.
+    `means` and `scales` are (components, columns), and `df` is infinite for normals. The components
+    count equally unless they have `weights`.
     """
     if p > 0.5:
         # The lower tail keeps its relative precision.
@@ -103,7 +104,7 @@ def _by_bracketing(
     centred = means - low
 
     def excess(share: Array, column: Array) -> Array:
-        cdfs = part_cdfs(share * span[column], centred[:, column], scales[:, column], df)
+        cdfs = component_cdfs(share * span[column], centred[:, column], scales[:, column], df)
         mass = cdfs.mean(axis=0) if weights is None else weights @ cdfs
         # On the probit scale the function is nearly straight, so the search is short.
         return special.ndtri(np.clip(mass, 1e-300, 1 - 1e-16)) - special.ndtri(p)
@@ -136,7 +137,7 @@ def crps(y: Array, means: Array, scales: Array, df: Array, weights: Array) -> Ar
 
 
 class RunningMoments:
-    """The mean and the variance or covariance of a mixture, one part at a time (Welford)."""
+    """A mixture's mean and its variance or covariance, one component at a time (Welford)."""
 
     def __init__(self) -> None:
         self.count = 0

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from pmgp.posterior.predict.mixture import standard_variance
 from pmgp.posterior.predict.noise import NewNoise
 from pmgp.posterior.predict.omitted import OmittedVariance
 from pmgp.posterior.quantity import Quantity
+from pmgp.solvers.seam import Spread
 
 Array = np.ndarray
 
@@ -50,6 +52,7 @@ def average_mean(conditioned: Conditioned, at_data: Array) -> Array:
 
 class _Values(NamedTuple):
     points: Points
+    target: Target  # the first quantity's terms there
     means: list[Array]  # each quantity's mean function
     whites: dict[int, Array]  # each summand's white variance
     omitted: dict[int, Array]  # each approximate summand's omitted variance, after any contrast
@@ -57,9 +60,10 @@ class _Values(NamedTuple):
 
 
 class NewPoints:
-    """The quantities share their derivative, their groups and their new groups.
+    """The posterior of some quantities at m inputs, given one `Conditioned`.
 
-    Called with a draw's number, it gives the arrays that its methods take as `values`.
+    The quantities differ only in their summands and mean functions. Calling it with a draw's number
+    gives the arrays that its methods take as `values`, so that those can be recorded.
     """
 
     def __init__(
@@ -100,26 +104,31 @@ class NewPoints:
             whites[NOISE] = values[last - 1]
         summands = (min(part.summands) for part in self._omitted.parts)
         omitted = dict(zip(summands, values[first:last], strict=False))
-        return _Values(points, means, whites, omitted, values[last:])
+        return _Values(
+            points, Target(points, self.selections[0]), means, whites, omitted, values[last:]
+        )
 
-    def _predicted(self, conditioned: Conditioned, at: _Values, spread: str) -> list[Array]:
-        """Return the first quantity's mean and spread at the stacked points, with no noise."""
-        target = Target(at.points, self.selections[0])
-        if not self.shared.is_centred:
-            mean, found = conditioned.predict(target, spread)  # type: ignore[arg-type]
-            return [mean + at.means[0], found]
+    def _centred(self, conditioned: Conditioned, at: _Values, spread: Spread) -> list[Array]:
+        """Return what `Conditioned.predict` does, less the average over the observed rows."""
         average = average_of(conditioned, self.selections[0])
         column = None if spread == "none" else average.column
-        mean, found, *predicted = conditioned.predict(target, spread, column)  # type: ignore[arg-type]
+        mean, found, *predicted = conditioned.predict(at.target, spread, column)
         centre = average.mean[:, None] + average_mean(conditioned, at.at_data[0])
-        found = average.centred(found, at.points, *predicted) if predicted else found
-        return [mean - centre + at.means[0], found]
+        return [
+            mean - centre,
+            average.centred(found, at.points, *predicted) if predicted else found,
+        ]
+
+    def _predictor(self, conditioned: Conditioned, at: _Values) -> Callable[[Spread], list[Array]]:
+        if self.shared.is_centred:
+            return partial(self._centred, conditioned, at)
+        return partial(conditioned.predict, at.target)
 
     def moments(self, conditioned: Conditioned, values: list[Array], full: bool = False) -> Moments:
         """Return the first quantity's mean, and its variances or if `full` its covariance."""
         at, combine = self._read(values), self.shared.combine
         is_matrix = full or self.shared.is_contrast
-        mean, spread = self._predicted(conditioned, at, "full" if is_matrix else "diagonal")
+        mean, spread = self._predictor(conditioned, at)("full" if is_matrix else "diagonal")
         variances = np.einsum("kii->ki", spread) if is_matrix else spread
         for white in at.whites.values():
             variances += white
@@ -130,11 +139,12 @@ class NewPoints:
         for omitted in at.omitted.values():
             variances += omitted
         factor, df = conditioned.scale
-        return Moments(combine(mean), (spread.T * factor).T, df)
+        return Moments(combine(mean + at.means[0]), (spread.T * factor).T, df)
 
     def mean(self, conditioned: Conditioned, values: list[Array]) -> Array:
         """Return the first quantity's mean alone, which costs less."""
-        return self.shared.combine(self._predicted(conditioned, self._read(values), "none")[0])
+        at = self._read(values)
+        return self.shared.combine(self._predictor(conditioned, at)("none")[0] + at.means[0])
 
     def draws(
         self, conditioned: Conditioned, values: list[Array], count: int, rng: np.random.Generator

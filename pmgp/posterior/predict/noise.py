@@ -60,7 +60,7 @@ def check_length(size: int, count: int) -> None:
 
 
 class NewNoise:
-    """`sigma_new` for each draw: numbers, a tensor that the draws settle, or values by draw."""
+    """`sigma_new` at each draw, from numbers, a tensor of the model, or an array by draw."""
 
     def __init__(
         self, draws: Draws, sigma_new: Numeric, labels: pd.Index | None, count: int

@@ -36,8 +36,8 @@ Array = np.ndarray
 type Box = Array
 
 
-def readings(regression: Regression) -> list[Structure]:
-    """Return the kernel as it is exactly, as it is without boundaries, and as it is fitted."""
+def kernel_versions(regression: Regression) -> list[Structure]:
+    """Return the exact kernel, its approximation without boundaries, and the fitted one."""
     own, exact = regression.structure, regression.exact
     assert exact is not None
     if not any(isinstance(kernel, HilbertSpace) for kernel in own.finite.values()):
@@ -51,7 +51,7 @@ def readings(regression: Regression) -> list[Structure]:
 def omitted[T: (Array, TensorVariable)](
     priors: Sequence[T], at_nearest: Sequence[T], maximum: Callable[[Any, Any], T] = np.maximum
 ) -> T:
-    """Return the variance to add, from the prior variances under each of the `readings`.
+    """Return the variance to add, from the prior variances under each of the `kernel_versions`.
 
     `at_nearest` has those in the data's box, or is empty if there are no data.
     """
@@ -89,10 +89,10 @@ def nearest_in_box(fit: Fit, X: Array, box: Box | None = None) -> Array | None:
 
 
 class OmittedVariance:
-    """That of some quantities at the inputs X, which `Quantity.stack` has made, for each draw.
+    """The omitted variance of some quantities at the inputs X from `Quantity.stack`, by draw.
 
-    `box` bounds the rows that each point is predicted from, if those are not all the data. It is
-    NaN for a point that is predicted from none.
+    `box` is the bounding box of the rows that each point is predicted from, if those are not all
+    the data. It is NaN for a point that is predicted from no row.
     """
 
     def __init__(
@@ -101,7 +101,7 @@ class OmittedVariance:
         self.parts = approximate_parts(fit, quantities)
         if not self.parts:
             return
-        self.is_contrast, structures = quantities[0].is_contrast, readings(fit.regression)
+        self.is_contrast, structures = quantities[0].is_contrast, kernel_versions(fit.regression)
         self.has_data = True if box is None else ~np.isnan(box[0, :, 0])
         nearest = nearest_in_box(fit, X, None if box is None else np.where(np.isnan(box), X, box))
         self.inputs = [
@@ -133,7 +133,7 @@ class OmittedVariance:
 
 def omitted_graph(regression: Regression, summand: int, Xnew: TableLike) -> TensorVariable:
     """Return one summand's omitted variance at inputs that may be symbolic."""
-    structures, data, Xnew = readings(regression), regression.X, as_tensor("Xnew", Xnew)
+    structures, data, Xnew = kernel_versions(regression), regression.X, as_tensor("Xnew", Xnew)
     y = regression.y if regression.y.ndim == 2 else regression.y[None]
     seen = as_tensor("X", data)[~pt.isnan(y).all(axis=0)]
     is_group = np.isin(np.arange(structures[0].width), list(structures[0].index_columns()))

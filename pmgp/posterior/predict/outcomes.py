@@ -18,7 +18,7 @@ from pmgp.posterior.predict.summaries import Query, generator
 Array = np.ndarray
 
 
-def simulates(
+def noise_is_from_likelihood(
     fit: Fit, noise: bool, sigma_new: Numeric, data: Mapping[str, Numeric] | None
 ) -> bool:
     """Whether new observations are asked for, and come from a likelihood."""
@@ -84,7 +84,7 @@ class NewObservations:
             every = np.ones(len(query.X), bool)
             self.likelihood.columns = new_data(outcome, fit.draws, data, labels, every, "Xnew")
 
-    def _owners(self, per_chain: int) -> Array:
+    def _draw_numbers(self, per_chain: int) -> Array:
         return np.repeat(np.arange(self.draws.count), self.draws.spread(per_chain))
 
     def joint(self, per_chain: int, seed: Seed) -> Array:
@@ -92,12 +92,16 @@ class NewObservations:
         rng = generator(seed)
         [f] = self.query.all_draws(per_chain, rng)
         flat, rows = f.reshape(-1, f.shape[-1]), np.arange(f.shape[-1])
-        return self.likelihood.simulated(flat, self._owners(per_chain), rows, rng).reshape(f.shape)
+        return self.likelihood.simulated(flat, self._draw_numbers(per_chain), rows, rng).reshape(
+            f.shape
+        )
 
     def summary(self, prob: float, count: int, seed: Seed) -> Summary:
         """Return the summary of `count` draws or more, with each field (1, m)."""
-        owners = self._owners(max(-(-count // len(self.draws.chains)), len(self.draws.draws)))
+        draw_numbers = self._draw_numbers(
+            max(-(-count // len(self.draws.chains)), len(self.draws.draws))
+        )
         means, sds = (each[:, 0] for each in self.query.per_draw()[:2])
         rows = np.arange(len(self.query.X))
-        found = self.likelihood.summary(means, sds, owners, rows, prob, generator(seed))
+        found = self.likelihood.summary(means, sds, draw_numbers, rows, prob, generator(seed))
         return Summary(*np.array(found)[:, None])

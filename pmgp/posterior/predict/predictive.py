@@ -55,16 +55,21 @@ class Predictive:
         columns = [each(draw)[0] for each in self.columns] or inputs[:count]
         return [*(each[rows] for each in columns), *inputs[count:]]
 
-    def simulated(self, f: Array, owners: Array, rows: Array, rng: np.random.Generator) -> Array:
-        """Overwrite each curve at these rows with observations. `owners` has its draw's number."""
+    def simulated(
+        self, f: Array, draw_numbers: Array, rows: Array, rng: np.random.Generator
+    ) -> Array:
+        """Overwrite each draw of f, (draws, rows), with observations given it.
+
+        `draw_numbers` says which draw of the hyperparameters each belongs to.
+        """
         varies = any(each.varying for each in (self._inputs, *self.columns))
-        starts = np.flatnonzero(np.diff(owners, prepend=-1)) if varies else np.zeros(1, int)
+        starts = np.flatnonzero(np.diff(draw_numbers, prepend=-1)) if varies else np.zeros(1, int)
         for start, curves in zip(starts, np.split(f, starts[1:]), strict=True):
             if not self._fits_only_the_data:
-                curves[...] = self.outcome.draw(curves, self.inputs(owners[start], rows), rng)
+                curves[...] = self.outcome.draw(curves, self.inputs(draw_numbers[start], rows), rng)
                 continue
             source = self._padded(rows)
-            inputs = self.inputs(owners[start], rows[source])
+            inputs = self.inputs(draw_numbers[start], rows[source])
             for curve in curves:
                 curve[:] = self.outcome.draw(curve[source], inputs, rng)[rows]
         return f
@@ -73,29 +78,29 @@ class Predictive:
         self,
         means: Array,
         sds: Array,
-        owners: Array,
+        draw_numbers: Array,
         rows: Array,
         prob: float,
         rng: np.random.Generator,
         y: Array | None = None,
     ) -> Summary:
-        """Summarise one simulated observation for each of the `owners`, in order.
+        """Summarise one simulated observation for each of the `draw_numbers`, in order.
 
         `means` and `sds` are those of f, (draws, rows). With one draw, counts are summed exactly.
         """
         y, found = np.full(len(rows), np.nan) if y is None else y, np.empty((5, len(rows)))
-        likelihood, step = self.outcome.rows, max(_HELD_ENTRIES // len(owners), 1)
+        likelihood, step = self.outcome.rows, max(_HELD_ENTRIES // len(draw_numbers), 1)
         is_summed = len(means) == 1 and likelihood.is_discrete and likelihood.checked.is_elementwise
         for some in (slice(start, start + step) for start in range(0, len(rows), step)):
-            f = rng.normal(means[owners, some], sds[owners, some])
-            values = np.sort(self.simulated(f, owners, rows[some], rng), axis=0)
+            f = rng.normal(means[draw_numbers, some], sds[draw_numbers, some])
+            values = np.sort(self.simulated(f, draw_numbers, rows[some], rng), axis=0)
             found[:, some] = _summary(values, np.full((len(f), 1), 1 / len(f)), prob, y[some])
             if is_summed and not self._fits_only_the_data:
                 for i, low, high in zip(range(len(rows))[some], values[0], values[-1], strict=True):
                     if exact := self._masses(rows[i], means[0, i], sds[0, i], low, high):
                         found[:, [i]] = _summary(*exact, prob, y[[i]])
             if self.outcome.tail_index is not None:
-                nu = self._least_tail_index(means[:, some], np.unique(owners), rows[some])
+                nu = self._least_tail_index(means[:, some], np.unique(draw_numbers), rows[some])
                 found[0, some] = np.where(nu > 1, found[0, some], values[len(f) // 2])
                 found[1, some] = np.where(nu > 2, found[1, some], np.inf)
         return Summary(*found)

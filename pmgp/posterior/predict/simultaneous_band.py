@@ -39,7 +39,7 @@ def check_draws(draws: int, prob: float) -> None:
 
 
 def _uncertain(query: Query, lower: Array, upper: Array, prob: float, seed: Seed) -> Array:
-    """Return the points that count. Rounding at a known one would set the whole band's width."""
+    """Return where f has posterior variance. Elsewhere the standardised draws are only rounding."""
     widths = upper - lower
     narrow = widths <= _NARROW * widths.max(axis=-1, keepdims=True)
     if not np.any(narrow & (widths > 0)):

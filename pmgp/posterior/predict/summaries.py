@@ -45,7 +45,10 @@ def _pooled(found: Iterator[Sequence[Array]]) -> tuple[Array, Array]:
 
 @dataclass(frozen=True)
 class Query:
-    """Quantities at new inputs. All but `draws` are about the first quantity alone."""
+    """The posterior of some quantities at the inputs X, mixed over the hyperparameter draws.
+
+    Shapes are (k, m) for k replicates and m inputs. Only `draws` uses more than the first quantity.
+    """
 
     fit: Fit
     quantities: Sequence[Quantity]

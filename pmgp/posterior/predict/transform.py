@@ -142,7 +142,7 @@ class Transform:
         return total
 
     def edges(self, lower: Array, upper: Array) -> tuple[Array, Array]:
-        """Return the least and the greatest value of a monotone g between these limits."""
+        """Return g(lower) and g(upper) in order, for a monotone g."""
         values = self(np.linspace(lower, upper, 17))
         steps, rounding = np.diff(values, axis=0), 1e-12 * np.abs(values[1:])
         if np.isnan(values).any() or (np.any(steps > rounding) and np.any(steps < -rounding)):

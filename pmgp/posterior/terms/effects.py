@@ -32,9 +32,9 @@ Array = np.ndarray
 
 _FEWEST_POINTS, _MOST_POINTS, _SURFACE_SIDE = 100, 1000, 25
 _MOST_GROUPS, _MOST_RESIDUALS, _MOST_ON_A_MAP = 40, 2000, 250
-# Residuals need only posterior means, which this many draws settle far within their own scatter.
+# Residuals need only posterior means. This many draws leave an error far below their scatter.
 _RESIDUAL_DRAWS = 100
-# A term with more cycles than the first is shown over as many of the last ones as the second.
+# A periodic term with more than _MOST_CYCLES is shown over its last _SHOWN_CYCLES.
 _MOST_CYCLES, _SHOWN_CYCLES = 12, 3
 
 
@@ -58,12 +58,12 @@ class _Layout(NamedTuple):
 
 
 def _sample(rows: Array, most: int) -> Array:
-    """Return the same few each time. Every so many would fall in step with a cycle or a grid."""
+    """Return a fixed random subset. Every kth row could alias with a cycle or a grid."""
     return np.sort(np.random.default_rng(0).choice(rows, min(len(rows), most), replace=False))
 
 
 def _shown(fit: Fit, X: Array, column: int, rows: Array) -> Any:
-    """Return a numeric column's values as the user has them, which is as dates if they were."""
+    """Return a column's values in the user's own type, such as dates."""
     own = fit.regression.encoding.columns[column]
     if own.kind == "numbers":
         return X[:, column]
@@ -84,6 +84,7 @@ def _axis(fit: Fit, part: Quantity, column: int, rows: Array) -> tuple[Array, st
 
 
 def _layout(fit: Fit, part: Quantity, rows: Array) -> _Layout:
+    """Choose the inputs at which to draw a part: a grid, or else rows of the data."""
     data, columns, notes = fit.inputs, columns_of(fit.regression, part), []
     groups = [column for column in columns if column in fit.structure.index_columns()]
     along = [column for column in columns if column not in groups]
@@ -195,6 +196,7 @@ def effects(
     replicate: int | None,
     execution: Execution,
 ) -> dict[str, Effect]:
+    """Return the `Effect` of each part that varies with X, by its name."""
     fit, view = post._fit, post._quantity
     results.check_prob(prob)
     replicate = results.check_replicate(fit, replicate)

@@ -98,7 +98,7 @@ def parts_within(regression: Regression, within: Quantity) -> dict[str, Quantity
     }
 
 
-def usual_column(regression: Regression, quantity: Quantity) -> int | None:
+def only_column(regression: Regression, quantity: Quantity) -> int | None:
     """Return the one column, apart from groups, that a quantity depends on, if there is one."""
     columns = set(columns_of(regression, quantity)) - regression.structure.index_columns()
     return columns.pop() if len(columns) == 1 else None

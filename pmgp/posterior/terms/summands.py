@@ -27,8 +27,8 @@ from pmgp.posterior.fit import Fit
 from pmgp.posterior.predict.at_inputs import AtInputs
 from pmgp.posterior.predict.omitted import approximate_parts
 from pmgp.posterior.quantity import Quantity
-from pmgp.posterior.terms import levels
-from pmgp.posterior.terms.parts import parts_within, usual_column
+from pmgp.posterior.terms import group_labels
+from pmgp.posterior.terms.parts import only_column, parts_within
 from pmgp.structure.structure import summands_of
 
 Array = np.ndarray
@@ -37,6 +37,7 @@ type Part = str | BaseCovariance | Base | Sequence[Part]
 
 
 def whole(regression: Regression) -> Quantity:
+    """Return f itself: every summand and every mean function."""
     return Quantity(frozenset(range(len(regression.structure.summands))), regression.means)
 
 
@@ -70,6 +71,7 @@ def component(regression: Regression, within: Quantity, part: Part, name: str = 
 
 
 def centred(fit: Fit, quantity: Quantity) -> Quantity:
+    """Return the quantity less its average over the observed rows."""
     if quantity.order:
         raise ValueError("A derivative has no level to remove. Leave out center=True.")
     if not results.data_coordinates(fit):
@@ -87,11 +89,12 @@ def _by_name(regression: Regression, within: Quantity, name: str) -> Quantity:
 
 
 def _own(regression: Regression, kernel: BaseCovariance) -> Any:
-    """Return the regression's copy of a kernel, or else one that can be compared with those."""
+    """Return the regression's copy of a user's kernel, or one that can be compared with those."""
     own = regression.copies.find(kernel)
     if own is kernel and uses_names(kernel):
         own = Copies().of(kernel)
-        with suppress(ValueError, TypeError):  # Then it is none of them.
+        # A kernel that names unknown columns matches no summand.
+        with suppress(ValueError, TypeError):
             locate([own], [], [column.key for column in regression.encoding.columns])
             count_dates([own], regression.encoding)
     return own
@@ -118,7 +121,7 @@ def _find_means(
 
 
 def grouped_summands(fit: Fit) -> frozenset[int]:
-    levels.require_groups(fit)
+    group_labels.require_groups(fit)
     everything: tuple[Any, ...] = (*fit.structure.form.terms, *fit.structure.whites)
     kinds: dict[int, set[bool]] = {}
     for each in everything:
@@ -139,9 +142,9 @@ def by_group(quantity: Quantity, wanted: bool) -> tuple[Mean, ...]:
 
 def derivative(fit: Fit, quantity: Quantity, dim: int | str | None, order: int) -> Quantity:
     if dim is None:
-        place = usual_column(fit.regression, quantity) or 0
+        place = only_column(fit.regression, quantity) or 0
         dim = fit.regression.encoding.columns[place].name
-    column = levels.position(fit, "dim", dim)
+    column = group_labels.position(fit, "dim", dim)
     if not isinstance(order, int | np.integer) or order < 0:
         raise ValueError(f"order is {order!r}. Pass a whole number: 1 for the slope.")
     if quantity.order and column != quantity.column:

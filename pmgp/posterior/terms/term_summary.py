@@ -149,7 +149,7 @@ def table(
     priors = _each_draw(fit, [_variance(fit, part.summands) for part in parts.values()])
     shown, rows, units = {*parts_within(fit.regression, within), noise}, {}, {}
     if not (observation := fit.regression.observation).noise_is_additive:
-        # A likelihood's spread is not on the scale of f, and draws of f use up every row.
+        # A likelihood's noise is not on the scale of f. Given f itself, the edf would always be n.
         shown.remove(noise)
         variances[-1], edf = 0.0, edf if observation.f is None else np.full_like(edf, np.nan)
     for place, (name, part) in enumerate(parts.items()):

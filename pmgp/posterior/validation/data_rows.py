@@ -1,10 +1,10 @@
-"""Results about the observations themselves, for each draw."""
+"""The evidence, and leave-out and one-step predictions of y, labelled for each draw."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,7 @@ from pmgp.likelihoods.observation_model import DrawJob, Predicted
 from pmgp.posterior import results
 from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit
-from pmgp.posterior.terms import levels
+from pmgp.posterior.terms import group_labels
 from pmgp.posterior.validation.omitted import omitted_given_first, omitted_without_own_group
 from pmgp.solvers.memory import require_memory
 
@@ -75,8 +75,10 @@ def leave_out(fit: Fit, groups: ArrayLike | None, execution: Execution) -> xr.Da
             fit, leaving_out(omitted_without_own_group(fit, np.arange(fit.n))), execution
         )
     order = None
-    if isinstance(groups, str | int | np.integer):
-        column = fit.regression.encoding.columns[levels.position(fit, "groups", groups)]
+    if np.ndim(groups) == 0:
+        column = fit.regression.encoding.columns[
+            group_labels.position(fit, "groups", cast("str | int", groups))
+        ]
         groups, order = results.data_coordinates(fit)[column.coordinate], column.labels
     groups = by_rows("groups", groups, fit.regression.rows)
     if not hasattr(groups, "dtype") or isinstance(groups, xr.DataArray | np.ndarray):
@@ -96,7 +98,7 @@ def leave_out(fit: Fit, groups: ArrayLike | None, execution: Execution) -> xr.Da
 
 def one_step(fit: Fit, dim: int | str, skipped: int, execution: Execution) -> xr.Dataset:
     fit.require_observations("One-step prediction")
-    times = fit.first.points.values[0][:, levels.position(fit, "dim", dim)]
+    times = fit.first.points.values[0][:, group_labels.position(fit, "dim", dim)]
     order = np.argsort(times, kind="stable")
     omitted = omitted_given_first(fit, np.arange(fit.n), order, np.argsort(order))
     job = fit.regression.observation.one_step(fit.regression, fit.draws, omitted, times, skipped)

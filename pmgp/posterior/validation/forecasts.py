@@ -18,14 +18,14 @@ from pmgp.posterior import results
 from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.posterior import Posterior
-from pmgp.posterior.terms import levels, summands
+from pmgp.posterior.terms import group_labels, summands
 from pmgp.posterior.validation.horizons import Horizon, read_horizon
 from pmgp.posterior.validation.omitted import omitted_given_first
 from pmgp.posterior.validation.reweighting import (
     Reweighted,
-    picked,
     relative_efficiency,
     reweighted,
+    select_draws,
 )
 from pmgp.solvers.memory import require_memory
 
@@ -61,7 +61,7 @@ def _time_column(fit: Fit, dim: int | str | None) -> int:
         raise ValueError(
             f"X has the columns {[each.name for each in columns]}. Pass dim= for the time."
         )
-    place = levels.position(fit, "dim", dim)
+    place = group_labels.position(fit, "dim", dim)
     if columns[place].kind == "labels":
         raise ValueError(f"dim={dim!r} holds labels. Pass the column that is time.")
     return place
@@ -89,7 +89,7 @@ def _thinned(draws: Draws, most: int) -> tuple[Draws, Array]:
     (chains, length), kept = draws.shape, max(most // len(draws.chains), 1)
     within = np.arange(min(kept, length)) * length // min(kept, length)
     picks = (length * np.arange(chains)[:, None] + within).ravel()
-    return replace(picked(draws, picks), draws=draws.draws[within]), picks
+    return replace(select_draws(draws, picks), draws=draws.draws[within]), picks
 
 
 def from_cutoffs(

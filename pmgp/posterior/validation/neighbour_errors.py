@@ -1,4 +1,4 @@
-"""What the results of `Vecchia` move by: with more neighbours, and to the exact ones on a patch."""
+"""The error of `Vecchia`: against more neighbours, and against the exact GP on a patch."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ from pmgp.conditioning.conditioned import Conditioned
 from pmgp.data.aliases import TableLike
 from pmgp.posterior import access
 from pmgp.posterior.posterior import Posterior
+from pmgp.posterior.predict import new_inputs
 from pmgp.posterior.predict.new_points import NewPoints
-from pmgp.posterior.terms import levels, summands
+from pmgp.posterior.terms import summands
 from pmgp.solvers.choice import REFERENCE, Requested
 from pmgp.solvers.observations import Observations
 from pmgp.solvers.planner import Planner
@@ -30,8 +31,8 @@ _INNER = 0.7
 _KNOWN = 1e-5
 
 
-class Moved(NamedTuple):
-    """From the approximation to a better result. Arrays go by point and replicate."""
+class Discrepancy(NamedTuple):
+    """An approximation against a better result. Arrays are by point and replicate."""
 
     rows: int
     log_evidence: float
@@ -51,7 +52,7 @@ class NeighbourErrors:
             )
         self.option, self.fit = self.method.setting, access.at_point(post, fixed)._fit
         self.whole, self.data = summands.whole(self.fit.regression), self.fit.first
-        X = levels.encode(self.fit, [self.whole], Xnew).values
+        X = new_inputs.encode(self.fit, [self.whole], Xnew).values
         self.new = NewPoints(self.fit, [self.whole], X, False).at(0)[0]
         self.local = self.method.approximated(self.fit.structure.form.terms)
 
@@ -63,7 +64,7 @@ class NeighbourErrors:
         sds = np.sqrt(variances * conditioned.scale[0][:, None])
         return conditioned.log_evidence().sum(), means, sds
 
-    def _moved(self, better: Requested, data: Observations, places: Array) -> Moved:
+    def _discrepancy(self, better: Requested, data: Observations, places: Array) -> Discrepancy:
         if len(places) > _MOST_POINTS:
             places = np.random.default_rng(0).choice(places, _MOST_POINTS, replace=False)
         with np.errstate(all="ignore"):
@@ -73,15 +74,15 @@ class NeighbourErrors:
         prior = np.sqrt(sum(abs(data.points.scale(term)) for term in self.local))
         free, rows = np.maximum(sds, spreads) > _KNOWN * prior, int(np.isfinite(data.y).sum())
         spreads = np.maximum(spreads[free], _KNOWN * prior)
-        return Moved(
+        return Discrepancy(
             rows, best - evidence, (centres - means)[free] / spreads, sds[free] / spreads - 1
         )
 
-    def with_more(self, neighbors: int) -> Moved:
+    def against_more_neighbours(self, neighbors: int) -> Discrepancy:
         more = replace(self.option, neighbors=neighbors)
-        return self._moved(more, self.data, np.arange(len(self.new)))
+        return self._discrepancy(more, self.data, np.arange(len(self.new)))
 
-    def on_a_patch(self, size: int) -> Moved:
+    def against_exact_on_patch(self, size: int) -> Discrepancy:
         """Take the rows nearest to the most central of the new points, and nothing else."""
         data = self.data
         old, new = (self.method.coordinates(self.local, x) for x in (data.points, self.new))
@@ -100,7 +101,7 @@ class NeighbourErrors:
             points=data.points.take(rows),
         )
         inside = np.linalg.norm(new - centre, axis=1) <= _INNER * radius
-        return self._moved(REFERENCE.setting, patch, np.flatnonzero(inside))
+        return self._discrepancy(REFERENCE.setting, patch, np.flatnonzero(inside))
 
     def fitted_scales(self) -> tuple[float, ...]:
         """Return the scales that the fitted lengthscales would have given."""

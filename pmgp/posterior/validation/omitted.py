@@ -15,7 +15,11 @@ Array = np.ndarray
 
 
 def _omitted(fit: Fit, rows: Array, least: Callable[[Array], Array]) -> Omitted:
-    """`least` takes inputs, with ∞ where y is missing, to the least of each row's predictors."""
+    """Return the omitted variance at data rows, given the bounding box of their training rows.
+
+    `least` maps inputs (n, p), with ∞ where y is missing, to the columnwise minimum over the
+    training rows of each prediction.
+    """
     if not fit.structure.approximate:
         return lambda draw: np.zeros(1)
     unseen = np.isnan(fit.observed).all(axis=0)[:, None]
@@ -25,7 +29,7 @@ def _omitted(fit: Fit, rows: Array, least: Callable[[Array], Array]) -> Omitted:
 
 
 def omitted_without_own_group(fit: Fit, group_of: Array) -> Omitted:
-    """Return it at every row, given the rows of all the other groups."""
+    """Return the omitted variance at every row, given the rows of all the other groups."""
 
     def least(X: Array) -> Array:
         is_lowest = group_of[:, None] == group_of[X.argmin(axis=0)]
@@ -35,7 +39,7 @@ def omitted_without_own_group(fit: Fit, group_of: Array) -> Omitted:
 
 
 def omitted_given_first(fit: Fit, rows: Array, order: Array, counts: Array) -> Omitted:
-    """Return it at some rows, each given as many of the first rows in `order` as it `counts`."""
+    """Return the omitted variance at some rows, each given the first `counts` rows in `order`."""
 
     def least(X: Array) -> Array:
         return np.minimum.accumulate(np.vstack([np.full(X.shape[1], np.inf), X[order]]))[counts]

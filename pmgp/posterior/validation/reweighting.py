@@ -15,7 +15,7 @@ Array = np.ndarray
 
 # Weights are too few below this effective count, or below half the draws if that is less.
 _FEWEST_DRAWS = 100
-# Weights that keep this share of the draws are so even that the shape of their tail is no matter.
+# With an effective sample size of this share, weights are too even for Pareto's k to matter.
 _EVEN = 0.9
 
 
@@ -45,7 +45,7 @@ def smoothed(removed: Array, r_eff: float) -> tuple[Array, float]:
         with np.errstate(all="ignore"):
             logs, k = array_stats().psislw(removed, r_eff=r_eff)
     except (ValueError, IndexError):
-        # The tail is too short or too tied to fit: the raw weights stand, unvouched for.
+        # The tail is too short or too tied to fit: keep the raw weights, with k = ∞.
         return special.log_softmax(-removed), np.inf
     return logs, np.inf if np.isnan(k) else k
 
@@ -70,12 +70,13 @@ def reweighted(log_ratios: Array, r_eff: float) -> Reweighted:
 
 
 def systematic_picks(weights: Array, count: int) -> Array:
-    """Return `count` draws' numbers in order, each repeated in proportion to its weight."""
+    """Return `count` draws' numbers in order, by systematic resampling."""
     places = (np.arange(count) + 0.5) / count
     return np.searchsorted(np.cumsum(weights), places).clip(max=len(weights) - 1)
 
 
-def picked(draws: Draws, picks: Array) -> Draws:
+def select_draws(draws: Draws, picks: Array) -> Draws:
+    """Return the draws with these numbers, in the same shape of chains."""
     return replace(
         draws,
         drawn={variable: values[picks] for variable, values in draws.drawn.items()},

@@ -29,8 +29,13 @@ def scored(found: Forecasts, prob: float) -> Iterator[dict[str, Array | int]]:
             if likelihood is None:
                 summary = _of_mixture(each, weights, prob, y)
             else:
-                owners, rng = systematic_picks(weights, SIMULATED_DRAWS), np.random.default_rng(0)
-                summary = likelihood.summary(each.mean, each.scale, owners, rows, prob, rng, y)
+                draw_numbers, rng = (
+                    systematic_picks(weights, SIMULATED_DRAWS),
+                    np.random.default_rng(0),
+                )
+                summary = likelihood.summary(
+                    each.mean, each.scale, draw_numbers, rows, prob, rng, y
+                )
             mean, sd, lower, upper, crps = summary
             yield ({} if own.steps is None else {"step": own.steps[seen]}) | {
                 "number": number,

@@ -30,9 +30,9 @@ from pmgp.posterior.predict.noise import NewNoise
 from pmgp.posterior.quantity import Quantity
 from pmgp.posterior.validation import data_rows
 from pmgp.posterior.validation.reweighting import (
-    picked,
     relative_efficiency,
     reweighted,
+    select_draws,
     systematic_picks,
 )
 from pmgp.solvers.seam import Plan
@@ -54,6 +54,7 @@ class NewRows(NamedTuple):
 
 
 def updated(fit: Fit, view: Quantity, rows: NewRows, execution: Execution) -> Fit:
+    """Return the fit with the new rows. Draws are resampled by p(new y | old y, draw)."""
     if fit.has_data:
         fit.require_observations("An update")
     if any(len(values) > 1 for values in (view.new_groups or {}).values()):
@@ -88,7 +89,7 @@ def updated(fit: Fit, view: Quantity, rows: NewRows, execution: Execution) -> Fi
         )
     moved = {} if observation.f is None else {observation.f: np.array([each.f for each in found])}
     picks = systematic_picks(weights.weights, draws.count)
-    resampled = picked(replace(draws, drawn={**draws.drawn, **moved}), picks)
+    resampled = select_draws(replace(draws, drawn={**draws.drawn, **moved}), picks)
     result = Fit(
         whole.regression, replace(resampled, origin=Origin(draws, before, weights.effective))
     )
@@ -114,7 +115,7 @@ def _fit_by_any_solver(regression: Regression, draws: Draws, earlier: Plan | Non
 
 
 def _check(fit: Fit) -> None:
-    """Plan, and solve only if some rows have no noise: a solve costs half of a forecast."""
+    """Check the kernel and choose a solver. Solve only if a row has no noise, as that is slow."""
     if not np.nanmin(fit.first.noise) > 0:
         return fit.check()
     check_kernel(fit.structure.form.terms, fit.first.points)
@@ -132,7 +133,7 @@ def _extended(fit: Fit, draws: Draws, new: NewRows) -> tuple[Regression, Draws]:
             f"y has {len(y)} replicate(s), but the posterior has {fit.k}. Pass the shape "
             f"({fit.k}, {y.shape[1]}), with NaN where one is missing."
         )
-    outcomes.simulates(fit, True, new.sigma_new, new.data)
+    outcomes.noise_is_from_likelihood(fit, True, new.sigma_new, new.data)
     count, outcome, columns = y.shape[1], observation.outcome, list[tuple[Array, Array]]()
     if new.sigma_new is not None:
         given = NewNoise(draws, new.sigma_new, row_labels(new.X), count)

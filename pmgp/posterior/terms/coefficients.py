@@ -1,4 +1,4 @@
-"""The posterior of a linear term's weights."""
+"""The posterior of the coefficients β of a linear term φ(x)ᵀβ."""
 
 from __future__ import annotations
 
@@ -19,25 +19,25 @@ from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.predict.summaries import Query
 from pmgp.posterior.quantity import Quantity
-from pmgp.posterior.terms import levels
+from pmgp.posterior.terms import group_labels
 from pmgp.posterior.terms.summands import Part, component
 from pmgp.structure.leaves.dot_product import GroupAmplitude
 
 Array = np.ndarray
 
 
-class PosedWeights(NamedTuple):
-    """A linear term's weights, posed as its values at made-up inputs."""
+class CoefficientsAsPoints(NamedTuple):
+    """βⱼ is the term's value where φ(x) is the jth unit vector, so prediction gives it."""
 
     quantity: Quantity
     X: Array
     coordinates: dict[str, Array]  # one entry for each axis that the rows of X run over
 
 
-def _posed(fit: Fit, within: Quantity, parts: Sequence[Any]) -> list[PosedWeights]:
-    """Return each part's weights. They share their inputs' layout, end to end."""
+def _as_points(fit: Fit, within: Quantity, parts: Sequence[Any]) -> list[CoefficientsAsPoints]:
+    """Return each part's coefficients as points, with those of all the parts end to end."""
     found = [
-        _weights(fit, replace(component(fit.regression, within, each), means=(), centred=False))
+        _of_one_term(fit, replace(component(fit.regression, within, each), means=(), centred=False))
         for each in parts
     ]
     slots = [slot for each in found for slot in each.quantity.rows]
@@ -51,7 +51,7 @@ def _posed(fit: Fit, within: Quantity, parts: Sequence[Any]) -> list[PosedWeight
     return found
 
 
-def _weights(fit: Fit, quantity: Quantity) -> PosedWeights:
+def _of_one_term(fit: Fit, quantity: Quantity) -> CoefficientsAsPoints:
     structure, terms = fit.structure, quantity.terms(fit.structure)
     leaves = leaves_of(terms)
     linear = [leaf for leaf in leaves if leaf in structure.finite]
@@ -67,7 +67,7 @@ def _weights(fit: Fit, quantity: Quantity) -> PosedWeights:
         )
     coordinates, axes, rows = {}, {}, {}
     for leaf in by_group:
-        codes, labels = levels.known_groups(fit, leaf.columns[0])
+        codes, labels = group_labels.known_groups(fit, leaf.columns[0])
         axes[leaf.columns[0]] = codes
         coordinates[fit.regression.encoding.columns[leaf.columns[0]].coordinate] = labels
     cells, count = int(np.prod([len(codes) for codes in axes.values()])), 1
@@ -86,7 +86,7 @@ def _weights(fit: Fit, quantity: Quantity) -> PosedWeights:
     X = np.tile(fit.first.points.values[0][0], (cells * count, 1))
     for column, codes in zip(axes, np.meshgrid(*axes.values(), indexing="ij"), strict=True):
         X[:, column] = np.repeat(codes.ravel(), count)
-    return PosedWeights(replace(quantity, rows=rows), X, coordinates)
+    return CoefficientsAsPoints(replace(quantity, rows=rows), X, coordinates)
 
 
 def _label(
@@ -99,7 +99,7 @@ def _label(
 def summary(
     fit: Fit, within: Quantity, part: Part, prob: float, covariance: bool, execution: Execution
 ) -> xr.Dataset:
-    [(quantity, X, coordinates)] = _posed(fit, within, [part])
+    [(quantity, X, coordinates)] = _as_points(fit, within, [part])
     query = Query(fit, [quantity], X, execution=execution)
     mean, lower, upper = query.band(prob)
     arrays = {"mean": mean, "sd": query.moments()[1], "lower": lower, "upper": upper}
@@ -118,13 +118,13 @@ def draws(
     seed: Seed,
     execution: Execution,
 ) -> xr.Dataset:
-    posed = _posed(fit, within, list(parts.values()))
-    X = np.concatenate([each.X for each in posed])
-    values = Query(fit, [each.quantity for each in posed], X, execution=execution).all_draws(
+    terms = _as_points(fit, within, list(parts.values()))
+    X = np.concatenate([each.X for each in terms])
+    values = Query(fit, [each.quantity for each in terms], X, execution=execution).all_draws(
         count, seed
     )
     result, start = {}, 0
-    for name, each, own in zip(parts, posed, values, strict=True):
+    for name, each, own in zip(parts, terms, values, strict=True):
         # Each term has its own coefficients, so each has its own dimension for them.
         labels = {
             f"{name}_{k}" if k == "coefficient" else k: v for k, v in each.coordinates.items()

@@ -1,4 +1,4 @@
-"""How the posterior mean moves when only the noise in y is drawn again."""
+"""The frequentist distribution of the posterior mean, over repeated noise in y."""
 
 from __future__ import annotations
 
@@ -22,10 +22,11 @@ from pmgp.solvers.seam import BLOCK_ENTRIES
 Array = np.ndarray
 
 
-class FreshNoise:
-    """At fixed hyperparameters the mean at each new input is wᵀy, with weights w that ignore y.
+class SamplingDistribution:
+    """At fixed hyperparameters the posterior mean is wᵀy with w = K⁻¹k*, linear in y.
 
-    `noise` is always the true noise's variance: one value, or one for each row of the data.
+    So under noise of covariance Σ it has the covariance wᵀΣw. `noise` is always the diagonal of Σ:
+    one value, or one for each row of the data.
     """
 
     def __init__(self, post: Posterior, Xnew: TableLike) -> None:
@@ -109,7 +110,7 @@ class FreshNoise:
         return np.hstack(columns)
 
     def errors(self, noise: Array, count: int, rng: np.random.Generator) -> Iterator[Array]:
-        """Yield `count` draws of what fresh noise adds to the mean, some at a time: (some, m)."""
+        """Yield `count` draws of wᵀε with ε ~ N(0, Σ), in chunks of the shape (some, m)."""
         n = self.fit.n
         size = max(BLOCK_ENTRIES // (n + len(self.query.X)), 1)
         for start in range(0, count, size):
