@@ -70,6 +70,8 @@ class Case:
 
     def __post_init__(self):
         self.X, self.summands = SOLVERS[self.solver]
+        if self.solver == "toeplitz" and self.kind is not pmgp.ConjugateGP:
+            self.X = self.X[:50]  # Noise by row rules that solver out at any size.
         self.k, self.rows = Kernels(self.X.shape[1]), np.arange(len(self.X))
         self.shift = np.eye(self.X.shape[1])[0]
         self.Xnew = self.X[[1, 5, 8]] + np.outer([0.137, -0.3, 3.1], self.shift)
@@ -130,9 +132,9 @@ class Case:
     parts = property(lambda self: self._whole[1])
 
     def at_one_theta(self, rows):
-        """Return the posterior at fixed hyperparameters, with 40 draws if f is sampled."""
-        f = self.draws_of_f(THETAS[0], rows, 40) if self.is_latent else None
-        return self.posterior(THETAS[[0] * (40 if self.is_latent else 1)], rows, f)[0]
+        """Return the posterior at fixed hyperparameters, with 100 draws if f is sampled."""
+        f = self.draws_of_f(THETAS[0], rows, 100) if self.is_latent else None
+        return self.posterior(THETAS[[0] * (100 if self.is_latent else 1)], rows, f)[0]
 
     @cached_property
     def fits(self):
@@ -145,7 +147,7 @@ class Case:
         each = zip(THETAS, self.f, strict=True)
         return [Oracle(self.kernel(t), self.X, f - LEVEL, JITTER**0.5) for t, f in each]
 
-    def law(self, Z=None, weights=None, part=None):
+    def law(self, Z=None, weights=None, part=None, jitter=True):
         """Return each draw's mean and covariance of `weights @ f(Z)`, or of one summand's."""
         Z = self.Xnew if Z is None else Z
         weights, found = np.eye(len(Z)) if weights is None else weights, []
@@ -153,6 +155,10 @@ class Case:
             own = None if part is None else self.summands(self.k, t)[part]
             mean, covariance = oracle.predict(Z, own)
             mean = mean + LEVEL * (part is None)
+            if self.is_latent and jitter and part != -1:
+                # The summands that are not linear share it. Centring averages the rows without it.
+                share = 0.5 if part == 0 and self.solver == "state_space" else 1.0
+                covariance = covariance + share * JITTER * np.diag(np.arange(len(Z)) < 3)
             found.append((weights @ mean, weights @ covariance @ weights.T))
         return Law(*map(np.array, zip(*found, strict=True)))
 
@@ -161,7 +167,7 @@ class Case:
         nodes, weights = np.polynomial.legendre.leggauss(60)
         Z = self.Xnew[:1] * (1 - self.shift) + np.outer(2 + nodes, self.shift)
         at = {"dim": 0, "at": {1: Z[0, 1]}} if len(self.shift) > 1 else {}
-        return {"lower": [1.0], "upper": [3.0], **at}, self.law(Z, weights[None])
+        return {"lower": [1.0], "upper": [3.0], **at}, self.law(Z, weights[None], jitter=False)
 
 
 @dataclass
@@ -236,7 +242,7 @@ def _(c):
 @check("derivative")
 def _(c):
     Z = np.vstack([c.Xnew - 5e-4 * c.shift, c.Xnew + 5e-4 * c.shift])
-    law = c.law(Z, np.kron([-1e3, 1e3], np.eye(3)))
+    law = c.law(Z, np.kron([-1e3, 1e3], np.eye(3)), jitter=False)
     law.check(c.post.derivative(0).predict(c.Xnew), rtol=1e-3, atol=1e-5)
 
 
@@ -283,7 +289,7 @@ def _check_forecast(c, mean, sd, held, kept):
         variance = centre + centre**2 * np.expm1(variance)
     else:
         variance += SIGMA**2 + JITTER * c.is_latent
-    # 40 draws of f leave an error of at most a sixth of their sd.
+    # 100 draws of f leave an error of at most a tenth of their sd.
     close([mean, sd], [centre, variance**0.5], atol=0.3 * variance**0.5 if c.is_latent else 1e-7)
 
 
@@ -293,7 +299,7 @@ def _(c):
     late = c.X[:, 0] == c.X[:, 0].max()
     post = c.at_one_theta(c.rows[~late]).update(c.X[late], c.y[late])
     mean, covariance = c.fits[0][0].predict(Z := c.X[late][:1] + 0.05 * c.shift)
-    law = Law(LEVEL + mean[None], covariance[None])
+    law = Law(LEVEL + mean[None], covariance[None] + JITTER * c.is_latent)
     law.check(post.predict(Z), atol=0.3 * law.sds.item() if c.is_latent else 1e-7)
     own = pmgp.backtest(post, c.X[~late, 0].max(), 99.0, dim=0).forecasts.iloc[0]
     _check_forecast(c, own["mean"], own["sd"], c.rows[late][0], c.rows[~late])

@@ -125,7 +125,7 @@ def test_only_the_leaves_and_their_makers_name_a_kind_of_leaf():
     }
     makers = {"inference/covariance.py"}
     makers |= {"structure/reader.py", "gp/ops/conditional.py", "search/factors.py"}
-    assert users == makers | {"posterior/terms/weights.py", "solvers/advice.py"}
+    assert users == makers | {"posterior/terms/coefficients.py", "solvers/advice.py"}
 
 
 def test_importing_pmgp_imports_no_plotting_or_jax():

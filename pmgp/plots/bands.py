@@ -110,13 +110,13 @@ def plot_band(
         lines[0].set_label(f"{prefix}draws")
     if data is not None:
         size = float(np.clip(3000 / max(data.size, 1), 1.5, 12))
-        style: dict[str, Any] = {
+        marks: dict[str, Any] = {
             "color": _axes.ink(),
             "alpha": 0.6,
             "linewidths": 0,
             "label": "data",
         }
-        axes.scatter(_axes.positions(data, x), data, size, zorder=2, **style)
+        axes.scatter(_axes.positions(data, x), data, size, zorder=2, **marks)
     _axes.label_axis(axes.xaxis, bands[0], x)
     curve = "transformed f" if bands[0].attrs.get("transformed") else "f"
     axes.set_ylabel("y" if data is not None or bands[0].attrs.get("noise") else curve)
