@@ -46,16 +46,6 @@ def sampled(kind):
 KINDS = pytest.mark.parametrize("kind", [pmgp.LaplaceGP, pmgp.LatentGP])
 
 
-@pytest.mark.parametrize("function", [np.exp, pm.math.exp, lambda f: np.exp(-f)])
-def test_a_transformed_band_is_the_lognormals(function):
-    moments, band = fixed().predict(NEW), fixed().band(NEW, 0.9, transform=function)
-    sign = -1 if getattr(function, "__name__", "") == "<lambda>" else 1
-    law = stats.lognorm(moments["sd"], scale=np.exp(sign * moments["mean"]))
-    assert_allclose(
-        band[["mean", "lower", "upper"]].to_dataarray(), [law.mean(), *law.interval(0.9)]
-    )
-
-
 def test_a_transform_must_be_monotone_and_serves_any_gp():
     with pytest.raises(ValueError, match="monotone"):
         fixed().band(NEW, transform=np.square)

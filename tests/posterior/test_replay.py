@@ -1,0 +1,51 @@
+"""Work over many draws is replayed from a recording, and equal draws share it."""
+
+import numpy as np
+import pymc as pm
+import pytest
+import xarray as xr
+
+import pmgp
+from pmgp.conditioning.conditioned import BatchSolver
+
+X = np.random.default_rng(0).uniform(0, 4, (20, 2))
+RESULTS = {
+    "band": lambda post: post.band(X + 0.1),
+    "centred": lambda post: post.component(post.terms[0], center=True).predict(X + 0.1),
+    "draws": lambda post: post.draw(X[:3] + 0.1, random_seed=1),
+    "leave-one-out": lambda post: post.leave_one_out(),
+    "summary": lambda post: xr.DataArray(post.summary(draws=60, random_seed=1).to_numpy()),
+}
+
+
+def posterior(lengths):
+    with pm.Model():
+        gp = pmgp.ConjugateGP(cov_func=pm.gp.cov.Matern32(2, pm.HalfNormal("ls")))
+        gp.marginal_likelihood("y", X, np.sin(X[:, 0]), 0.3)
+    return gp.posterior(xr.Dataset({"ls": ("draw", lengths)}))
+
+
+@pytest.fixture
+def systems(monkeypatch):
+    """A list that grows with each linear system that is set up in Python."""
+    made, original = [], BatchSolver.__init__
+    monkeypatch.setattr(BatchSolver, "__init__", lambda *args: made.append(1) or original(*args))
+    return made
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_a_replay_gives_what_numpy_does_with_few_solves_in_python(name, systems, monkeypatch):
+    post = posterior(np.geomspace(0.2, 5, 60))
+    replayed = RESULTS[name](post)
+    assert len(systems) < 10
+    monkeypatch.setattr("pmgp.jit.replayed.FEWEST_CALLS", np.inf)
+    xr.testing.assert_allclose(replayed, RESULTS[name](post), rtol=1e-7, atol=1e-9)
+    assert len(systems) > 60
+
+
+def test_repeats_of_a_draw_share_one_solver(systems):
+    post, distinct = posterior(np.repeat([0.5, 2.0], 10)), posterior([0.5, 2.0])
+    systems.clear()
+    band = post.band(X + 0.1)
+    assert len(systems) == 2
+    xr.testing.assert_allclose(band, distinct.band(X + 0.1))
