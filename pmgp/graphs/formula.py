@@ -49,6 +49,7 @@ class Formula(ABC):
 
     # What fills the output where the parameters are not valid, unless that is to raise.
     on_failure: ClassVar[float | None] = None
+    why_no_gradient: ClassVar[str] = "pmgp has no such derivative."
 
     @abstractmethod
     def shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
@@ -183,7 +184,7 @@ class FormulaOp(HostOp):
     ) -> list[Variable]:
         own, adjoint = inputs[: len(self.is_data)], cotangents[0]
         gradients = [
-            grad_not_implemented(self, i, each, "pmgp has no such derivative.")
+            grad_not_implemented(self, i, each, self.formula.why_no_gradient)
             if sources([each])
             else each.zeros_like()
             for i, each in enumerate(inputs)

@@ -100,7 +100,7 @@ def test_plain_loops_run_where_unrolled_code_fails_to_compile(monkeypatch):
     def broken(*_):
         raise AttributeError("Numba has moved on.")
 
-    monkeypatch.setattr(unroll, "_Emitter", broken)
+    monkeypatch.setattr(unroll, "Emitter", broken)
     monkeypatch.setattr("pmgp.jit.compiled.SOURCE_DIGEST", "not on the disk")
     monkeypatch.setattr(tangents, "_VARIANTS", {})
     for loop in (kalman.filter_rows, kalman.reverse_rows):

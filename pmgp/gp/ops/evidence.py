@@ -40,6 +40,8 @@ class Evidence(LogDensity):
     def shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
         return [shapes[_Y][:1]]
 
+    why_no_gradient = "With an approximate solver, the inputs must stay fixed."
+
     def has_gradient(self, place: int, is_data: bool) -> bool:
         return place - _FIRST_SLOT not in self.options.fixed_slots
 

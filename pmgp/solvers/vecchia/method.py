@@ -55,7 +55,9 @@ class VecchiaMethod(Method):
         self.setting = setting
 
     def require(self, ability: Ability) -> None:
-        raise ValueError(f"solver=pmgp.Vecchia {_LACKS[ability]}")
+        # PyMC's error for a variable with no log density is the first.
+        error = NotImplementedError if ability == "conditional density" else ValueError
+        raise error(f"solver=pmgp.Vecchia {_LACKS[ability]}")
 
     def approximated(self, terms: Terms) -> Terms:
         """All are, but for finite features and effects by group."""
