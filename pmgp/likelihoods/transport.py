@@ -40,6 +40,9 @@ Array = np.ndarray
 
 # No site is wider than this many prior sds, or lies further than that from the mode.
 _WIDEST = 1e3
+# Held rows are predicted from f′ + ε, since noise-free f′ would need double-doubles. ε has this
+# share of each site's variance, and biases a prediction by about that share of an sd.
+_NUGGET = 1e-3
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(5)
 
 
@@ -53,6 +56,7 @@ class _Draw(NamedTuple):
     white: Array  # the variance of the white terms and of any jitter in f
     points: Points
     parameters: Sequence[Array]  # the likelihood's
+    prior_variance: Array = np.zeros(1)
 
 
 class Transport:
@@ -127,7 +131,8 @@ class Transport:
         averages = sum(each) / _WEIGHTS.sum()
         slope, weight = np.where(np.isfinite(averages).all(axis=0), averages, at_mode)
         S = site_variances(slope, weight)
-        return _Draw(data.y[0] - mean, mode + S * slope - mean, S, mean, white, points, parameters)
+        f, values = data.y[0] - mean, mode + S * slope - mean
+        return _Draw(f, values, S, mean, white, points, parameters, variance)
 
     def _to_all_rows(
         self, conditioned: Conditioned, at: _Draw, rng: np.random.Generator
@@ -172,15 +177,17 @@ class Transport:
         misfit, rest = np.zeros((2, conditioned.n))
         misfit[seen] = at.values[seen] - prior[:, 0] - noise
         rest[seen] = at.f[seen] - self._solved(at, seen, misfit[seen])[0]
-        arrays = np.array([rest, misfit]), *at[1:5], *at.points.values, *at.parameters
+        nugget = _NUGGET * np.fmin(at.variances, at.prior_variance)
+        pieces = np.array([rest, misfit, nugget, np.sqrt(nugget) * rng.standard_normal(len(rest))])
+        arrays = pieces, *at[1:5], *at.points.values, *at.parameters
         means, variances, weights = zip(*(fold(*arrays) for fold in self.folds), strict=True)
         log_weights = _log_weight(np.hstack([*weights, after]) - before)
         return Refits(np.hstack(means), np.hstack(variances), log_weights)
 
     def _to_fold(self, fold: Fold, pieces: Array, *arrays: Array) -> list[Array]:
-        """Return f's moments at the held rows given f′ at the kept ones, and log Z Π r(f′).
+        """Return f's moments at the held rows given f′ + ε at the kept ones, and log Z Π r(f′).
 
-        `pieces` holds f − m_A(ỹ − y*), and ỹ − y*.
+        `pieces` holds f − m_A(ỹ − y*), ỹ − y*, the variance of ε, and ε.
         """
         points = Points(arrays[4 : 4 + self.slots], self.options.form.roles)
         at = _Draw(
@@ -191,9 +198,8 @@ class Transport:
             shift, evidence = self._solved(at, kept, pieces[1][kept])
             f = at.f[kept] + shift
             weight = evidence + self._log_ratio(at, kept, f)
-        mean, variance = predicted_f(
-            kept_planner(self.options), points, kept, at.white[kept], f, held
-        )
+        noise, noisy = (at.white + pieces[2])[kept], f + pieces[3][kept]
+        mean, variance = predicted_f(kept_planner(self.options), points, kept, noise, noisy, held)
         return [at.mean[held] + mean, variance + at.white[held], weight]
 
 

@@ -82,3 +82,9 @@ def test_over_draws_they_are_those_of_the_mixture():
     assert_allclose(each.to_dataarray(), [laws.mean(), laws.std()])
     expected = laws.mean().mean(), np.sqrt(laws.var().mean() + laws.mean().var())
     assert_allclose(post.predict([0.4], True, transform=np.exp).to_dataarray()[:, 0], expected)
+
+
+def test_a_decreasing_transform_swaps_the_edges():
+    band = normal(1, 0.5).band(FAR, 0.9, transform=lambda f: np.exp(-f))
+    expected = stats.lognorm(0.5, scale=np.exp(-1)).interval(0.9)
+    np.testing.assert_allclose([band["lower"].item(), band["upper"].item()], expected)
