@@ -18,7 +18,10 @@ each_route = pytest.mark.parametrize("name", ROUTES)
 
 
 @pytest.fixture(params=[{}, {"solver": "dense"}], ids=["own", "dense"])
-def solver(request):
+def solver(request, monkeypatch):
+    if not request.param:
+        # So few points would be drawn from a dense factor, whatever the route.
+        monkeypatch.setattr("pmgp.conditioning.conditioned._FEW_POINTS", 0)
     return request.param
 
 
