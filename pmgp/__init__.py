@@ -4,6 +4,7 @@ from importlib.metadata import version
 
 from pmgp import cov, theory
 from pmgp.cov.group_means import GroupMeans
+from pmgp.cov.offset import Offset
 from pmgp.coverage import band_coverage, bias_aware_band, coverage_study
 from pmgp.diagnostics import (
     Backtest,
@@ -20,6 +21,7 @@ from pmgp.diagnostics import (
     to_arviz,
 )
 from pmgp.errors import ConvergenceWarning, JitterWarning, MissingDataWarning, RefitNeededError
+from pmgp.formulas import gam
 from pmgp.gp import ConjugateGP, LaplaceGP, LatentGP
 from pmgp.gp.predictive import sample_posterior_predictive
 from pmgp.inference import explain, sample
@@ -54,6 +56,7 @@ __all__ = [
     "LatentGP",
     "MissingDataWarning",
     "NeighborCheck",
+    "Offset",
     "Posterior",
     "RefitNeededError",
     "Vecchia",
@@ -66,6 +69,7 @@ __all__ = [
     "cov",
     "coverage_study",
     "explain",
+    "gam",
     "lengthscale_prior",
     "load",
     "loo",

@@ -13,7 +13,7 @@ from pmgp.solvers.choice import SOLVERS
 ROOT = Path(pmgp.__file__).parent
 # Each layer may import from those after it.
 LAYERS = [
-    {"plots"},
+    {"plots", "formulas"},
     {"diagnostics", "coverage", "theory", "search", "inference"},
     {"gp"},
     {"posterior"},

@@ -14,6 +14,7 @@ from pytensor.tensor import TensorVariable
 
 from pmgp.cov.feature_map import OTHER_ROWS, rows_agree
 from pmgp.cov.group_means import GroupMeans
+from pmgp.cov.offset import Offset
 from pmgp.graphs.tensors import as_tensor
 from pmgp.graphs.typical import TrialValues
 from pmgp.structure.structure import Structure
@@ -53,7 +54,7 @@ def is_stock(mean: Any) -> bool:
         return is_stock(mean.m1) and is_stock(mean.m2)
     if type(mean) is stock.Linear:
         return as_tensor("mean_func", mean.b).ndim == 0
-    if type(mean) is GroupMeans:
+    if type(mean) in (GroupMeans, Offset):
         return True
     return type(mean) is stock.Constant and as_tensor("mean_func", mean.c).ndim == 0
 

@@ -10,6 +10,7 @@ from pmgp.cov.function import from_function
 from pmgp.cov.matern import Matern
 from pmgp.cov.oscillator import DampedOscillator
 from pmgp.cov.sobolev import PeriodicSobolev, TruncatedPeriodicSobolev
+from pmgp.cov.spline import Spline
 from pmgp.cov.term import Term
 from pmgp.cov.validity import KernelCheck, check
 
@@ -31,6 +32,7 @@ __all__ = [
     "PeriodicSobolev",
     "QuasiPeriodic",
     "SpectralMixture",
+    "Spline",
     "Term",
     "TruncatedPeriodicSobolev",
     "check",

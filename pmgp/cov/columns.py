@@ -14,6 +14,7 @@ from pymc.gp.mean import Mean
 from pmgp.cov.by_group import ByGroup, SizedByGroup
 from pmgp.cov.change_point import ChangePoint
 from pmgp.cov.group_means import GroupMeans
+from pmgp.cov.offset import Offset
 from pmgp.cov.term import ColumnKey, Term
 from pmgp.data.columns import Encoding
 from pmgp.graphs.internals import factors_of
@@ -69,14 +70,20 @@ def group_means(means: Iterable[Mean]) -> list[GroupMeans]:
     return [each for each in _factors(means) if isinstance(each, GroupMeans)]
 
 
+def naming_kernels(means: Iterable[Mean]) -> list[Any]:
+    """Return the kernels through which these means name their columns."""
+    named = (each for each in _factors(means) if isinstance(each, GroupMeans | Offset))
+    return [each.term if isinstance(each, Offset) else each.groups for each in named]
+
+
 def reads_any_column(means: Iterable[Mean]) -> bool:
     """Whether one of these mean functions is passed the whole of X."""
-    known = stock_mean.Zero, stock_mean.Constant, GroupMeans
+    known = stock_mean.Zero, stock_mean.Constant, GroupMeans, Offset
     return any(type(each) not in known for each in _factors(means))
 
 
 def _everything(kernels: Sequence[BaseCovariance], means: Sequence[Mean]) -> list[Any]:
-    return list(_walk([*kernels, *(each.groups for each in group_means(means))]))
+    return list(_walk([*kernels, *naming_kernels(means)]))
 
 
 def named_columns(kernels: Sequence[BaseCovariance], means: Sequence[Mean]) -> list[str]:

@@ -26,6 +26,7 @@ _CONSTRUCTORS: dict[type, Any] = {
 }
 # What the constructors work out from their arguments.
 _DERIVED = {"_factor", "_map", "_widths", "_frequencies", "_density", "_pair", "_value", "places"}
+_DERIVED |= {"_pieces"}
 # The labels that a ByGroup learns from its vectors, which may be tensors.
 _LABELS = ("indexes", "coordinates")
 

@@ -91,6 +91,8 @@ class Features(FiniteFeatures):
         The columns to use.
     chol : array or tensor, optional
         In place of ``weight_cov``, an m × m factor L of it, such as ``pm.LKJCholeskyCov`` gives.
+    intercept : bool
+        Put a column of ones before the features.
 
     Examples
     --------
@@ -99,7 +101,7 @@ class Features(FiniteFeatures):
     [[10.0]]
     """
 
-    phi_name = "phi"
+    phi_name, intercept = "phi", False
 
     def __init__(
         self,
@@ -110,6 +112,7 @@ class Features(FiniteFeatures):
         active_dims: ActiveDims = None,
         *,
         chol: TensorLike | None = None,
+        intercept: bool = False,
     ) -> None:
         super().__init__(input_dim, active_dims)
         check_columns(self)
@@ -127,14 +130,18 @@ class Features(FiniteFeatures):
             if not distinct or distinct != len(self.names) or width not in (None, distinct):
                 raise ValueError(f"names is {names!r}. Pass one distinct name for each weight.")
             width = len(self.names)
-        self.phi = phi
+        self.phi, self.intercept = phi, bool(intercept)
+        width = width and width - self.intercept
         self._map = FeatureMap(self.phi_name, _identity if phi is None else phi, self.n_dims, width)
 
     def basis(self, X: TensorLike) -> TensorVariable:
-        return self._map(active_columns(self, X))
+        features = self._map(active_columns(self, X))
+        ones = pt.ones_like(features[:, :1])
+        return pt.concatenate([ones, features], axis=1) if self.intercept else features
 
     def weight_factor(self) -> TensorVariable:
-        return self._factor if self._factor.ndim else self._factor * np.ones(self._map.width or 0)
+        ones = np.ones((self._map.width or 0) + self.intercept)
+        return self._factor if self._factor.ndim else self._factor * ones
 
 
 def _identity(X: TensorLike) -> Any:

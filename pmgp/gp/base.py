@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, Literal, Self
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 from pymc.gp.cov import BaseCovariance, Constant
 from pymc.gp.gp import Base
@@ -88,6 +89,8 @@ class GP(Base):
 
     # The call that gives it data.
     _FIRST_CALL: str
+    # If `pmgp.gam` made it: each hyperparameter's prior, in words.
+    priors: pd.Series | None = None
 
     def __init__(
         self,

@@ -42,7 +42,7 @@ class Folder:
             self._made = {k: v for k, v in parent._made.items() if isinstance(v, Constant)}
 
     def input(self, name: str, example: Array) -> TensorVariable:
-        variable = pt.tensor(name, dtype="float64", shape=np.shape(example))
+        variable = pt.TensorType("float64", np.shape(example))(name)
         self.values[variable] = np.asarray(example, float)
         self.inputs.append(variable)
         return variable

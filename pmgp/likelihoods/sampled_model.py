@@ -75,7 +75,7 @@ class SampledModel(RefittedModel):
         return self._transport(problem, values, folds).refits
 
     def with_rows(self, outcome: Outcome | None, n: int) -> SampledModel:
-        return replace(self, f=pt.tensor(self.f.name, dtype="float64", shape=(n,)), outcome=outcome)
+        return replace(self, f=pt.TensorType("float64", (n,))(self.f.name), outcome=outcome)
 
     def extend(self, problem: Problem, values: Values, old: int) -> DrawJob[Extended]:
         return self._transport(problem, values).extended

@@ -78,7 +78,7 @@ def build_model(description: Mapping[str, Any] | None) -> Any:
     for dim, labels in description["coords"].items():
         model.add_coord(dim, labels, length=0 if labels is None else None)
     for name, dims in description["dims"].items():
-        model.named_vars[name] = pt.tensor(name, shape=(None,) * len(dims))
+        model.named_vars[name] = pt.TensorType("float64", (None,) * len(dims))(name)
         model.named_vars_to_dims[name] = dims
     resolved: dict[TensorVariable, TensorVariable] = {}
     for variable, value, graph in description["free"]:

@@ -11,7 +11,7 @@ from pymc.gp.cov import BaseCovariance
 from pmgp.algebra.form import leaves_of
 from pmgp.binding.regression import Regression
 from pmgp.cov import ByGroup, Term
-from pmgp.cov.columns import group_means, inner_kernels, keys_of, reads_any_column
+from pmgp.cov.columns import group_means, inner_kernels, keys_of, naming_kernels, reads_any_column
 from pmgp.posterior.quantity import Quantity
 from pmgp.structure.structure import Structure
 
@@ -55,8 +55,14 @@ def columns_of(regression: Regression, quantity: Quantity) -> list[int]:
     """Return the columns that a quantity may depend on."""
     if reads_any_column(quantity.means):
         return list(range(regression.structure.width))
-    groups = (each.groups.place for each in group_means(quantity.means))
-    return sorted({*kernel_columns(regression.structure, quantity.summands), *groups})
+    return sorted(
+        {*kernel_columns(regression.structure, quantity.summands), *_read(quantity.means)}
+    )
+
+
+def _read(means: Iterable[Any]) -> list[int]:
+    """Return the columns that these means name."""
+    return [x.place if isinstance(x, ByGroup) else x.places[0] for x in naming_kernels(means)]
 
 
 def named_parts(regression: Regression) -> dict[str, Quantity]:
@@ -79,9 +85,9 @@ def named_parts(regression: Regression) -> dict[str, Quantity]:
     for mean in regression.means:
         if reads_any_column([mean]):
             means.setdefault("mean_func", []).append(mean)
-        elif by_group := group_means([mean]):
-            columns = (regression.encoding.columns[x.groups.place].name for x in by_group)
-            means.setdefault(_joined(":", columns), []).append(mean)
+        elif places := _read([mean]):
+            name = _joined(":", (regression.encoding.columns[each].name for each in places))
+            means.setdefault(name if group_means([mean]) else f"offset({name})", []).append(mean)
     return {
         name: Quantity(frozenset(summands.get(name, ())), tuple(means.get(name, ())))
         for name in (*summands, *means)
