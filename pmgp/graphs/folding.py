@@ -21,6 +21,7 @@ from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor
 from pmgp.errors import Declined
 from pmgp.graphs.batches import perform, rule_for, with_leading_axis
 from pmgp.graphs.evaluator import is_random, unmasked
+from pmgp.graphs.formula import FormulaOp
 
 Array = np.ndarray
 
@@ -125,6 +126,9 @@ class Folder:
         if isinstance(op, Shape | Shape_i):
             return [self._constant(node.outputs[0], perform(node, values)[0])]
         is_constant = all(isinstance(each, Constant) for each in inputs)
+        is_formula = isinstance(op, FormulaOp) and not op.wanted and not is_constant
+        if is_formula and (plain := op.formula.written_out(inputs, values)):
+            return self(plain)
         masks = inputs[1:] if isinstance(op, AdvancedSubtensor | AdvancedIncSubtensor) else []
         masks = [x for x in masks if not isinstance(x, Constant) and x.dtype == "bool"]
         if not is_constant and (masks or isinstance(op, Nonzero)):

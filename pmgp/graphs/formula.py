@@ -62,6 +62,10 @@ class Formula(ABC):
         """Whether it can be differentiated in this input. Data depend on no random variable."""
         return False
 
+    def written_out(self, inputs: Sequence[Variable], values: Sequence[Array]) -> list[Any] | None:
+        """Return its outputs in plain Ops, if constant inputs allow. `values` are examples."""
+        return None
+
     def __call__(self, *inputs: Any) -> Any:
         tensors = [pt.as_tensor(each) for each in inputs]
         read_masks_as_nan(tensors)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,6 +13,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.gradient import disconnected_grad
+from pytensor.graph.basic import Constant, Variable
 from pytensor.tensor import TensorVariable
 
 from pmgp.algebra.form import GROUPS, leaves_of
@@ -34,6 +36,8 @@ Array = np.ndarray
 type Tensors = Sequence[TensorVariable]
 
 _FIRST_SLOT, _KEPT_ROOTS = 2, 8
+# With more weights than this, several for each group, the grouped solver is quicker.
+_MOST_WRITTEN_OUT = 400
 
 
 def request_for(
@@ -66,6 +70,20 @@ class Colour(Map):
     def seconds(self, arrays: Sequence[Array]) -> float:
         """Return the time of a gradient at these inputs."""
         return self.root(Points(arrays[_FIRST_SLOT:], self.options.form.roles))[0].seconds
+
+    def written_out(self, inputs: Sequence[Variable], values: Sequence[Array]) -> list[Any] | None:
+        """Return fixed features times their weights, so that many draws take one product."""
+        (z, _, *slots), leaves = inputs, leaves_of(self.part.terms)
+        sds = [slots[slot] for leaf in leaves for slot in leaf.parameters]
+        is_fixed = all(isinstance(slots[leaf.slot], Constant) for leaf in leaves)
+        if not is_fixed or (sds and sum(not leaf.splits_groups for leaf in leaves) > 1):
+            return None
+        found = self.part.fixed_features(Points(values[_FIRST_SLOT:], self.options.form.roles))
+        if found is None or _MOST_WRITTEN_OUT < len(values[0]) > found[1].max() + 1 > 1:
+            return None
+        (basis, group_of), [term] = found, self.part.terms
+        weights = math.prod(sds, start=z.reshape((-1, basis.shape[1])) * pt.sqrt(slots[term.scale]))
+        return [(basis * weights[group_of]).sum(axis=1) if group_of.any() else basis @ weights[0]]
 
     def root(self, points: Points, wanted: frozenset[int] = frozenset()) -> tuple[Root, int]:
         """Return the root for these inputs, and how many normals it takes."""

@@ -170,8 +170,18 @@ def _low_rank(terms: Terms, request: PlanRequest, forced: bool) -> Plan:
             partial(kind, featured, plan, request) for kind in (LowRankPlan, ReducedPlan)
         )
 
+    def with_groups_as_features() -> Plan:
+        if not all(leaf.is_finite or leaf.splits_groups for leaf in leaves_of(terms)):
+            raise Declined("A term has no fixed features.")
+        if reason := _obstacle(terms, (), request):
+            raise Declined(reason)
+        check_series(terms, request)
+        return ReducedPlan(terms, DiagonalPlan(len(request.points)), request)
+
     counts = range(0 if finite else 1, len(optional) + 1)
-    return _quickest(partial(nested, (*finite, *optional[:count])) for count in reversed(counts))
+    ways = [partial(nested, (*finite, *optional[:count])) for count in reversed(counts)]
+    is_mixed = leaves_of(terms, GROUPS) and not request.in_turn
+    return _quickest(iter([*ways, with_groups_as_features] if is_mixed else ways))
 
 
 def _grouped(terms: Terms, request: PlanRequest, forced: bool) -> Plan:

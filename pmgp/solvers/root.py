@@ -80,6 +80,10 @@ class RootPlan(ABC):
     @abstractmethod
     def of_distinct_rows(self, request: PlanRequest) -> Root: ...
 
+    def fixed_features(self, points: Points) -> tuple[Array, Array] | None:
+        """If the normals are weights, return the leaves' basis (n, count) and each row's group."""
+        return None
+
     @property
     def least_share(self) -> float:
         """The least jitter that it needs, as a share of its terms' variance."""

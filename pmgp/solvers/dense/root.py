@@ -138,6 +138,8 @@ class CholeskyRoot(Root):
         with plan.threads():
             factors, twice = self._factor(points, jitter), DOUBLE.empty(blocks.length)
             by_z = blocks.multiply(factors, plan.sort(by_f[:, None]), transposed=True)[:, 0]
+            if not gradient.wanted:  # Then the jitter, which follows the kernel, is fixed too.
+                return plan.unsort(by_z), np.full(1, np.nan)
             _fill_outer(blocks.sizes, contiguous(by_z), contiguous(plan.sort(z)), twice)
             blocks.solve_both_sides(factors, twice)
         plan.pull(points, twice, gradient)

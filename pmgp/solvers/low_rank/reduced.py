@@ -219,4 +219,5 @@ class Reduced(Shortcut):
             ]
         )
         white = features if spread == "none" else self.blocks.solve(self.factor, features.T).T
-        return features @ fitted.z, explained(white, spread)
+        unseen = 0.0 if spread == "none" else self.plan.beyond_the_data(self.points, target, spread)
+        return features @ fitted.z, explained(white, spread) + unseen

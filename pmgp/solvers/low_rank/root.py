@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from pmgp.algebra.features import Loadings, width
+from pmgp.algebra.features import FeatureProduct, Loadings, width
 from pmgp.algebra.form import KernelTerm
 from pmgp.algebra.points import Gradient, Points
 from pmgp.jit.arrays import dot, sums_by
@@ -43,6 +43,14 @@ class WeightsRootPlan(RootPlan):
 
     def size(self, X: Array) -> int:
         return self.count * len(equal_rows(X, self.groups)[1])
+
+    def fixed_features(self, points: Points) -> tuple[Array, Array] | None:
+        leaves = [leaf for leaf in self.terms[0].leaves if not leaf.splits_groups]
+        if not all(leaf.is_dot_product for leaf in leaves):
+            return None
+        bases = [(leaf.basis(points, points, {}), None) for leaf in leaves]
+        group_of = equal_rows(points.values[0], self.groups)[0]
+        return FeatureProduct(bases, 0, len(points)).series[0], group_of
 
     def of_distinct_rows(self, request: PlanRequest) -> Root:
         group_of = equal_rows(request.points.values[0], self.groups)[0]

@@ -234,12 +234,25 @@ class LowRankPlan(WoodburyPlan):
     def solver(self, points: Points, noise: Array) -> Solver:
         return LowRank(self, points, noise)
 
+    def beyond_the_data(self, data: Points, target: Target, spread: Spread) -> Array | float:
+        """Return the prior spread of the features that are left out, as they reach no data."""
+        total: Array | float = 0.0
+        for term in (each for each in target.among(self.own) if not each.is_finite):
+            features = Loadings(term.leaves, target.points, data, self.harmonics).values
+            prior = prior_spread((term,), target.points, spread)
+            left = prior - explained(features, spread) * data.scale(term)
+            sizes = np.sqrt(np.outer(np.diag(prior), np.diag(prior))) if spread == "full" else prior
+            # Near the data nothing is left out, and rounding could outweigh a small variance.
+            total += left * (np.abs(left) > _ROUNDING * sizes)
+        return total
+
 
 class LowRank(WoodburySolver):
     """Z holds features, and P is the identity."""
 
     def __init__(self, plan: LowRankPlan, points: Points, noise: Array) -> None:
         super().__init__(plan, points, noise)
+        self.plan: LowRankPlan = plan
         self.harmonics = plan.harmonics
         self.sds = [sd_of(term, points) for term in self.own]
         self.loadings = self._loadings(points)
@@ -301,20 +314,8 @@ class LowRank(WoodburySolver):
             variances = variances + explained(
                 self.regression.divide(features - inner[:, k:]), spread
             )
-            variances = variances + self._beyond_the_data(target, spread)
+            variances = variances + self.plan.beyond_the_data(self.points, target, spread)
         return inner[:, :k] + features @ mean, variances
-
-    def _beyond_the_data(self, target: Target, spread: Spread) -> Array | float:
-        """Return the prior spread of the features that are left out, as they reach no data."""
-        total: Array | float = 0.0
-        for term in (each for each in target.among(self.own) if not each.is_finite):
-            features = Loadings(term.leaves, target.points, self.points, self.harmonics).values
-            prior = prior_spread((term,), target.points, spread)
-            left = prior - explained(features, spread) * self.points.scale(term)
-            sizes = np.sqrt(np.outer(np.diag(prior), np.diag(prior))) if spread == "full" else prior
-            # Near the data nothing is left out, and rounding could outweigh a small variance.
-            total += left * (np.abs(left) > _ROUNDING * sizes)
-        return total
 
     def integrate(self, R: Array, integrals: Integrals) -> tuple[Array, Array]:
         own, k = integrals.among(self.own), R.shape[1]
