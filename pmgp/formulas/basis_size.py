@@ -21,7 +21,7 @@ Array = np.ndarray
 
 FEWEST_KNOTS = 16
 # A basis is enough if the curve spends no more than this share of it.
-_SHARE_SPENT = 0.55
+_SHARE_SPENT = 0.65
 _SWEEPS, _MOST_COSINES, _MOST_GROUPS = 4, 2000, 20
 _AMPLITUDES = np.geomspace(1e-1, 1e16, 50)[:, None]
 

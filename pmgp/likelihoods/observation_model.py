@@ -155,6 +155,10 @@ class ObservationModel(ABC):
         """Return the variance of any white noise that each summand has beside its kernel's."""
         return {}
 
+    def row_weights(self, problem: Problem, values: Values) -> Callable[[int], Array] | None:
+        """If f is sampled, return each row's −∂² log p(y | f) at a draw, as a function of it."""
+        return None
+
     def check_draws(self, values: Values) -> None:
         """Raise if these values are not enough for a posterior of f."""
         return

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -79,6 +79,18 @@ class SampledModel(RefittedModel):
 
     def extend(self, problem: Problem, values: Values, old: int) -> DrawJob[Extended]:
         return self._transport(problem, values).extended
+
+    def row_weights(self, problem: Problem, values: Values) -> Callable[[int], Array] | None:
+        if (outcome := self.outcome) is None:
+            return None
+        graphs = [problem.y, self.f, *outcome.rows.parameters(problem.y, outcome.inputs)]
+        evaluator = Evaluator(graphs, values.fixed, values.drawn)
+
+        def weights(draw: int) -> Array:
+            y, f, *parameters = evaluator(draw)
+            return np.where(np.isnan(y), 0.0, outcome.rows.expansion(f, *parameters)[2])
+
+        return weights
 
     def check_draws(self, values: Values) -> None:
         f = Evaluator([self.f], values.fixed, values.drawn)

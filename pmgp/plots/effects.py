@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +34,7 @@ def plot_effects(
     *,
     prob: float = 0.95,
     residuals: bool = True,
+    transform: Callable[[Any], Any] | None = None,
     replicate: int | None = None,
     columns: int | None = None,
     progressbar: bool = True,
@@ -42,8 +43,9 @@ def plot_effects(
     """Draw each term, less its mean over the data, in a panel of its own. Return the array of axes.
 
     A term is a curve, a curve for each group, an interval for each group, or a map, as its columns
-    have it. One that repeats over 12 times is drawn over its last 3 cycles, and one with over 40
-    groups for the first 40. Constants and white noise have no panel.
+    have it. A cycle is drawn once, or for its last 3 turns if it changes and has over 12. A curve
+    times a `Linear` is drawn as that column's coefficient. Only the first 40 groups are drawn.
+    Constants, offsets and white noise have no panel.
 
     Parameters
     ----------
@@ -58,6 +60,9 @@ def plot_effects(
     residuals
         Show partial residuals, for up to 2,000 rows: each observation less the other terms. They
         scatter evenly about a term that has the right shape. They need Gaussian noise.
+    transform
+        To draw on the response's scale: a monotone function of f, such as `np.exp`. It is applied
+        to each effect plus the posterior mean of f's average, so the other terms are at theirs.
     replicate
         Which one, if `y` has several.
 
@@ -68,18 +73,24 @@ def plot_effects(
     """
     access.check_posterior(post)
     columns = columns if columns is None else check_count("columns", columns)
-    found = effects(post, terms, prob, residuals, replicate, Execution(progressbar, executor))
+    found = effects(
+        post, terms, prob, residuals, replicate, Execution(progressbar, executor), transform
+    )
     columns = min(columns or (3 if len(found) in (3, 5, 6) or len(found) > 8 else 2), len(found))
     axes = _axes.panels(ax, len(found), columns, height=2.6)
     if ax is None and columns > 2:
         axes[0].figure.set_figwidth(max(axes[0].figure.get_figwidth(), 3.0 * columns))
     for panel, (name, effect) in zip(axes, found.items(), strict=True):
-        label = f"effect of {_axes.plain(name)}"
+        label, level = f"effect of {_axes.plain(name)}", effect.band.attrs.get("level", 0.0)
+        if effect.multiplies is not None:
+            label = f"coefficient of {_axes.plain(effect.multiplies)}"
+        elif transform is not None:
+            label = f"response by {_axes.plain(name)}"
         if effect.on_a_grid and len(effect.along) == 2:
             _surface(panel, effect, label)
         else:
             (_curves if effect.on_a_grid and effect.along else _intervals)(panel, effect)
-            panel.axhline(0, color=_axes.ink(), lw=0.6, alpha=0.5, zorder=1)
+            panel.axhline(level, color=_axes.ink(), lw=0.6, alpha=0.5, zorder=1)
             panel.set_ylabel(label)
         notes, dots = [effect.note] * bool(effect.note), effect.residuals
         if dots is not None and dots.size < dots.attrs["of"]:
@@ -166,12 +177,13 @@ def _surface(panel: Axes, effect: Effect, label: str) -> None:
     mean, lower, upper = (
         band[name].to_numpy().reshape(len(across), len(up)).T for name in ("mean", "lower", "upper")
     )
-    reach = np.abs(mean).max() or 1.0
-    colours: dict[str, Any] = {"cmap": "RdBu_r", "vmin": -reach, "vmax": reach}
+    level = band.attrs.get("level", 0.0)
+    reach = np.abs(mean - level).max() or 1.0
+    colours: dict[str, Any] = {"cmap": "RdBu_r", "vmin": level - reach, "vmax": level + reach}
     drawn = panel.pcolormesh(across, up, mean, shading="gouraud", **colours)
     panel.figure.colorbar(drawn, ax=panel, label=label)
-    row, column = np.nonzero((lower < 0) & (upper > 0))
-    unsure = f"{percent(band.attrs['prob'])} interval includes 0"
+    row, column = np.nonzero((lower < level) & (upper > level))
+    unsure = f"{percent(band.attrs['prob'])} interval includes {level:.3g}"
     panel.plot(across[column], up[row], "x", ms=2, mew=0.4, color="0.4", label=unsure)
     if effect.residuals is not None:
         dots, colours = effect.residuals, colours | {"edgecolors": "0.2", "linewidths": 0.3}

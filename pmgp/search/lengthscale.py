@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from scipy import spatial, special
 
+from pmgp.data.aliases import Duration, TableLike
 from pmgp.posterior.results import check_prob
 from pmgp.search.series import read_inputs, spacing
 
@@ -13,7 +14,9 @@ _MOST_QUERIES = 2000
 _SHAPE, _LEAST_BETA = 0.3, 0.02
 
 
-def lengthscale_prior(X: Any, prob: float = 0.98, *, time_unit: Any = None) -> dict[str, Any]:
+def lengthscale_prior(
+    X: TableLike, prob: float = 0.98, *, time_unit: Duration | None = None
+) -> dict[str, float]:
     """Return `alpha` and `beta` of an inverse-gamma prior that prefers a flat curve.
 
     Lengthscales below the inputs' spacing all look like noise, so they get almost no mass. The

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,15 +22,18 @@ from pmgp.data.aliases import Seed
 from pmgp.graphs.evaluator import Evaluator
 from pmgp.graphs.tensors import as_tensor
 from pmgp.posterior.execution import Execution
-from pmgp.posterior.fit import Fit
-from pmgp.posterior.predict.summaries import generator
+from pmgp.posterior.fit import Fit, PerDraw
+from pmgp.posterior.predict.summaries import Query, generator
 from pmgp.posterior.quantity import Quantity
-from pmgp.posterior.terms.parts import named_parts, parts_within
+from pmgp.posterior.terms import slopes
+from pmgp.posterior.terms.parts import columns_of, named_parts, parts_within
+from pmgp.solvers.observations import EvidenceInputs
 from pmgp.solvers.seam import BLOCK_ENTRIES
 
 Array = np.ndarray
 
-_ORDER = "amplitude", "lengthscale", "period", "edf", "share"
+_ORDER = "slope", "amplitude", "lengthscale", "period", "edf", "share"
+_EDF_DRAWS = 50
 
 
 def _each_draw(fit: Fit, graphs: list[TensorVariable]) -> list[Array]:
@@ -111,6 +115,29 @@ class _AtTheData:
         ]
         return [*own, conditioned.evidence_terms()[2].mean() - sum(own)]
 
+    def edf_at_f(
+        self, fit: Fit, weights: Callable[[int], Array] | None, _: Conditioned, draw: int
+    ) -> list[Array]:
+        """Return them for the likelihood's curvature at a draw of f, or NaN if it is not known."""
+        if weights is None:
+            return [np.array(np.nan)] * (len(self.parts) + 1)
+        inputs, own = EvidenceInputs.of(fit.data(draw)), weights(draw)
+        y, noise = np.where(own > 0, inputs.y, np.nan), 1 / np.where(own > 0, own, 1.0)
+        conditioned = fit.conditioned_on(inputs._replace(y=y, noise=noise).flat())
+        return self.edf(conditioned, self.values(draw))
+
+
+def _slopes(
+    fit: Fit, parts: Mapping[str, Quantity], prob: float, execution: Execution
+) -> Iterator[tuple[str, list[float]]]:
+    """Yield the mean and the interval of the slope of each part that is only that."""
+    for name, part in parts.items():
+        columns = slopes.linear_columns(fit, part)
+        if columns and columns == columns_of(fit.regression, part) and fit.k == 1:
+            slope = slopes.coefficient(fit, part, columns, 1)
+            query = Query(fit, [slope], fit.inputs[:1], execution=execution)
+            yield name, [each.item() for each in query.band(prob)]
+
 
 def _drawn(
     fit: Fit, parts: list[Quantity], count: int, seed: Seed, execution: Execution
@@ -129,7 +156,12 @@ def _drawn(
         found = fit.map(ArrayJob(work, [work.values]), tasks, shown.part(0.7), entries)
         *variances, factors = map(np.concatenate, zip(*found, strict=True))
         used = [(draw,) for draw in np.flatnonzero(counts).tolist()]
-        edf = list(fit.map(ArrayJob(work.edf, [work.values]), used, shown.part(0.3), fit.n))
+        job: PerDraw[Sequence[Array]] = ArrayJob(work.edf, [work.values])
+        if fit.regression.observation.f is not None:
+            # Given f itself, the edf would always be n. Each solve is new, so a few draws serve.
+            weights = fit.regression.observation.row_weights(fit.regression, fit.draws)
+            job, used = partial(work.edf_at_f, fit, weights), used[:: len(used) // _EDF_DRAWS + 1]
+        edf = list(fit.map(job, used, shown.part(0.3), fit.n))
     return (
         np.transpose(edf),
         np.array(variances),
@@ -148,10 +180,10 @@ def table(
     parts[noise] = Quantity(frozenset([NOISE]), ())
     priors = _each_draw(fit, [_variance(fit, part.summands) for part in parts.values()])
     shown, rows, units = {*parts_within(fit.regression, within), noise}, {}, {}
-    if not (observation := fit.regression.observation).noise_is_additive:
-        # A likelihood's noise is not on the scale of f. Given f itself, the edf would always be n.
+    if not fit.regression.observation.noise_is_additive:
+        # A likelihood's noise is not on the scale of f.
         shown.remove(noise)
-        variances[-1], edf = 0.0, edf if observation.f is None else np.full_like(edf, np.nan)
+        variances[-1] = 0.0
     for place, (name, part) in enumerate(parts.items()):
         if name not in shown:
             continue
@@ -164,19 +196,24 @@ def table(
         columns = (fit.regression.encoding.columns[column] for column, _ in own.values())
         unit = next((x.unit for x in columns if x.kind in ("dates", "durations")), "")
         units[name] = str(unit).removesuffix(" 00:00:00").removeprefix("0 days ")
-    return _as_frame(rows, units, prob)
+    ends = (1 - prob) / 2, (1 + prob) / 2
+    intervals = {
+        name: {label: [np.mean(draws), *np.quantile(draws, ends)] for label, draws in row.items()}
+        for name, row in rows.items()
+    }
+    for name, interval in _slopes(fit, {x: parts[x] for x in rows if x != noise}, prob, execution):
+        intervals[name]["slope"] = interval
+    return _as_frame(intervals, units, prob)
 
 
-def _as_frame(rows: Mapping[str, Mapping[str, Array]], units: Any, prob: float) -> pd.DataFrame:
+def _as_frame(
+    rows: Mapping[str, Mapping[str, list[float]]], units: Any, prob: float
+) -> pd.DataFrame:
     labels = list(dict.fromkeys(label for row in rows.values() for label in row))
     labels.sort(key=lambda label: [label.startswith(kind) for kind in _ORDER].index(True))
 
-    def interval(draws: Array | None) -> list[float]:
-        ends = (1 - prob) / 2, (1 + prob) / 2
-        return [np.nan] * 3 if draws is None else [np.mean(draws), *np.quantile(draws, ends)]
-
     frame = pd.DataFrame(
-        [[x for label in labels for x in interval(row.get(label))] for row in rows.values()],
+        [[x for label in labels for x in row.get(label, [np.nan] * 3)] for row in rows.values()],
         pd.Index(list(rows), name="term"),
         pd.MultiIndex.from_product([labels, ["mean", "lower", "upper"]]),
     )

@@ -129,7 +129,7 @@ class Reduced(Shortcut):
         sound = self.blocks.factor(A) and np.all(A[diagonal] ** 2 * _MOST_LOSS > self.variances)
         return A if sound else None
 
-    def _fit(self, R: Array, level: Any = 0.0) -> _Fitted | None:
+    def _fit(self, R: Array, level: Any = 0.0, most_loss: float = _MOST_LOSS) -> _Fitted | None:
         if self.factor is None:
             return None
         sums, n = self.plan.sums(self.points, R), len(R)
@@ -140,7 +140,7 @@ class Reduced(Shortcut):
         )
         white = self.blocks.solve(self.factor, projected * (self.s / self.v)[:, None])
         quadratic = squares / self.v - np.einsum("ij,ij->j", white, white)
-        if not np.all(squares / self.v <= _MOST_LOSS * (quadratic + n)):
+        if not np.all(squares / self.v <= most_loss * (quadratic + n)):
             return None
         return _Fitted(
             quadratic, self.blocks.solve(self.factor, white, transposed=True), projected, n * centre
@@ -208,7 +208,8 @@ class Reduced(Shortcut):
             product.pull(term.leaves, (share * sd)[None], gradient)
 
     def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
-        if (fitted := self._fit(R)) is None or self.factor is None:
+        # A prediction needs no quadratic form, and its own error goes as the root of the loss.
+        if (fitted := self._fit(R, most_loss=_MOST_LOSS**2)) is None or self.factor is None:
             return self.general.predict(R, target, spread)
         own, cuts = self.plan.own, self.plan.harmonics
         features = np.hstack(
