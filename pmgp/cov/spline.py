@@ -14,6 +14,7 @@ from pmgp.cov.arguments import ActiveDims, active_columns, check_columns
 from pmgp.cov.features import FiniteFeatures
 from pmgp.data.tables import numbers
 from pmgp.graphs.interpreter import interpret
+from pmgp.jit.threads import one_blas_thread
 
 Array = np.ndarray
 MOST_KNOTS = 1000
@@ -53,7 +54,8 @@ class Spline(FiniteFeatures):
             )
         if not (np.isfinite(self.knots).all() and np.diff(self.knots).all()):
             raise ValueError("knots has a repeat, NaN or infinity. Pass distinct finite numbers.")
-        self._pieces = _pieces(self.knots)
+        with one_blas_thread:
+            self._pieces = _pieces(self.knots)
 
     def basis(self, X: Any) -> TensorVariable:
         x = active_columns(self, X)

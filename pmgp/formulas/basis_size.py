@@ -62,7 +62,7 @@ def _curves(term: FormulaTerm, covariates: Covariates, seen: Array) -> Iterator[
             codes = pd.factorize(covariates.frame[term.by][seen])[0]
         else:
             factor = covariates.numbers(term.by)[seen]
-    for name in (x for x in term.columns if not covariates.has_labels(x)):
+    for name in (x for x in term.columns if term.kind != "product" or not covariates.has_labels(x)):
         x = covariates.positions(term, name)[seen]
         for code in np.argsort(-np.bincount(codes), kind="stable")[:_MOST_GROUPS]:
             yield _Curve(x, np.flatnonzero(codes == code), factor)

@@ -65,7 +65,6 @@ def gam(
     [s(temp)_sd_root, sigma]
     """
     model, (name, terms), kind = pm.modelcontext(None), parse(formula), family_name(family)
-    method_of(solver)
     if not any(each.columns or each.by for each in terms if each.kind != "offset"):
         raise ValueError(f"formula is {formula!r}, so nothing varies. Add a term, such as s(x).")
     time_unit = "D" if time_unit is None else time_unit
@@ -88,7 +87,9 @@ def gam(
 
     # A trial finds any fault before the user's model is touched.
     with pm.Model(model=None) as trial:
-        build(defaults := Priors({}))
+        gp = build(defaults := Priors({}))[0]
+        if not method_of(solver).is_automatic:
+            gp.explain(covariates.frame)
     check_given(priors := {} if priors is None else priors, defaults.shown)
     label = name.replace("/", "_")
     for taken in {label, *trial.named_vars} - set(priors):

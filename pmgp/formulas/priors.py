@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pymc as pm
 from pymc.distributions.shape_utils import change_dist_size
+from pymc.printing import str_for_dist
 from pytensor.tensor import TensorVariable
 
 from pmgp.graphs.evaluator import is_random
@@ -52,11 +53,8 @@ class Priors:
         if isinstance(value, TensorVariable) and is_random(value) and value.name is None:
             # A copy, so that one distribution may stand for several priors.
             value = model.register_rv(change_dist_size(value, ()), name)
-        is_tensor = isinstance(value, TensorVariable)
-        self.shown[name] = (
-            getattr(value, "str_repr", value.__str__)() if is_tensor else f"{value:g}"
-        )
-        self.shown[name] = self.shown[name].rpartition(" ~ ")[2]
+        is_drawn = isinstance(value, TensorVariable) and is_random(value)
+        self.shown[name] = str_for_dist(value).rpartition(" ~ ")[2] if is_drawn else str(value)
         return value
 
 

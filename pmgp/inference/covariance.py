@@ -83,6 +83,10 @@ class Kernel:
         return float(smooth + folder.value(self.white).mean())
 
     @property
+    def has_no_white(self) -> bool:
+        return isinstance(self.white, Constant) and not self.white.data.any()
+
+    @property
     def fixed_features(self) -> Array | None:
         """Φ, if K is Φ diag(s²) Φᵀ and only s depends on any parameter."""
         leaves = [leaf for term in self.form.terms for leaf in term.leaves]
@@ -245,13 +249,17 @@ class Covariance:
     number, then the whitened Φ = Q R is factored once, and the solvers see only the rows of R.
     """
 
-    def __init__(self, kernel: Kernel, noise: TensorVariable, folder: Folder) -> None:
+    def __init__(
+        self, kernel: Kernel, noise: TensorVariable, folder: Folder, pattern: Array | None = None
+    ) -> None:
+        """A `pattern` multiplies the noise. It is only for fixed features with no white term."""
         [self.noise] = folder([kernel.white + noise])
         self.kernel, self.folder, self.n = kernel, folder, shape_of(kernel.slots[0])[0]
         self.basis: Array | None = None
         features, is_pattern = kernel.fixed_features, isinstance(self.noise, Constant)
         if features is not None and (is_pattern or size_of(self.noise) == 1):
-            self.sd = np.sqrt(self.noise.data if is_pattern else np.ones(1))[:, None]
+            variances = self.noise.data if is_pattern else np.ones(1)
+            self.sd = np.sqrt(variances if pattern is None else pattern * variances)[:, None]
             self.noise = pt.constant(np.ones(1)) if is_pattern else self.noise
             self.basis, R = linalg.qr(features / self.sd, mode="economic")
             slots, [term] = list(kernel.slots), kernel.form.terms

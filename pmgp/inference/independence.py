@@ -98,7 +98,8 @@ class Pilot:
             weights = tamed(log_weights, count // 5)
             for place, draws in zip(target.laws, found.draws, strict=False):
                 own, draws = weights[weights > 0], draws[weights > 0]
-                target.fit_sites(place, own @ draws, own @ (draws - own @ draws) ** 2 + 1e-200)
+                variance = own @ (draws - own @ draws) ** 2 + 1e-200
+                target.fit_sites(place, weights @ points, own @ draws, variance)
             self.refit()
             # Another batch costs more than a better proposal could now save.
             if len(shares) >= _FEWEST_PILOTS and shares[-1] > 0.65 - 0.035 * len(shares):

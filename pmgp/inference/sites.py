@@ -11,11 +11,13 @@ is a draw given the stand-in (Matheron's rule), and the evidence is the stand-in
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.graph.basic import Constant
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor import TensorVariable
@@ -55,9 +57,10 @@ class RowLaw:
         distribution = graph_replace(distribution, stand_ins) if stand_ins else distribution
         self.rows = RowLikelihood(distribution, f, list(stand_ins.values()), 0)
         self.variance = block.kernel.variance(folder)
+        self.parameters = folder(self.rows.parameters(self.y, self.inputs))
 
     def __call__(self, eta: TensorVariable | Array) -> TensorVariable:
-        return self.rows.logp(pt.as_tensor(eta), self.y, self.inputs)
+        return self.rows.logp_given(pt.as_tensor(eta), self.y, self.parameters)
 
     @cached_property
     def mode(self) -> list[TensorVariable]:
@@ -71,7 +74,10 @@ class RowLaw:
 
 
 class StandIn:
-    """`around` is the mean and the variance of η that the quadratic is fitted over."""
+    """`around` is the mean and the variance of η that the quadratic is fitted over.
+
+    `at_the_fit` evaluates a graph at parameters that go with those.
+    """
 
     def __init__(
         self,
@@ -79,8 +85,9 @@ class StandIn:
         folder: Folder,
         law: RowLaw | None = None,
         around: tuple[Array, Array] | None = None,
+        at_the_fit: Callable[[TensorVariable], Array] | None = None,
     ) -> None:
-        self.block, self.law, self.around = block, law, around
+        self.block, self.law, self.around, pattern = block, law, around, None
         if law is None or around is None:
             values, variances = pt.constant(block.y), pt.square(block.sd)
         else:
@@ -90,9 +97,17 @@ class StandIn:
             slope, bend = (above - below) / (2 * step), (above + below - 2 * self.middle) / step**2
             is_usable = ~(pt.isnan(bend) | pt.isinf(bend))
             variances = 1 / pt.maximum(pt.switch(is_usable, -bend, 0), 1 / (_WIDEST * law.variance))
+            is_reducible = block.kernel.fixed_features is not None and block.kernel.has_no_white
+            if at_the_fit and is_reducible and not isinstance(folder([variances])[0], Constant):
+                # Sites that move by one factor let the features be reduced once.
+                pattern = at_the_fit(variances)
+                factor = (1 / pattern).sum() / (1 / variances).sum(keepdims=True)
+                variances = factor * pattern
             values = centre + variances * pt.switch(is_usable, slope, 0)
         self.values, self.variances = folder([values, variances])
-        self.covariance = Covariance(block.kernel, self.variances, folder)
+        self.covariance = Covariance(
+            block.kernel, self.variances if pattern is None else factor, folder, pattern
+        )
 
     def _log_weight(self, eta: TensorVariable) -> TensorVariable:
         assert self.law is not None

@@ -125,11 +125,14 @@ class Target:
                     "the mode of its likelihood was not found", law.block.normals
                 ) from None
             (mode,), (variances,) = found
-            self.fit_sites(place, mode, 1e-4 * np.minimum(variances, law.variance))
+            self.fit_sites(place, point, mode, 1e-4 * np.minimum(variances, law.variance))
 
-    def fit_sites(self, place: int, mean: Array, variance: Array) -> None:
+    def fit_sites(self, place: int, point: Array, mean: Array, variance: Array) -> None:
+        def at_point(graph: TensorVariable) -> Array:
+            return self.function([], [graph])(1, *split(point[None], self.inputs))[0][0]
+
         law = self.laws[place]
-        self.stand_ins[place] = StandIn(law.block, self.folder, law, (mean, variance))
+        self.stand_ins[place] = StandIn(law.block, self.folder, law, (mean, variance), at_point)
         for name in ("_smooth", "_estimate"):
             vars(self).pop(name, None)
 

@@ -106,8 +106,14 @@ class RowLikelihood:
 
     def logp(self, f: TensorVariable, y: TensorVariable, inputs: Tensors) -> TensorVariable:
         """Return each row's log likelihood, which is 0 where y is NaN."""
+        return self.logp_given(f, y, self.parameters(y, inputs))
+
+    def logp_given(
+        self, f: TensorVariable, y: TensorVariable, parameters: Tensors
+    ) -> TensorVariable:
+        """Return the same from `parameters`, which several values of f may share."""
         with _BUILDING:
-            logp = self._density.graph(pt.cast(f, "float64"), self.parameters(y, inputs))
+            logp = self._density.graph(pt.cast(f, "float64"), parameters)
         return pt.switch(pt.isnan(y), 0.0, logp) if may_be_missing(y) else logp
 
     # As programs
