@@ -74,7 +74,8 @@ def test_it_saves_updates_and_backtests(data, tmp_path):
     gain = expected["sd"][0] ** 2 / (expected["sd"][0] ** 2 + 0.09)
     wanted = expected["mean"][0] + gain * (new["y"].iloc[0] - expected["mean"][0])
     np.testing.assert_allclose(later.predict(new[:1])["mean"], wanted, rtol=1e-6)
-    assert "day" in str(pmgp.backtest(post, horizon="5D", time="day"))
+    scores = pmgp.backtest(post, [data["day"].iloc[89]], "5D", dim="day")
+    assert len(scores.forecasts) == 5
 
 
 def test_group_effects_have_the_density_of_a_mixed_model(data):
