@@ -17,6 +17,7 @@ ONE_THREAD = {
     "small": ["few_rows"],
     "answers": ["hsgp_with_groups", "whole_gallery", "empty_cache"],
     "sbc_sample": ["sample_calibration"],
+    "formulas": ["gam_speed", "gam_coverage"],
     "choice": ["choice"],
     "dense": ["one_term_small", "one_term", "several_terms"],
     "structured": ["groups", "grid", "vectorised"],
@@ -49,6 +50,8 @@ LIMIT_SECONDS = {
     "choice": 1200,
     "whole_gallery": 7200,
     "sample_calibration": 3600,
+    "gam_speed": 1800,
+    "gam_coverage": 7200,
     "satellite_sampled": 1200,
 }
 

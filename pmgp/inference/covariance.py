@@ -242,7 +242,7 @@ def _jacobian(
     return vectorize_graph(linear, {source: pt.constant(units)}).T
 
 
-class Covariance:
+class NoisyCovariance:
     """K + diag(noise), as graphs of its solves and of its normal log density.
 
     If K is Φ diag(s²) Φᵀ with few fixed features, and the noise is a fixed pattern times one

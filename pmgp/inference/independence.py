@@ -17,9 +17,9 @@ from scipy import special
 
 from pmgp.errors import Declined
 from pmgp.inference import modes as mode_search
-from pmgp.inference.modes import Mode, scales_of
+from pmgp.inference.modes import Peak, scales_of
 from pmgp.inference.proposal import Mixture, Student, effective_share, fitted, tamed
-from pmgp.inference.target import Target
+from pmgp.inference.target import MarginalPosterior
 from pmgp.posterior.arviz import array_stats
 
 Array = np.ndarray
@@ -46,11 +46,11 @@ class Chains(NamedTuple):
 
 
 @dataclass
-class Pilot:
+class ProposalFit:
     """All the points so far, weighted as if drawn from the mixture of their proposals."""
 
-    target: Target
-    modes: list[Mode]
+    target: MarginalPosterior
+    modes: list[Peak]
     spread: Array  # points that range as widely as the priors do
     rng: np.random.Generator
 
@@ -110,13 +110,13 @@ class Pilot:
         """Return the share of the mass in the second mode, by the normal approximations."""
         return float(special.softmax([each.log_mass for each in self.modes])[1])
 
-    def normal_fit(self) -> Mode | None:
+    def normal_fit(self) -> Peak | None:
         """Return the points' mean and covariance, if their weights are even enough to trust."""
         weights = self.weights
         if not self.size or 1 / np.sum(weights**2) < 4 * self.size:
             return None
         covariance = np.atleast_2d(np.cov(self.points.T, aweights=weights))
-        return Mode(weights @ self.points, np.linalg.cholesky(covariance))
+        return Peak(weights @ self.points, np.linalg.cholesky(covariance))
 
 
 def _log_weights(values: Array, proposed: Array) -> Array:
@@ -127,13 +127,13 @@ def _seeds(count: int, rng: np.random.Generator) -> Array:
     return rng.integers(2**63, size=count)
 
 
-def find_modes(target: Target, rng: np.random.Generator) -> Pilot:
+def find_modes(target: MarginalPosterior, rng: np.random.Generator) -> ProposalFit:
     """Return a pilot that starts from the modes, with any sites fitted at the best one."""
     reading, size = target.reading, len(target.initial)
     spread = reading.parameters.prior_draws(reading.sampled, 30 + 10 * size, rng)
     if spread is None or len(spread := spread[np.isfinite(spread).all(axis=1)]) < 20:
         spread = target.initial + 2 * rng.standard_normal((30 + 10 * size, size))
-    modes = [Mode(target.initial, np.diag(np.minimum(0.3 * scales_of(spread), 1.0)))]
+    modes = [Peak(target.initial, np.diag(np.minimum(0.3 * scales_of(spread), 1.0)))]
     for _ in range(3 if target.laws and size else 0):
         # Sites are good only near the η that they were fitted at, so the two take turns.
         before, modes = modes[0].point, mode_search.climb(target.smooth_log_density, modes)
@@ -146,7 +146,7 @@ def find_modes(target: Target, rng: np.random.Generator) -> Pilot:
         raise Declined("the log density is not finite at any starting point")
     modes[0].value = modes[0].value if size else 0.0
     target.require_one_mode(modes[0].point)
-    return Pilot(target, modes, spread, rng)
+    return ProposalFit(target, modes, spread, rng)
 
 
 def _chain(log_weights: Array, rng: np.random.Generator) -> Array:
@@ -192,7 +192,7 @@ def _faults(checks: dict[str, float], log_weights: Array, draws: int) -> Sequenc
     return [f"{name} was {checks[name]:.3g}" for name, fails in failed.items() if fails]
 
 
-def sample(pilot: Pilot, chains: int, draws: int) -> Chains:
+def sample(pilot: ProposalFit, chains: int, draws: int) -> Chains:
     """Return chains that passed their checks, or raise `Declined`."""
     target, rng, share, total = pilot.target, pilot.rng, pilot.run(), chains * draws
     reason = ""

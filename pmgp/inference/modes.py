@@ -23,7 +23,7 @@ _SCAN_POINTS, _MOST_OTHERS = 240, 6
 
 
 @dataclass
-class Mode:
+class Peak:
     """The normal approximation has the covariance root rootᵀ."""
 
     point: Array
@@ -44,7 +44,7 @@ def _stencil(size: int) -> Array:
     return _STEP * np.vstack([eye, -eye, eye[i] + eye[j]])
 
 
-def _newton_step(mode: Mode, values: Array) -> Array:
+def _newton_step(mode: Peak, values: Array) -> Array:
     """Move the root to the curvature that the stencil shows, and return Newton's step."""
     size = len(mode.point)
     if not np.isfinite(values).all():
@@ -64,8 +64,8 @@ def _newton_step(mode: Mode, values: Array) -> Array:
     return mode.root @ step * min(1.0, longest / max(length, 1e-300))
 
 
-def _without_repeats(modes: Sequence[Mode]) -> list[Mode]:
-    kept: list[Mode] = []
+def _without_repeats(modes: Sequence[Peak]) -> list[Peak]:
+    kept: list[Peak] = []
     for mode in sorted(modes, key=lambda each: -each.value):
         if all(
             better.distance(mode.point) > 2 or mode.distance(better.point) > 2 for better in kept
@@ -74,7 +74,7 @@ def _without_repeats(modes: Sequence[Mode]) -> list[Mode]:
     return kept
 
 
-def climb(log_density: LogDensity, modes: Sequence[Mode]) -> list[Mode]:
+def climb(log_density: LogDensity, modes: Sequence[Peak]) -> list[Peak]:
     """Return the distinct modes that these starts lead to, the one with the most mass first."""
     stencil = _stencil(len(modes[0].point))
     for mode, value in zip(modes, log_density(np.array([x.point for x in modes])), strict=True):
@@ -99,7 +99,7 @@ def climb(log_density: LogDensity, modes: Sequence[Mode]) -> list[Mode]:
     return sorted((x for x in modes if x.log_mass > best - _NEGLIGIBLE), key=lambda x: -x.log_mass)
 
 
-def search(log_density: LogDensity, first: Mode, spread: Array, count: int) -> list[Mode]:
+def search(log_density: LogDensity, first: Peak, spread: Array, count: int) -> list[Peak]:
     """Return the modes from `first`, and from up to `count` of the points in `spread`.
 
     Those are good points that are far from each other. Then come the best mode's mirror images,
@@ -112,23 +112,23 @@ def search(log_density: LogDensity, first: Mode, spread: Array, count: int) -> l
         gaps = np.linalg.norm((good[:, None] - np.array(starts)) / sds, axis=2).min(axis=1)
         starts.append(good[gaps.argmax()])
     root = np.diag(0.3 * sds)
-    if not (modes := climb(log_density, [first, *(Mode(each, root) for each in starts[1:])])):
+    if not (modes := climb(log_density, [first, *(Peak(each, root) for each in starts[1:])])):
         return modes
     others = _mirrored(log_density, modes[0], centre) + _along_axes(log_density, modes[0], spread)
     others = [each for each in others if all(x.distance(each.point) > 6 for x in modes)]
     return climb(log_density, [*modes, *others[:_MOST_OTHERS]]) if others else modes
 
 
-def _mirrored(log_density: LogDensity, best: Mode, centre: Array) -> list[Mode]:
+def _mirrored(log_density: LogDensity, best: Peak, centre: Array) -> list[Peak]:
     """Return a mode's mirror images that are nearly as high: the data may not tell a sign."""
     flips = 1 - 2 * np.vstack([np.eye(len(centre)), np.ones(len(centre))])
-    images = [Mode(x * best.point, x[:, None] * best.root) for x in flips]
-    images += [Mode(centre + x * (best.point - centre), x[:, None] * best.root) for x in flips]
+    images = [Peak(x * best.point, x[:, None] * best.root) for x in flips]
+    images += [Peak(centre + x * (best.point - centre), x[:, None] * best.root) for x in flips]
     values = log_density(np.array([each.point for each in images]))
     return [x for x, value in zip(images, values, strict=True) if value > best.value - _NEGLIGIBLE]
 
 
-def _along_axes(log_density: LogDensity, best: Mode, spread: Array) -> list[Mode]:
+def _along_axes(log_density: LogDensity, best: Peak, spread: Array) -> list[Peak]:
     """Return the peaks on lines through a mode, one for each coordinate, the highest first."""
     count, centre = max(_SCAN_POINTS // len(best.point), 30), np.median(spread, axis=0)
     ticks = centre + np.outer(np.sinh(np.linspace(-2.3, 2.3, count)), scales_of(spread))
@@ -137,7 +137,7 @@ def _along_axes(log_density: LogDensity, best: Mode, spread: Array) -> list[Mode
     values = log_density(lines.reshape(-1, len(best.point))).reshape(len(lines), -1)
     middle = values[:, 1:-1]
     is_peak = (middle > values[:, :-2] + 1e-3) & (middle > values[:, 2:] + 1e-3)
-    return [Mode(each, best.root) for each in lines[:, 1:-1][is_peak][np.argsort(-middle[is_peak])]]
+    return [Peak(each, best.root) for each in lines[:, 1:-1][is_peak][np.argsort(-middle[is_peak])]]
 
 
 def scales_of(points: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Runs PyMC's NUTS on a `Target`, in coordinates that a normal fit makes round."""
+"""Runs PyMC's NUTS on a `MarginalPosterior`, in coordinates that a normal fit makes round."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ import xarray as xr
 from pytensor.graph.replace import graph_replace
 
 from pmgp.graphs.batches import shape_of, size_of
-from pmgp.inference.modes import Mode
+from pmgp.inference.modes import Peak
 from pmgp.inference.parameters import split
-from pmgp.inference.target import Target
+from pmgp.inference.target import MarginalPosterior
 
 Array = np.ndarray
 # The sampler starts in the bulk, in the right metric, so it has little to learn.
@@ -22,11 +22,11 @@ _SHORT_TUNING = 250
 
 class Sampled(NamedTuple):
     points: Array  # (chains, draws, size)
-    normals: Array  # (chains, draws, …): those of `Target.joint_normals`
+    normals: Array  # (chains, draws, …): those of `MarginalPosterior.joint_normals`
     sample_stats: xr.Dataset
 
 
-def sample(target: Target, fit: Mode | None, draws: int, **options: Any) -> Sampled:
+def sample(target: MarginalPosterior, fit: Peak | None, draws: int, **options: Any) -> Sampled:
     """`options` go to `pm.sample`. With no `fit`, it starts around the initial point."""
     size, extra = len(target.initial), sum(map(size_of, target.joint_normals))
     with pm.Model(model=None):

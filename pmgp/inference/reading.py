@@ -24,8 +24,8 @@ from pmgp.graphs.batches import is_product, shape_of, size_of
 from pmgp.graphs.folding import Folder
 from pmgp.inference.covariance import (
     MOST_FEATURE_ENTRIES,
-    Covariance,
     Kernel,
+    NoisyCovariance,
     is_by_group,
     is_selection,
     kernel_of,
@@ -67,7 +67,7 @@ class Block:
 
 
 @dataclass
-class Reading:
+class ModelReading:
     """`normals` has each integrated variable's standard normals, and `left` why others are not."""
 
     parameters: Parameters
@@ -85,7 +85,7 @@ class Reading:
         return sum(size_of(self.parameters.inputs[each]) for each in self.sampled)
 
 
-def read(parameters: Parameters, left: Mapping[Variable, str] | None = None) -> Reading:
+def read(parameters: Parameters, left: Mapping[Variable, str] | None = None) -> ModelReading:
     """Integrate out all that can be, apart from the variables in `left`."""
     model, left = parameters.model, dict(left or {})
     forms = {x: standardised(x, model, parameters.folder) for x in model.free_RVs if x not in left}
@@ -96,12 +96,12 @@ def read(parameters: Parameters, left: Mapping[Variable, str] | None = None) -> 
             graphs[variable] = form.value(normals[variable])
     while normals:
         folder = parameters.replacing({each: graphs[each] for each in normals})
-        reading = Reading(parameters, folder, normals, left=left)
+        reading = ModelReading(parameters, folder, normals, left=left)
         if not (reasons := _find_blocks(reading)):
             return reading
         left |= reasons
         normals = {each: z for each, z in normals.items() if each not in left}
-    return Reading(parameters, parameters.folder, left=left)
+    return ModelReading(parameters, parameters.folder, left=left)
 
 
 def _distribution(variable: Variable) -> Variable:
@@ -113,7 +113,7 @@ def _distribution(variable: Variable) -> Variable:
     return graph_replace(law.outcome.distribution, given, strict=False)
 
 
-def _find_blocks(reading: Reading) -> Reasons:
+def _find_blocks(reading: ModelReading) -> Reasons:
     """Fill in the blocks, or return some variables that must be left to the sampler."""
     model, folder = reading.parameters.model, reading.folder
     owners = {z: variable for variable, z in reading.normals.items()}
@@ -145,7 +145,11 @@ def _find_blocks(reading: Reading) -> Reasons:
 
 
 def _block(
-    reading: Reading, variable: Variable, distribution: TensorVariable, y: Array, proof: Linearity
+    reading: ModelReading,
+    variable: Variable,
+    distribution: TensorVariable,
+    y: Array,
+    proof: Linearity,
 ) -> Block | Reasons:
     """Return the block, or else why some of the normals cannot be in one."""
     folder, reached = reading.folder, proof.reads[distribution]
@@ -259,13 +263,13 @@ def _vague(affine: Affine, variance: float, folder: Folder) -> list[Variable]:
     return found
 
 
-def _why_not(block: Block, reading: Reading, proof: Linearity) -> str:
+def _why_not(block: Block, reading: ModelReading, proof: Linearity) -> str:
     """Say why the solver would be slower than sampling the normals, if it would."""
     folder = reading.folder
     noise = pt.constant(np.linspace(1, 2, len(block.y))) if block.sd is None else block.sd**2
     try:
         with np.errstate(all="ignore"):
-            plan = Covariance(block.kernel, noise, folder).plan()
+            plan = NoisyCovariance(block.kernel, noise, folder).plan()
     except (TooLargeError, InvalidKernelError) as error:
         return str(error).splitlines()[0].split(". ")[0].rstrip(".")
     calls = _INDEPENDENCE_CALLS if reading.size <= MOST_FOR_INDEPENDENCE else _NUTS_CALLS

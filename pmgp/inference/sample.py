@@ -21,8 +21,8 @@ from pmgp.gp.in_model import gps_in
 from pmgp.graphs.batches import shape_of, size_of
 from pmgp.inference import independence, nuts, results
 from pmgp.inference.parameters import Parameters
-from pmgp.inference.reading import MOST_FOR_INDEPENDENCE, Reading, read
-from pmgp.inference.target import Recovery, Target, Unsuitable
+from pmgp.inference.reading import MOST_FOR_INDEPENDENCE, ModelReading, read
+from pmgp.inference.target import MarginalPosterior, Recovery, Unsuitable
 from pmgp.jit.cores import usable_cores
 from pmgp.jit.threads import one_blas_thread
 from pmgp.posterior.execution import Execution
@@ -100,7 +100,7 @@ def sample(
         return run.with_pymc(str(reason), names)
 
 
-def _until_suitable[T](parameters: Parameters, job: Callable[[Reading], T]) -> T:
+def _until_suitable[T](parameters: Parameters, job: Callable[[ModelReading], T]) -> T:
     """Return `job` of the model's reading, and leave out any variable that proves unsuitable."""
     left: dict[Variable, str] = {}
     while True:
@@ -149,7 +149,7 @@ class _Run:
         trace.posterior.attrs["sampler"] = "pm.sample"
         return self._checked(trace, [each.name for each in self.model.free_RVs])
 
-    def sample(self, reading: Reading) -> xr.DataTree:
+    def sample(self, reading: ModelReading) -> xr.DataTree:
         if not reading.normals and reading.size > MOST_FOR_INDEPENDENCE:
             raise Declined(f"nothing integrates out of its {reading.size:,} parameters")
         if not self.model.free_RVs:
@@ -163,7 +163,7 @@ class _Run:
         self._say(_summary(reading))
         pilot, reason = None, f"there are {reading.size:,} parameters"
         with one_blas_thread, self.execution.showing("Sampling ...") as execution:
-            target = Target(reading, self.options["cores"], execution)
+            target = MarginalPosterior(reading, self.options["cores"], execution)
             try:
                 if reading.size <= MOST_FOR_INDEPENDENCE:
                     pilot = independence.find_modes(target, self.rng)
@@ -184,7 +184,9 @@ class _Run:
         self._say(f"NUTS runs, since {reason}.")
         return self._from_nuts(target, fit)
 
-    def _from_independence(self, target: Target, chains: independence.Chains) -> xr.DataTree:
+    def _from_independence(
+        self, target: MarginalPosterior, chains: independence.Chains
+    ) -> xr.DataTree:
         seeds, signs = chains.seeds.ravel(), chains.signs.reshape(chains.seeds.size, -1)
         dims = "chain", "draw"
         stats = {"lp": chains.log_density, "accepted": chains.moved}
@@ -202,7 +204,7 @@ class _Run:
         results.report(trace, [])
         return trace
 
-    def _from_nuts(self, target: Target, fit: Any) -> xr.DataTree:
+    def _from_nuts(self, target: MarginalPosterior, fit: Any) -> xr.DataTree:
         unread = "initvals", "idata_kwargs", "compute_convergence_checks"
         options = {name: value for name, value in self.options.items() if name not in unread}
         points, normals, stats = nuts.sample(
@@ -222,7 +224,7 @@ class _Run:
 
     def _trace(
         self,
-        target: Target,
+        target: MarginalPosterior,
         points: Array,
         normals: Callable[[slice, Array], Array],
         stats: xr.Dataset,
@@ -264,13 +266,13 @@ def _listed(variables: Sequence[Variable]) -> str:
     return ", ".join(each.name for each in variables) or "nothing"
 
 
-def _summary(reading: Reading) -> str:
+def _summary(reading: ModelReading) -> str:
     return f"Integrating out {_listed(list(reading.normals))}; sampling {_listed(reading.sampled)}."
 
 
-def _account(reading: Reading) -> str:
+def _account(reading: ModelReading) -> str:
     with one_blas_thread:
-        target = Target(reading, 1, Execution())
+        target = MarginalPosterior(reading, 1, Execution())
         target.require_one_mode(target.initial)
     lines = []
     for place, block in enumerate(reading.blocks):

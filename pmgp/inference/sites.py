@@ -24,7 +24,7 @@ from pytensor.tensor import TensorVariable
 
 from pmgp.graphs.folding import Folder
 from pmgp.graphs.formula import without_unused_gradients
-from pmgp.inference.covariance import Covariance
+from pmgp.inference.covariance import NoisyCovariance
 from pmgp.inference.reading import Block
 from pmgp.likelihoods.laplace import LaplaceSites, Sites, laplace_inputs
 from pmgp.likelihoods.rows import RowLikelihood
@@ -105,7 +105,7 @@ class StandIn:
                 variances = factor * pattern
             values = centre + variances * pt.switch(is_usable, slope, 0)
         self.values, self.variances = folder([values, variances])
-        self.covariance = Covariance(
+        self.covariance = NoisyCovariance(
             block.kernel, self.variances if pattern is None else factor, folder, pattern
         )
 

@@ -16,7 +16,7 @@ from pmgp.errors import Declined
 from pmgp.graphs.batches import BatchFunction, size_of
 from pmgp.graphs.formula import FAILURES, FormulaOp
 from pmgp.inference.parameters import joined, log_density, split
-from pmgp.inference.reading import Reading
+from pmgp.inference.reading import ModelReading
 from pmgp.inference.sites import RowLaw, StandIn
 from pmgp.posterior.execution import Execution
 
@@ -46,10 +46,10 @@ class Evaluated(NamedTuple):
     draws: list[Array]  # each block's η at that draw, if it was asked for
 
 
-class Target:
+class MarginalPosterior:
     """A point has the sampled variables' unconstrained values, side by side."""
 
-    def __init__(self, reading: Reading, cores: int, execution: Execution) -> None:
+    def __init__(self, reading: ModelReading, cores: int, execution: Execution) -> None:
         self.reading, self.folder, self.model = reading, reading.folder, reading.parameters.model
         self.inputs = [reading.parameters.inputs[each] for each in reading.sampled]
         self.initial = joined([self.folder.values[each] for each in self.inputs], 1)[0]
@@ -243,7 +243,7 @@ def _finite(log_density: Array) -> Array:
 class Recovery:
     """Gives the model's variables, from points and standard normals that are prior draws."""
 
-    def __init__(self, target: Target, variables: Sequence[Variable]) -> None:
+    def __init__(self, target: MarginalPosterior, variables: Sequence[Variable]) -> None:
         self.target, self.steps, misfits, all_weights = target, [], [], []
         for place, stand_in in target.stand_ins.items():
             weights = target.folder.input("weights", np.zeros(len(stand_in.block.y)))

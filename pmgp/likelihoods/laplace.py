@@ -72,7 +72,7 @@ def laplace_inputs(
 
 
 @dataclass(frozen=True)
-class Approximation:
+class AtTheMode:
     """If `rough`, it is a pilot: any likelihood will do, and so will a point near the mode."""
 
     options: PlannerOptions
@@ -83,7 +83,7 @@ class Approximation:
 class _AtMode:
     """Vectors hold the observed rows alone."""
 
-    def __init__(self, of: Approximation, arrays: Sequence[Array], wanted: frozenset[int]) -> None:
+    def __init__(self, of: AtTheMode, arrays: Sequence[Array], wanted: frozenset[int]) -> None:
         count = len(of.options.form.roles)
         own, rest = arrays[:_FIRST_SLOT], arrays[_FIRST_SLOT:]
         self.inputs = inputs = LaplaceInputs(*own, rest[:count], rest[count:])  # type: ignore[call-arg,arg-type]
@@ -215,7 +215,7 @@ class _AtMode:
 
 
 @dataclass(frozen=True)
-class LaplaceEvidence(Approximation, LogDensity):
+class LaplaceEvidence(AtTheMode, LogDensity):
     def values(self, *arrays: Array) -> Sequence[Array]:
         return [_AtMode(self, arrays, frozenset()).terms().sum(keepdims=True)]
 
@@ -234,7 +234,7 @@ class Sites(NamedTuple):
 
 
 @dataclass(frozen=True)
-class LaplaceSites(Approximation, Formula):
+class LaplaceSites(AtTheMode, Formula):
     """The sites, centred on the corrected mean. Rough ones are centred on the mode."""
 
     def shapes(self, shapes: Sequence[Shape]) -> list[Shape]:

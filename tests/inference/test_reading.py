@@ -13,7 +13,7 @@ from scipy import stats
 import pmgp
 from pmgp.inference.parameters import Parameters, joined
 from pmgp.inference.reading import read
-from pmgp.inference.target import Target
+from pmgp.inference.target import MarginalPosterior
 from pmgp.posterior.execution import Execution
 from tests.oracle import QUICK
 
@@ -75,7 +75,7 @@ SUMS = {
 
 
 def target_of(model):
-    return Target(read(Parameters(model)), 1, Execution())
+    return MarginalPosterior(read(Parameters(model)), 1, Execution())
 
 
 def dense_log_evidence(model, eta, fixed, sd):

@@ -15,7 +15,7 @@ from pmgp.errors import Declined
 from pmgp.inference import independence
 from pmgp.inference.parameters import Parameters
 from pmgp.inference.reading import read
-from pmgp.inference.target import Target
+from pmgp.inference.target import MarginalPosterior
 from pmgp.posterior.arviz import array_stats
 from pmgp.posterior.execution import Execution
 from tests.oracle import QUICK, Kernels
@@ -233,12 +233,12 @@ def test_the_checks_flag_a_proposal_that_misses_a_tail(monkeypatch):
             [independence.Student(np.zeros(1), np.eye(1) / 8, 1e6)]
         )
 
-    monkeypatch.setattr(independence.Pilot, "refit", narrow)
-    monkeypatch.setattr(independence.Pilot, "run", lambda pilot: narrow(pilot) or 0.9)
+    monkeypatch.setattr(independence.ProposalFit, "refit", narrow)
+    monkeypatch.setattr(independence.ProposalFit, "run", lambda pilot: narrow(pilot) or 0.9)
     with pm.Model() as model:
         pm.Laplace("x", 0, 1)
 
-    pilot = independence.find_modes(Target(read(Parameters(model)), 1, Execution()), RNG)
+    pilot = independence.find_modes(MarginalPosterior(read(Parameters(model)), 1, Execution()), RNG)
     with pytest.raises(Declined, match=r"pareto_k|ess_bulk"):
         independence.sample(pilot, 2, 1000)
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import pymc as pm
+from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 
 from pmgp.algebra.form import leaves_of
@@ -36,7 +38,7 @@ def encode(fit: Fit, quantities: Sequence[Quantity], Xnew: TableLike) -> Inputs:
     )
     encoding = fit.regression.encoding
     if isinstance(Xnew, Variable):
-        Xnew = tensor_table("Xnew", Xnew, fit.regression.model, current_value("Xnew", Xnew, fit))
+        Xnew = tensor_table("Xnew", Xnew, _model_of(fit, Xnew), current_value("Xnew", Xnew, fit))
     inputs = _with_own_columns(fit, quantities, Xnew, new_groups | unused | chosen_groups)
     check_predicts(fit.regression, quantities, inputs.values)
     for column in (unused | new_groups).keys() - chosen_groups:
@@ -55,6 +57,19 @@ def encode(fit: Fit, quantities: Sequence[Quantity], Xnew: TableLike) -> Inputs:
             _check_groups(fit, shared, grouping, inputs, needed and grouping.column in active)
     hidden = {encoding.columns[column].coordinate for column in chosen_groups}
     return Inputs(inputs.values, {k: v for k, v in inputs.coordinates.items() if k not in hidden})
+
+
+def _model_of(fit: Fit, Xnew: Variable) -> pm.Model | None:
+    """Return the model that knows the names of a `pm.Data`'s columns, if they matter."""
+    models = fit.regression.model, pm.Model.get_context(error_if_none=False)
+    owners = [x for x in models if x is not None and x.named_vars.get(Xnew.name) is Xnew]
+    encoding, is_data = fit.regression.encoding, isinstance(Xnew, SharedVariable) and Xnew.name
+    if is_data and not owners and encoding.named and Xnew.ndim == 2 and encoding.columns[1:]:
+        raise ValueError(
+            f"Xnew is {Xnew.name!r}, from a model that this posterior does not know, so its "
+            "columns have no names. Call this inside `with model:`, or pass a DataFrame."
+        )
+    return owners[0] if owners else fit.regression.model
 
 
 def current_value(name: str, tensor: Variable, fit: Fit) -> Array:
