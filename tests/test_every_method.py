@@ -262,10 +262,10 @@ def _(c):
 def _(c):
     edf = [
         [np.sum(part(c.X) * np.linalg.inv(oracle.K)) for part in c.summands(c.k, t)]
-        for t, oracle in zip(THETAS, c.oracles, strict=True)
+        for t, (oracle, _) in zip(THETAS, c.fits, strict=True)
     ]
     table = c.post.summary(draws=3, random_seed=1).xs("mean", axis=1, level=1)
-    close(table["edf"][: len(c.parts)], np.nan if c.is_latent else np.mean(edf, axis=0))
+    close(table["edf"][: len(c.parts)], np.mean(edf, axis=0))
     close(table["share"].sum(), 1)
 
 

@@ -32,7 +32,14 @@ class Approximation(FiniteFeatures):
         self.cov_func = cov_func
 
     def without_edges(self) -> FiniteFeatures:
-        """Give the kernel of the same resolution, but with no boundary that pins f to zero."""
+        """Give the kernel of the same resolution, but with no boundary that pins f to zero.
+
+        Examples
+        --------
+        >>> basis = pmgp.cov.HilbertSpace(pm.gp.cov.Matern32(1, 1.0), m=20, domain=(0, 5))
+        >>> bool(basis.without_edges().diag([[0.0]]).eval(mode="FAST_COMPILE")[0] > 0.9)
+        True
+        """
         return self
 
     def approximation_error(self, X: TensorLike, point: Point = None) -> float:

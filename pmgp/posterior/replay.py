@@ -49,6 +49,18 @@ class _Counting:
         return getattr(self.rng, name)
 
 
+def _work(
+    job: ArrayJob,
+    condition: Callable[[Sequence[Array]], Conditioned],
+    ends: Sequence[int],
+    count: int | None,
+    *arrays: Array,
+) -> Sequence[Array]:
+    data, *values = (list(arrays[a:b]) for a, b in itertools.pairwise(ends))
+    options = {} if count is None else {"count": count, "rng": _Normals(arrays[-1])}
+    return job.work(condition(data), *values, **options)
+
+
 class ReplayedJob:
     """Gives what the job does. `condition` makes a `Conditioned` from the arrays of the `data`."""
 
@@ -59,19 +71,16 @@ class ReplayedJob:
         condition: Callable[[Sequence[Array]], Conditioned],
         calls: int,
     ) -> None:
-        self.job, self.condition, self.calls = job, condition, calls
+        self.job, self.calls = job, calls
         self.sources = [data, *job.sources]
         self.ends = [0, *itertools.accumulate(len(source(0)) for source in self.sources)]
         starts = zip(self.ends, self.sources, strict=False)
         self.varying = [start + place for start, source in starts for place in source.varying]
+        # With no cycle through `self`, the recordings are freed as soon as this job is.
+        self._work = partial(_work, job, condition, self.ends)
         self._plain = Replayed(partial(self._work, None), self.varying, calls)
         # For each number of random curves: their recording, and how many normals it takes.
         self._random: dict[int, tuple[Replayed, int]] = {}
-
-    def _work(self, count: int | None, *arrays: Array) -> Sequence[Array]:
-        data, *values = (list(arrays[a:b]) for a, b in itertools.pairwise(self.ends))
-        options = {} if count is None else {"count": count, "rng": _Normals(arrays[-1])}
-        return self.job.work(self.condition(data), *values, **options)
 
     def __call__(
         self, conditioned: Conditioned, draw: int, count: int | None = None, seed: Seed = None

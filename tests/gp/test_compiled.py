@@ -246,9 +246,7 @@ def test_random_inputs_may_change_their_order_without_python(python_calls):
     kernel = Kernels(2).by_group(Kernels(2).radial("Matern32", 1.0), 1)
     with pm.Model() as model:
         X = pt.stack([pm.Normal("x", np.arange(40.0)), groups], axis=1)
-        pmgp.ConjugateGP(cov_func=kernel.pymc, solver="state_space").marginal_likelihood(
-            "y", X, y, 0.3
-        )
+        pmgp.ConjugateGP(cov_func=kernel.pymc, solver="grouped").marginal_likelihood("y", X, y, 0.3)
     function, x = logp_and_gradient(model), RNG.uniform(0, 9, 40)
     function(RNG.uniform(0, 9, 40))
     python_calls.clear()

@@ -47,7 +47,8 @@ def test_every_kind_of_term_gets_a_panel():
     weekly, curves, surface, rest, means = pmgp.plot_effects(post)
     weekly.figure.canvas.draw()
     days = pd.DatetimeIndex(weekly.lines[0].get_xdata(), tz="UTC")
-    assert weekly.get_title() == "the last 3 cycles" and days[-1] == FRAME["day"].max()
+    assert weekly.get_title() == "one cycle" and days[0] == FRAME["day"].min()
+    assert days[-1] - days[0] == pd.Timedelta("7D")
     expected = post.component("weekly", center=True).predict(days)["mean"]
     np.testing.assert_allclose(weekly.lines[0].get_ydata(), expected, atol=1e-7)
     x, south = curves.lines[1].get_data()

@@ -154,6 +154,8 @@ class _ScalarDensity(Density):
         partials = (derivative(self._in_f[0], each) for each in self._symbols)
         vectors = dict(zip(map(wrapped, self._symbols), map(wrapped, own), strict=True))
         graphs = as_tensors(rebuilt([self._checked, *partials], vectors, verbatim))
+        # Each inlining multiplies the stack traces of a constant output, until memory runs out.
+        graphs = [pt.second(own[0], x) if x.owner is None else x for x in graphs]
         return _WithPartials(own, graphs, inline=True)(f, *parameters)[0]
 
 

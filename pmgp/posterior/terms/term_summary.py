@@ -123,7 +123,7 @@ class _AtTheData:
             return [np.array(np.nan)] * (len(self.parts) + 1)
         inputs, own = EvidenceInputs.of(fit.data(draw)), weights(draw)
         y, noise = np.where(own > 0, inputs.y, np.nan), 1 / np.where(own > 0, own, 1.0)
-        conditioned = fit.conditioned_on(inputs._replace(y=y, noise=noise).flat())
+        conditioned = fit.conditioned_on(inputs._replace(y=y, noise=noise + inputs.noise).flat())
         return self.edf(conditioned, self.values(draw))
 
 
