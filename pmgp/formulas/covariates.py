@@ -80,4 +80,6 @@ class Covariates:
             return float(term.period or 0)
         if kind_of(self.frame[term.columns[0]]) == "numbers":
             raise ValueError(f"{term.name} is on a column of numbers. Give period= a number.")
-        return parse_time_unit(term.period) / self.unit
+        length = parse_time_unit(term.period)
+        assert length is not None and self.unit is not None
+        return length / self.unit

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import pymc as pm
 from pymc.distributions.shape_utils import change_dist_size
 from pymc.printing import str_for_dist
@@ -70,7 +70,7 @@ def check_given(given: Mapping[str, Value], defaults: Mapping[str, str]) -> None
         raise ValueError(f"priors has {unknown[0]!r}. Use some of {list(defaults)}.")
     for name, value in given.items():
         is_signed = name == "Intercept_mean" or "_corr" in name
-        is_number = isinstance(value, numbers.Real) and np.isfinite(value)
+        is_number = isinstance(value, numbers.Real) and math.isfinite(value)
         is_scalar = isinstance(value, TensorVariable) and value.ndim == 0
         if not (is_scalar or (is_number and (is_signed or value >= 0))):
             raise ValueError(

@@ -56,7 +56,8 @@ def test_laplace_gives_the_dense_evidence_gradient_and_predictions(name, monkeyp
             gp.observe(family, route.X, ys[family], FAMILIES[family].pymc(x[6:8]))
     function = logp_and_gradient(model)
     # Each point leaves a recording, if it needs one. Then `at` runs on theirs.
-    for factor in (1.6, 0.6, 1.01):
+    # x[4] makes one oscillator critically damped, which is a path of its own.
+    for factor in (1.6, 0.6, 1.01, np.where(np.arange(9) == 4, 1.0, 1.01)):
         function(factor * at)
     python_calls.clear()
     value, gradient = function(at)

@@ -142,9 +142,8 @@ def _at(fit: Fit, part: Quantity, X: Array) -> NewPoints:
     is_plain = all(len(term.leaves) == 1 and term.leaves[0].is_dot_product for term in terms)
     if part.is_centred and is_plain and terms and not part.means and fit.k == 1 and fit.has_data:
         slots, seen = {term.leaves[0].slot for term in terms}, ~np.isnan(fit.observed[0])
-        others = {
-            x.summand for x in (*fit.structure.whites, *part.terms(fit.structure)) if x not in terms
-        }
+        others = {x.summand for x in fit.structure.whites}
+        others |= {x.summand for x in part.terms(fit.structure) if not x.leaves}
         if fit.varying.isdisjoint(slots) and others.isdisjoint(part.summands):
             features, at_data = fit.structure.slots(X, fit.regression.X), fit.first.points.values
             rows = {slot: features[slot] - seen @ at_data[slot] / seen.sum() for slot in slots}
