@@ -163,11 +163,15 @@ def kernels():
         cov.QuasiPeriodic(1, 2.0, 0.8, 3.0, harmonics=2),
         cov.SpectralMixture(1, [1.0, 0.4], [2.0, 5.0], 1.5, nu=1.5),
         cov.Fourier(1, 3.0, 2, [1.0, 0.3]),
-        cov.Spline(1, [0.0, 1.0, 2.5, 6.0]),
         cov.PeriodicSobolev(1, 1.5, 5.0),
         cov.PeriodicSobolev(1, 1.5, 4.0, n_terms=3),
         cov.Features(1, None, 2.0, names=["slope"]),
     )
+    return Case(fixed(C.Add(parts)), parts=parts)
+
+
+def spline():
+    parts = cov.Spline(1, [0.0, 1.0, 2.5, 6.0]), rough()
     return Case(fixed(C.Add(parts)), parts=parts)
 
 
@@ -300,6 +304,7 @@ OLD = {
 }
 CASES = OLD | {
     "terms": terms,
+    "spline": spline,
     "change_point": change_point,
     "free_y": free_y,
     "noise_matrix": lambda: Case(fixed(rough(), sigma=0.04 * (np.eye(9) + 0.5)), options={}),
