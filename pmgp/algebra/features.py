@@ -55,6 +55,12 @@ class FeatureProduct:
                 pull(share.sum(axis=tuple(1 + x for x in others)) if others else share, gradient)
 
 
+def basis_of(leaves: Sequence[Leaf], points: Points, cuts: Cuts) -> Array:
+    """Return the product of these leaves' bases at the data, (n, count), without their sds."""
+    bases = [(leaf.basis(points, points, cuts), None) for leaf in leaves]
+    return FeatureProduct(bases, 0, len(points)).series[0]
+
+
 class Loadings(FeatureProduct):
     """The features Φ of a product of leaves at `points`. Bumps are placed to cover `data`."""
 

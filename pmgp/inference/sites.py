@@ -93,8 +93,8 @@ class StandIn:
         else:
             # These three points give the mean slope and curvature over a normal η, to fifth order.
             centre, step = around[0], np.sqrt(3 * around[1])
-            below, self.middle, above = (law(centre + side * step) for side in (-1, 0, 1))
-            slope, bend = (above - below) / (2 * step), (above + below - 2 * self.middle) / step**2
+            below, middle, above = (law(centre + side * step) for side in (-1, 0, 1))
+            slope, bend = (above - below) / (2 * step), (above + below - 2 * middle) / step**2
             is_usable = ~(pt.isnan(bend) | pt.isinf(bend))
             variances = 1 / pt.maximum(pt.switch(is_usable, -bend, 0), 1 / (_WIDEST * law.variance))
             is_reducible = block.kernel.fixed_features is not None and block.kernel.has_no_white

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pmgp.algebra.features import FeatureProduct, Loadings
+from pmgp.algebra.features import FeatureProduct, Loadings, basis_of
 from pmgp.algebra.form import KernelTerm, leaves_of
 from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.errors import Declined
@@ -60,14 +60,7 @@ class ReducedPlan(LowRankPlan):
         return len(noise) == 1 and same_rows and same_basis
 
     def basis(self, points: Points) -> Array:
-        parts = [
-            FeatureProduct(
-                [(x.basis(points, points, self.harmonics), None) for x in term.leaves],
-                0,
-                len(points),
-            ).series[0]
-            for term in self.own
-        ]
+        parts = [basis_of(term.leaves, points, self.harmonics) for term in self.own]
         return parts[0] if len(parts) == 1 else np.hstack(parts)
 
     def gram(self, points: Points) -> tuple[Array, Array]:

@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from pmgp.algebra.features import FeatureProduct, Loadings, width
+from pmgp.algebra.features import Loadings, basis_of, width
 from pmgp.algebra.form import KernelTerm
 from pmgp.algebra.points import Gradient, Points
 from pmgp.jit.arrays import dot, sums_by
@@ -48,9 +48,8 @@ class WeightsRootPlan(RootPlan):
         leaves = [leaf for leaf in self.terms[0].leaves if not leaf.splits_groups]
         if not all(leaf.is_dot_product for leaf in leaves):
             return None
-        bases = [(leaf.basis(points, points, {}), None) for leaf in leaves]
         group_of = equal_rows(points.values[0], self.groups)[0]
-        return FeatureProduct(bases, 0, len(points)).series[0], group_of
+        return basis_of(leaves, points, {}), group_of
 
     def of_distinct_rows(self, request: PlanRequest) -> Root:
         group_of = equal_rows(request.points.values[0], self.groups)[0]
