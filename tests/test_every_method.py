@@ -232,6 +232,14 @@ def _(c):
     c.law(part=0).check_draws(found["first"])
 
 
+@check("total")
+def _(c):
+    weights = np.array([[1, 0, 0.5], [0, -2, 0]])
+    c.law(weights=weights).check(c.post.total(c.Xnew, weights.sum(axis=0), by=[0, 1, 0]))
+    found = c.post.total(c.Xnew, transform=np.positive, draws=DRAWS, random_seed=1)
+    c.law(weights=np.ones((1, 3))).check(found, rtol=0.12)
+
+
 @check("component")
 def _(c):
     weights = np.hstack([np.eye(3), np.full((3, len(c.X)), -1 / len(c.X))])

@@ -9,6 +9,7 @@ from pmgp.cov.features import Features, FiniteFeatures, Fourier, Mercer
 from pmgp.cov.function import from_function
 from pmgp.cov.matern import Matern
 from pmgp.cov.oscillator import DampedOscillator
+from pmgp.cov.rotated import Rotated
 from pmgp.cov.sobolev import PeriodicSobolev, TruncatedPeriodicSobolev
 from pmgp.cov.spline import Spline
 from pmgp.cov.term import Term
@@ -31,6 +32,7 @@ __all__ = [
     "Mercer",
     "PeriodicSobolev",
     "QuasiPeriodic",
+    "Rotated",
     "SpectralMixture",
     "Spline",
     "Term",

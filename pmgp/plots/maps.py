@@ -23,6 +23,7 @@ _LEAST_FILLED = 0.02
 _DOT, _MARKER, _SPECK = 20.0, 8.0, 0.6
 # The share of a panel that the marks may cover.
 _MARKED = 0.04
+_MOST_PANELS = 36
 
 
 def plot_map(
@@ -32,24 +33,29 @@ def plot_map(
     data: xr.DataArray | None = None,
     x: str | None = None,
     y: str | None = None,
+    by: str | None = None,
     aspect: float | str | None = None,
 ) -> Any:
-    """Draw the mean, and the sd or a band's width, over two inputs, and return the two axes.
+    """Draw the mean, and the sd or a band's width, over two inputs, and return the axes.
 
     A grid, in any order, is drawn as cells. Those that are absent or NaN stay blank. Other inputs
-    are drawn as dots.
+    are drawn as dots. If a third input varies, such as the year, each of its values has a pair of
+    panels, on common colour scales: all the means come first, then all the sds.
 
     Parameters
     ----------
     prediction
         The result of `post.predict` or `post.band`, with or without a `transform`.
     ax
-        Two axes to draw in.
+        The axes to draw in: two, or two for each value of `by`.
     data
         `post.data`, to mark where the observations are. The more there are, the finer the marks,
         and where they would still crowd the map, one stands for several.
     x, y
         The inputs for the two axes. By default they are the two that vary.
+    by
+        The input that has panels for each of its values. By default it is the one with the fewest
+        values, if three vary.
     aspect
         "equal", "auto" to fill the panel, or the length of a unit of y over that of x. By default
         inputs named as longitude and latitude are drawn to scale, and other numbers get equal axes
@@ -71,49 +77,104 @@ def plot_map(
     prediction = _axes.one_curve("prediction", prediction)
     if prediction["mean"].ndim != 1:
         raise ValueError("prediction has a value for each draw. Predict without per_draw.")
-    others = [name for name in _axes.varying_inputs(prediction) if name not in (x, y)]
-    names = [name or (others.pop(0) if others else "") for name in (x, y)]
-    if others or names[0] == names[1] or not set(names) <= set(input_names(prediction)):
-        raise ValueError(
-            f"A map needs two inputs that vary, and these do: {_axes.varying_inputs(prediction)}. "
-            "Predict with the others held at one value, and name the two as x= and y=."
-        )
+    names, by = _inputs(prediction, x, y, by)
     if x is None and y is None and _are_degrees(*names[::-1]):
         names.reverse()
     if data is not None:
         data = _axes.along("data", data, names, "post.data")
         data = data.isel(point=data.notnull().to_numpy())
     places = [_axes.positions(prediction, name) for name in names]
-    aspect, grid = aspect or _aspect(prediction, names), _grid(places)
+    aspect = aspect or _aspect(prediction, names)
     shape = 1.0 if aspect == "auto" else _shape(places, 1.0 if aspect == "equal" else aspect)
-    # Wide maps go one above the other.
-    columns, height = (1, max(4.8 * shape, 1.0)) if shape < 0.6 else (2, min(2.2 * shape, 5.0))
-    axes = _axes.panels(ax, 2, columns, height, sharex=True, sharey=True)
-    for panel, (label, field), colours in zip(
-        axes, _fields(prediction), (None, "magma"), strict=True
+    codes, levels = pd.factorize(prediction[by].to_numpy(), sort=True) if by else (None, [None])
+    axes = _layout(ax, len(levels), shape)
+    for panels, (label, field), colours in zip(
+        axes.reshape(2, -1), _fields(prediction), (None, "magma"), strict=True
     ):
-        values, area = field.to_numpy(), _area(panel, shape)
+        limits = {"vmin": field.min().item(), "vmax": field.max().item()}
         # A vector file would otherwise hold a shape for each cell.
-        style = {"cmap": colours, "rasterized": True}
-        if grid:
-            (column, across), (row, up) = grid
-            image = np.full((len(up), len(across)), np.nan)
-            image[row, column] = values
-            drawn = panel.pcolormesh(across, up, image, shading="nearest", **style)
-        else:
-            size = min(_DOT, 2 * area / len(values))
-            drawn = panel.scatter(*places, c=values, s=size, linewidths=0, **style)
-        if data is not None:
-            _mark(panel, [_axes.positions(data, each) for each in names], area)
-        panel.set_aspect(aspect)
-        # Unlike a bar that takes its own room, this one is as tall as the map.
-        bar = panel.inset_axes((1.03, 0, 0.04, 1))
-        panel.figure.colorbar(drawn, cax=bar, label=label)
-        _axes.label_axis(panel.xaxis, prediction, names[0])
-        _axes.label_axis(panel.yaxis, prediction, names[1])
+        style = {"cmap": colours, "rasterized": True, **limits}
+        for code, (panel, level) in enumerate(zip(panels, levels, strict=True)):
+            own, area = codes == code if by else slice(None), _area(panel, shape)
+            drawn = _draw(panel, [x[own] for x in places], field.to_numpy()[own], area, style)
+            if data is not None:
+                seen = data.isel(point=data[by].to_numpy() == level) if by in data.coords else data
+                _mark(panel, [_axes.positions(seen, each) for each in names], area)
+            panel.set_aspect(aspect)
+            if by:
+                panel.set_title(_title(by, level), fontsize="medium")
+            _axes.label_axis(panel.xaxis, prediction, names[0])
+            _axes.label_axis(panel.yaxis, prediction, names[1])
+        # Unlike a bar that takes its own room, an inset is as tall as the map.
+        room = {"ax": panels} if by else {"cax": panel.inset_axes((1.03, 0, 0.04, 1))}
+        panel.figure.colorbar(drawn, label=label, **room)
     for panel in axes if ax is None else ():
         panel.label_outer()
     return axes
+
+
+def _inputs(
+    prediction: xr.Dataset, x: str | None, y: str | None, by: str | None
+) -> tuple[list[str], str | None]:
+    """Return the inputs for the two axes, and the one for the panels, if any."""
+    varying, known = _axes.varying_inputs(prediction), input_names(prediction)
+    if by is not None and by not in known:
+        raise ValueError(f"by is {by!r}, but the inputs are {known}. Pass one of them.")
+    others = [name for name in varying if name not in (x, y, by)]
+    counts = {name: len(pd.unique(prediction[name].to_numpy())) for name in known}
+    if by is None and len(others) > (x is None) + (y is None) and _repeats(prediction, [x, y]):
+        others.remove(by := min(reversed(others), key=counts.__getitem__))
+    names = [name or (others.pop(0) if others else "") for name in (x, y)]
+    if x and y and not _repeats(prediction, [x, y, by]):
+        # A covariate, such as depth, has one value in each cell.
+        others = []
+    if others or len({*names, by}) < 3 or not set(names) <= set(known):
+        raise ValueError(
+            f"A map needs two inputs that vary, and these do: {varying}. Name the two as x= and "
+            "y=, and one that has a panel for each value as by=. Hold any others at one value."
+        )
+    if by and counts[by] > _MOST_PANELS:
+        raise ValueError(
+            f"{by} has {counts[by]} values, which is too many for a panel each. Predict at "
+            f"{_MOST_PANELS} or fewer, or name the map's two inputs as x= and y=."
+        )
+    return names, by
+
+
+def _repeats(prediction: xr.Dataset, names: list[str | None]) -> bool:
+    """Whether two points may share a place, as they do in these inputs or if an axis is unnamed."""
+    cells = {name: prediction[name].to_numpy() for name in names if name in prediction.coords}
+    return len(cells) < 2 or bool(pd.DataFrame(cells).duplicated().any())
+
+
+def _layout(ax: _axes.AxesLike, count: int, shape: float) -> Array:
+    """Return `count` axes for the means, then as many for the sds."""
+    if count == 1 or ax is not None:
+        # Wide maps go one above the other.
+        columns, height = (1, max(4.8 * shape, 1.0)) if shape < 0.6 else (2, min(2.2 * shape, 5.0))
+        return _axes.panels(ax, 2 * count, columns, height, sharex=True, sharey=True)
+    columns = min(count, 3 if count in (5, 6, 9) else 4)
+    rows, height = -(-count // columns), 0.3 + min(5.0 / columns * shape, 4.0)
+    axes = _axes.panels(None, 2 * rows * columns, columns, height, sharex=True, sharey=True)
+    for spare in axes.reshape(2, -1)[:, count:].ravel():
+        spare.remove()
+    return axes.reshape(2, -1)[:, :count].ravel()
+
+
+def _title(name: str, level: Any) -> str:
+    if isinstance(level, np.datetime64):
+        level = np.datetime_as_string(level, unit="auto")
+    return _axes.plain(f"{name} {level:g}" if isinstance(level, float) else f"{name} {level}")
+
+
+def _draw(panel: Any, places: list[Array], values: Array, area: float, style: dict) -> Any:
+    if not (grid := _grid(places)):
+        size = min(_DOT, 2 * area / len(values))
+        return panel.scatter(*places, c=values, s=size, linewidths=0, **style)
+    (column, across), (row, up) = grid
+    image = np.full((len(up), len(across)), np.nan)
+    image[row, column] = values
+    return panel.pcolormesh(across, up, image, shading="nearest", **style)
 
 
 def _fields(prediction: xr.Dataset) -> list[tuple[str, xr.DataArray]]:

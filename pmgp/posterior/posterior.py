@@ -24,7 +24,7 @@ from pmgp.posterior.execution import Execution
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.integrals import intervals
 from pmgp.posterior.io import envelope, files, pickling, record, version1
-from pmgp.posterior.predict import new_inputs, outcomes, simultaneous_band
+from pmgp.posterior.predict import new_inputs, outcomes, simultaneous_band, totals
 from pmgp.posterior.predict.noise import NewNoise, check_request
 from pmgp.posterior.predict.predictive import SIMULATED_DRAWS
 from pmgp.posterior.predict.summaries import Query
@@ -345,6 +345,54 @@ class Posterior:
         return results.dataset(
             fit, inputs.coordinates, attrs, mean=mean, lower=lower, upper=upper
         ).assign(extra)
+
+    def total(
+        self,
+        Xnew: TableLike,
+        weights: ArrayLike | str | None = None,
+        transform: Callable[[np.ndarray], np.ndarray] | None = None,
+        by: ArrayLike | str | None = None,
+        prob: float = 0.95,
+        *,
+        draws: int | None = None,
+        random_seed: Seed = None,
+        progressbar: bool = True,
+        executor: Executor | None = None,
+    ) -> xr.Dataset:
+        """Return the `mean`, `sd`, `lower` and `upper` of Σ weights · transform(f) over new rows.
+
+        A sum of up to about 2,900 rows with no transform is exact. Any other comes from joint
+        draws, which are added up as they are made, and `attrs` has their number.
+
+        Parameters
+        ----------
+        Xnew
+            The rows to add up, such as the cells of a grid in each year.
+        weights
+            A number, one for each row, or the name of a column of `Xnew`: a cell's area, say.
+        transform
+            A function of each value, such as `np.exp`.
+        by
+            A label for each row, or the name of a column of `Xnew`. Each label gets a total.
+        prob
+            The posterior probability between `lower` and `upper`.
+        draws, random_seed
+            The least number of curves, spread evenly over the hyperparameter draws, and their
+            seed. By default there are 20,000, falling to 1,000 for the largest grids, and where
+            the hyperparameter draws are costly they are thinned, to 200 at the least.
+
+        Examples
+        --------
+        >>> sums = post.total([0.5, 1.5, 3], weights=2, by=["west", "west", "east"])
+        >>> sums["mean"].round(2).to_series().to_dict()
+        {'east': 0.56, 'west': -0.33}
+        """
+        results.check_prob(prob)
+        draws = None if draws is None else results.check_count("draws", draws)
+        query, inputs = self._query(Xnew, Execution(progressbar, executor))
+        summed = totals.Summed.read(Xnew, inputs.coordinates, len(query.X), weights, by)
+        function = None if transform is None else Transform(transform)
+        return totals.Totals(query, summed, function, prob).dataset(draws, random_seed)
 
     def _per_chain(self, draws: int | None) -> int:
         return len(self._fit.draws.draws) if draws is None else results.check_count("draws", draws)

@@ -35,6 +35,7 @@ from pmgp.structure.leaves import KIND_OF
 from pmgp.structure.leaves.dot_product import DotProduct, GroupAmplitude, WeightedProduct
 from pmgp.structure.leaves.opaque import Opaque
 from pmgp.structure.leaves.same_group import SameGroup
+from pmgp.structure.leaves.turned import Turned
 from pmgp.structure.lengths import Length, lengths_of
 from pmgp.structure.structure import Grouping, Structure, White, summands_of
 from pmgp.structure.views import ByLabel, InputMatrix, Pairs, Rows, View
@@ -236,6 +237,8 @@ class _Reader:
             )
         if kind is cov.ChangePoint:
             return self._change_point(kernel, view)
+        if kind is cov.Rotated:
+            return self._rotated(kernel, view.select(kernel.active_dims))
         if kind in (ByGroup, SizedByGroup):
             return self._by_group(kernel, view)
         other = self.replacing and isinstance(kernel, Approximation) and self.replacing(kernel)
@@ -275,6 +278,23 @@ class _Reader:
                 [self._features(kernel, share, along.sources), self.visit(own, view)]
             )
         return products
+
+    def _rotated(self, kernel: cov.Rotated, view: View) -> _Sum | None:
+        plane = View(tuple(int(i == kernel.active_dims[1]) for i in range(kernel.input_dim)))
+        first, products = len(self.lengths), self.visit(kernel.cov_func, plane)
+        self.lengths[first:] = [
+            each._replace(columns=view.select(each.columns).columns)
+            for each in self.lengths[first:]
+            if view.plain
+        ]
+        if not all(leaf.is_stationary for each in products for leaf in each.leaves):
+            return None
+        view = replace(view, centred=bool(view.stretches))
+        slot = 0 if view.plain else self.parameter(Rows(view))
+        turn = partial(
+            Turned.of, columns=view.sources, slot=slot, angle=self.parameter(kernel.angle)
+        )
+        return [replace(each, leaves=tuple(map(turn, each.leaves))) for each in products]
 
     def _product(self, sums: list[_Sum]) -> _Sum | None:
         return _multiply(sums) if math.prod(map(len, sums)) <= _MOST_TERMS else None

@@ -76,6 +76,11 @@ def change_point(X, Xs, offset, width, ls):
     return np.outer(1 - s, 1 - t) * before + np.outer(s, t) * after
 
 
+def rotated(X, Xs, angle, ls):
+    turned = (lag(X, Xs) + 1j * lag(X, Xs, 1)) * np.exp(-1j * angle)
+    return matern(1.5, np.hypot(turned.real / ls[0], turned.imag / ls[1]))
+
+
 def integrated_brownian(X, Xs, start):
     s, t = X[:, :1] + start, Xs[:, 0] + start
     low = np.minimum(s, t)
@@ -173,6 +178,13 @@ CASES = [
         lambda shift, nu, ls: cov.Matern(2, nu, ls),
         lambda X, Xs, nu, ls: matern(nu, np.linalg.norm((X[:, None] - Xs) / ls, axis=-1)),
         has_density=True,
+    ),
+    Case(
+        "Rotated",
+        "dense",
+        {"angle": 0.4, "ls": np.array([2.3, 0.8])},
+        lambda shift, angle, ls: cov.Rotated(pm.gp.cov.Matern32(2, ls), angle),
+        rotated,
     ),
     Case(
         "Matern-rough",

@@ -64,3 +64,22 @@ def test_a_band_of_rates_is_drawn_as_its_mean_and_its_width():
     for panel, field in zip(pmgp.plot_map(band), fields, strict=True):
         np.testing.assert_allclose(panel.collections[0].get_array().T.ravel(), field)
     assert panel.collections[0].colorbar.ax.get_ylabel() == "width of the 90% band"
+
+
+def test_each_year_has_panels_on_one_scale_with_its_own_data():
+    X = np.vstack([np.column_stack([GRID, np.full(len(GRID), t)]) for t in (2005, 2003)])
+    whole = prediction(X, ("a", "b", "year"))
+    whole["mean"] = whole["mean"] + whole["year"]
+    axes = pmgp.plot_map(whole, data=whole["sd"][:3])
+    assert [each.get_title() for each in axes] == ["year 2003", "year 2005"] * 2
+    for panel, own, marks in zip(
+        axes, whole["mean"].values.reshape(2, 11, 6)[::-1], (0, 3), strict=False
+    ):
+        cells, dots = panel.collections
+        assert_array_equal(cells.get_array().T, own)
+        assert cells.get_clim() == (2003, 2016) and len(dots.get_offsets()) == marks
+    whole = whole.assign_coords(depth=whole["a"] * whole["b"])
+    assert len(pmgp.plot_map(whole, x="a", y="b")) == 4
+    assert len(pmgp.plot_map(whole.isel(point=slice(66)), x="a", y="b")) == 2
+    with pytest.raises(ValueError, match="Name the two as x= and y="):
+        pmgp.plot_map(whole)

@@ -101,6 +101,13 @@ class Query:
                 variance[:, rows] = variances.mean(axis=0) + means.var(axis=0)
         return mean, np.sqrt(variance)
 
+    def mean(self, transform: Transform | None) -> Array:
+        """Return the mixture's mean, or that of a function of it, which need have no sd: (k, m)."""
+        if transform is None:
+            return self.moments()[0]
+        each = (transform.moments(means, scales, df, 1) for _, means, scales, df in self.parts())
+        return np.concatenate([means.mean(axis=0) for [means] in each], axis=-1)
+
     def covariance(self) -> tuple[Array, Array]:
         """Return the mixture's mean (k, m) and covariance (k, m, m)."""
         size = len(self.X) * len(self.quantities[0].settings)
@@ -145,12 +152,18 @@ class Query:
 
         They are spread evenly over the hyperparameter draws, and any executor gives the same ones.
         """
+        return self.curves(self.fit.draws.spread(per_chain), seed)
+
+    def curves(
+        self, counts: Sequence[int], seed: Seed, held: int = BLOCK_ENTRIES
+    ) -> Iterator[Sequence[Array]]:
+        """Yield these many joint draws for each hyperparameter draw, `held` values at a time."""
         fit, points = self.fit, NewPoints(self.fit, self.quantities, self.X, True, self.noise)
         entries = len(self.quantities) * fit.k * points.size
-        most = max(BLOCK_ENTRIES // (fit.k * fit.n + entries), 1)
+        most = max(held // (fit.k * fit.n + entries), 1)
         sizes = [
             (draw, min(most, count - done))
-            for draw, count in enumerate(fit.draws.spread(per_chain))
+            for draw, count in enumerate(counts)
             for done in range(0, count, most)
         ]
         root = int(generator(seed).integers(2**63))

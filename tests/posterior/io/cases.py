@@ -175,6 +175,12 @@ def spline():
     return Case(fixed(C.Add(parts)), parts=parts)
 
 
+def rotated():
+    parts = cov.Rotated(C.Matern32(2, [2.0, 0.7]), 0.4), C.ExpQuad(2, 3.0)
+    X, Xnew = (np.column_stack([each, np.cos(each)]) for each in (T, NEW))
+    return Case(fixed(C.Add(parts), X), Xnew, parts=parts)
+
+
 def approximations():
     parts = (
         cov.HilbertSpace(C.ExpQuad(1, ls=1.0), 6, (-3, 8)),
@@ -305,6 +311,7 @@ OLD = {
 CASES = OLD | {
     "terms": terms,
     "spline": spline,
+    "rotated": rotated,
     "change_point": change_point,
     "free_y": free_y,
     "noise_matrix": lambda: Case(fixed(rough(), sigma=0.04 * (np.eye(9) + 0.5)), options={}),
