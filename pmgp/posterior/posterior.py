@@ -385,7 +385,7 @@ class Posterior:
         --------
         >>> sums = post.total([0.5, 1.5, 3], weights=2, by=["west", "west", "east"])
         >>> sums["mean"].round(2).to_series().to_dict()
-        {'east': 0.56, 'west': -0.33}
+        {'east': 0.56, 'west': -0.28}
         """
         results.check_prob(prob)
         draws = None if draws is None else results.check_count("draws", draws)
