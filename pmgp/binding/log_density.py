@@ -20,6 +20,7 @@ from pytensor.scalar import Cast
 
 from pmgp.binding.earlier_traces import earlier_f, earlier_shares, may_be_earlier
 from pmgp.binding.fingerprint import SUFFIX, Fingerprint, fingerprint
+from pmgp.binding.normals_alone import NormalsAlone, free_normals
 from pmgp.binding.recorded import Recorded, reads_data
 from pmgp.binding.regression import Regression
 from pmgp.data.traces import Trace
@@ -58,6 +59,8 @@ class RecordedDensity:
         self.subject = "the log density"
         self.slack = np.zeros(0)  # by term, for any that is known only within a range
         self.has_earlier_jitter: bool | None = None  # whether the record suggests so
+        self.alone = NormalsAlone(self.model, held)
+        self._has_met = False  # whether the present density was found to be the recorded one
 
     def agrees(self, data: Values) -> bool | None:
         """Return whether these data give the recorded log density, or None if nothing can tell."""
@@ -65,9 +68,30 @@ class RecordedDensity:
         if own is False:
             return False
         whole = self._has_the_density(data)
-        if whole is False and self.has_earlier_jitter is not False:
+        self._has_met = whole is True
+        is_doubtful = whole is False or (whole is None and self.alone.by_count(data))
+        if is_doubtful and self.has_earlier_jitter is not False:
             whole = self._has_the_earlier_density(data)
         return own if whole is None else whole
+
+    def has_earlier_normals(self, data: Values) -> bool:
+        """Return whether normals that the trace has without their f are an earlier version's."""
+        if self.has_earlier_jitter is not None or self._has_met:
+            return bool(self.has_earlier_jitter)
+        attrs = self.trace.draws.attrs
+        if "sampler" in attrs or self.trace.group == "prior":
+            # Only pmgp.sample names its sampler, and draws from the prior suit any root.
+            return False
+        if (found := self.alone.by_count(data)) is not None:
+            return found
+
+        def log_density(picks: list[int], drawn: Values) -> Array:
+            with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+                terms = self._terms(data, picks, drawn)
+            return np.zeros((0, len(picks))) if terms is None else terms[0]
+
+        count, was_sampled = int(np.prod(self.trace.shape)), "sampling_time" in attrs
+        return self.alone.by_likelihood(data, count, log_density, was_sampled)
 
     def _fingerprint(self, data: Values) -> bool | None:
         """Return whether the trace has the fingerprint of this model, as built or on these data."""
@@ -89,17 +113,15 @@ class RecordedDensity:
     def _has_the_earlier_density(self, data: Values) -> bool | None:
         """Return the same with the jitter of earlier versions, in every `LatentGP` of the model."""
         gap, shares, f = self.gap, earlier_shares(self.model.basic_RVs), {}
-        if marker_of(own := self.regression.y) and own.name not in self.held.draws:
-            with suppress(ValueError, KeyError):
-                f[own] = self._earlier_f(own, data)
+        with suppress(ValueError, KeyError):
+            f = self.alone.earlier(data, self.picks)
         found = self._has_the_density({**data, **shares}, f) if shares or f else False
         self.gap, self.has_earlier_jitter = gap, self.has_earlier_jitter or found is not False
         return found
 
     def _earlier_f(self, f: Variable, data: Values) -> Array:
         known = {k: v for k, v in data.items() if k is not f}
-        # The number of normals may have been another.
-        z = pt.tensor(f"{f.name}_rotated_", dtype="float64", shape=(None,) * f.ndim)
+        z = free_normals(f)
         needed = [z if each.name == z.name else each for each in unknowns([f], known)]
         return earlier_f(self.regression, known, {x: self.held.at(x, self.picks) for x in needed})
 
@@ -209,8 +231,15 @@ class RecordedDensity:
         if self.regression.y in data and own.name == self.name:
             values[own] = values[self.regression.y]
         rows, slacks, complete = [], [], True
+        # An earlier version may have had another number of normals.
+        normals = {z.name: z for z in map(free_normals, drawn or ())}
         for variable in dict.fromkeys([own, *model.basic_RVs, *model.potentials]):
             if variable.name in self.trace.held("constant_data") or self._added_since(variable):
+                continue
+            if variable.name in normals and variable not in values:
+                z = held.at(normals[variable.name], picks).reshape(len(picks), -1)
+                rows.append(list(-0.5 * np.sum(z**2 + np.log(2 * np.pi), axis=1)))
+                slacks.append(0.0)
                 continue
             try:
                 graph, slack, given = self._term(variable, values)

@@ -13,9 +13,9 @@ import xarray as xr
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors, walk
 
-from pmgp.binding.earlier_traces import earlier_f
 from pmgp.binding.fitted_data import fitted_data
 from pmgp.binding.log_density import RecordedDensity
+from pmgp.binding.normals_alone import NormalsAlone
 from pmgp.binding.recorded import Recorded, reads_data, shaped
 from pmgp.binding.regression import Regression
 from pmgp.data.traces import Trace, is_trace
@@ -214,17 +214,25 @@ def _read_trace(
         )
     held = Recorded(regression, trace.draws.data_vars, trace.constants)
     wanted = _variables(graphs, held, "source", trace.constants)
-    drawn = {each: held.drawn(each) for each in wanted if each.name in held.draws}
-    fixed = {each: held.fixed(each) for each in wanted if each not in drawn}
+    used = set(ancestors(graphs, blockers=wanted))
+    alone = [] if regression.model is None else NormalsAlone(regression.model, held).fs
+    # How many normals these have depends on the version that drew them.
+    waiting = [x for x in wanted if any(x.name == f"{f.name}_rotated_" for f in alone if f in used)]
+    drawn = {x: held.drawn(x) for x in wanted if x.name in held.draws and x not in waiting}
+    fixed = {each: held.fixed(each) for each in wanted if each.name not in held.draws}
     likelihood = regression.likelihood
     if fitted and likelihood and not likelihood.observed and likelihood.name in held.draws:
         drawn[regression.y] = held.drawn(regression.y, likelihood.name)
-    is_earlier = None
-    if fitted and likelihood:
-        density = RecordedDensity(regression, trace, held)
+    density = RecordedDensity(regression, trace, held) if likelihood else None
+    if fitted and density:
         fixed |= fitted_data(regression, trace, held, density, fixed, drawn)
-        if (is_earlier := density.has_earlier_jitter) and density.f not in (None, *drawn):
-            drawn[density.f] = earlier_f(regression, fixed, drawn)
+    is_earlier = density.has_earlier_jitter if density else None
+    if waiting and density and density.has_earlier_normals(fixed):
+        every = list(range(trace.shape[0] * trace.shape[1]))
+        drawn |= {f: x for f, x in density.alone.earlier(fixed, every).items() if f in used}
+        is_earlier = True
+    else:
+        drawn |= {each: held.drawn(each) for each in waiting}
     beside = (trace.beside(group) for group in ("posterior_predictive", "predictions"))
     later = {k: v for group in beside if group for k, v in group.data_vars.items()}
     everything = Recorded(regression, {**later, **held.draws}, {})

@@ -102,6 +102,9 @@ def sample_posterior_predictive(
             own_gp = as_sampled(regression, draws.fixed, draws.drawn, draws.has_earlier_jitter)
             values = _drawn(variable, own_gp, draws, present, rng, Execution(progressbar))
             present.replaced[variable] = values
+        elif own is not variable and variable.name not in held.draws and variable in draws.drawn:
+            # An earlier version made this f of the normals, and PyMC would make another.
+            present.replaced[variable] = draws.drawn[variable]
         frozen += [x.name for x in {variable, own} if x in present.replaced or x.name in held.draws]
         resampled = [name for name in resampled if name != variable.name]
     if outputs is None and resampled:

@@ -12,7 +12,8 @@ import xarray as xr
 from numpy.testing import assert_allclose
 
 import pmgp
-from tests.posterior.io.fitted_models import MODELS, NEW, VARIANCE
+from pmgp.graphs.interpreter import interpret
+from tests.posterior.io.fitted_models import MODELS, NEW, VARIANCE, T, kernel
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -70,12 +71,59 @@ def test_laplaces_trace_and_saved_posterior_agree(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "dropped"),
-    [("prior_dense", "f"), ("prior_dense", "f_rotated_"), ("prior_sum", "f_rotated_")],
+    [
+        ("prior_dense", "f"),
+        ("prior_sum", "f"),
+        ("prior_dense", "f_rotated_"),
+        ("prior_sum", "f_rotated_"),
+    ],
 )
 def test_f_or_its_normals_alone_tell_the_jitter(name, dropped):
     trace, then = stored(name)
     trace["posterior"] = trace["posterior"].to_dataset().drop_vars(dropped)
     assert_predicts(rebuilt(name)[0].posterior(trace), then, 1e-6 * VARIANCE)
+
+
+def normals_alone(name):
+    trace, then = stored(name)
+    return trace["posterior"].to_dataset().drop_vars("f"), then
+
+
+def test_the_number_of_normals_tells_the_root():
+    draws, then = normals_alone("prior_sum")
+    gp, model = rebuilt("prior_sum")
+    assert_predicts(gp.posterior(draws), then, 1e-6 * VARIANCE)
+    new = pmgp.sample_posterior_predictive(draws, model, var_names=["f"], progressbar=False)
+    assert_allclose(new.posterior_predictive["f"], stored("prior_sum")[0].posterior["f"])
+
+
+def test_normals_are_read_by_their_likelihood_and_refused_if_it_cannot_tell():
+    draws, then = normals_alone("prior_dense")
+    assert_predicts(rebuilt("prior_dense")[0].posterior(draws), then, 1e-6 * VARIANCE)
+    with pm.Model():
+        gp = pmgp.LatentGP(cov_func=kernel(pm.gp.cov.ExpQuad, 3))
+        gp.prior("f", T)
+    with pytest.raises(ValueError, match="compute_deterministics"):
+        gp.posterior(draws)
+
+
+@pytest.mark.parametrize("jitter", [1e-6 * VARIANCE, None])
+@pytest.mark.parametrize("kind", [pm.gp.cov.ExpQuad, pm.gp.cov.Matern12])
+def test_exact_draws_of_the_normals_are_read_with_their_own_root(kind, jitter):
+    X, noise, rng = np.column_stack([T, np.cos(T)]) / 4, 0.03, np.random.default_rng(0)
+
+    def built(jitter):
+        with pm.Model() as model:
+            gp = pmgp.LatentGP(cov_func=VARIANCE * kind(2, 1.0))
+            pm.Normal("y", gp.prior("f", X, jitter=jitter), noise, observed=np.sin(T))
+        return gp, model
+
+    model = built(jitter)[1]
+    root = np.array([interpret(model.free_RVs, model["f"])(z) for z in np.eye(len(T))]).T
+    covariance = np.linalg.inv(np.eye(len(T)) + root.T @ root / noise**2)
+    z = rng.multivariate_normal(covariance @ root.T @ np.sin(T) / noise**2, covariance, (1, 200))
+    draws = xr.Dataset({"f_rotated_": (("chain", "draw", "row"), z)}, attrs={"sampling_time": 1.0})
+    assert_allclose(built(None)[0].posterior(draws).data, z @ root.T, atol=1e-4)
 
 
 def test_the_draws_alone_tell_the_jitter():
