@@ -27,6 +27,8 @@ ONE_THREAD = {
     "after_fit": ["update", "backtest", "centring"],
     "latent": ["latent_gradient", "laplace_gradient"],
     "scaling": ["scaling"],
+    "emulators": ["expected_improvement", "calibration_coverage"],
+    "sweep": ["sweep"],
     "maps": ["against_gpboost", "vecchia_million", "vecchia_error", "satellite_fixed"],
 }
 TWO_THREADS = {
@@ -48,6 +50,7 @@ LIMIT_SECONDS = {
     "million_sampled": 1200,
     "groups_sampled": 1800,
     "choice": 1200,
+    "sweep": 3600,
     "whole_gallery": 7200,
     "sample_calibration": 3600,
     "gam_speed": 1800,

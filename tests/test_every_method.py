@@ -9,12 +9,14 @@ from functools import cached_property, lru_cache, partial
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose
 from scipy import stats
 
 import pmgp
+from pmgp.graphs.interpreter import interpret
 from tests.likelihoods.cases import FAMILIES, DenseLaplace
 from tests.oracle import Kernels, Oracle, assert_draws_follow
 from tests.solvers.routes import grid, m32, m52, rational
@@ -232,6 +234,14 @@ def _(c):
     c.law(part=0).check_draws(found["first"])
 
 
+@check("as_tensor")
+def _(c):
+    X = pt.dmatrix()
+    mean, covariance = interpret([X], list(c.post.as_tensor(X)))(c.Xnew)
+    close(mean, c.law().means.mean(axis=0))
+    close(covariance, c.law().covariance)
+
+
 @check("total")
 def _(c):
     weights = np.array([[1, 0, 0.5], [0, -2, 0]])
@@ -341,6 +351,8 @@ def refusal(kind, solver, method):
         return "takes no likelihood"
     if solver == "vecchia" and method.startswith(("derivative", "integral")):
         return "gives no"
+    if solver == "vecchia" and method == "as_tensor":
+        return "no gradient"
     if method.startswith("log_evidence") and kind is pmgp.LatentGP:
         return "has no evidence"
     if method.startswith("group") and solver != "grouped":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -307,10 +308,23 @@ def _observed(y: Any, n: int, report_missing: bool) -> Any:
     return as_tensor("y", y)
 
 
+def refuse_other_models(regression: Regression, Xnew: Any, given: Container[str] = ()) -> None:
+    """Refuse new inputs that depend on a variable which neither the GP's model nor `given` has."""
+    known = () if regression.model is None else regression.model.named_vars
+    for each in unknowns([Xnew]) if isinstance(Xnew, Variable) else ():
+        if each.name and each.name not in known and each.name not in given:
+            raise ValueError(
+                f"Xnew depends on {each.name}, which is not in the GP's model. To put the fitted "
+                "GP into another model or an optimiser, call gp.posterior(idata).as_tensor(X)."
+            )
+
+
 def new_inputs(regression: Regression, Xnew: Any) -> tuple[Any, Array]:
     """Return the inputs of `conditional`, encoded as the data's were, and their values now."""
     encoding = regression.encoding
     if isinstance(Xnew, Variable):
+        if unknowns(regression.all_graphs):
+            refuse_other_models(regression, Xnew)
         table = tensor_table("Xnew", Xnew, regression.model)
         matched = encoding.match("Xnew", table)
         columns = [matched[place] for place in range(len(encoding.columns))]

@@ -60,11 +60,9 @@ class Rotated(Covariance):
         self.cov_func, self.angle = cov_func, parameter("angle", angle, above=-np.inf)
 
     def _turned(self, X: TensorVariable, origin: TensorVariable) -> TensorVariable:
-        first, second = self.active_dims.tolist()
-        across, up = X[:, first] - origin[first], X[:, second] - origin[second]
-        cos, sin = pt.cos(self.angle), pt.sin(self.angle)
-        turned = {first: across * cos + up * sin, second: up * cos - across * sin}
-        return pt.stack([turned.get(i, across) for i in range(self.input_dim)], axis=1)
+        dims = self.active_dims.tolist()
+        own = dict(zip(dims, turned((X - origin)[:, dims], self.angle), strict=True))
+        return pt.stack([own.get(i, X[:, i]) for i in range(self.input_dim)], axis=1)
 
     def full(self, X: TensorLike, Xs: TensorLike | None = None) -> TensorVariable:
         given = [as_inputs(each, self.input_dim) for each in (X, Xs) if each is not None]
@@ -73,6 +71,12 @@ class Rotated(Covariance):
 
     def diag(self, X: TensorLike) -> TensorVariable:
         return self.cov_func(as_inputs(X, self.input_dim), diag=True)
+
+
+def turned(plane: TensorVariable, angle: TensorVariable) -> list[TensorVariable]:
+    """Return the two coordinates, along the turned axes, of points (n, 2)."""
+    across, up, cos, sin = plane[:, 0], plane[:, 1], pt.cos(angle), pt.sin(angle)
+    return [across * cos + up * sin, up * cos - across * sin]
 
 
 _STATIONARY = stock.Stationary, DampedOscillator, QuasiPeriodic, Rotated, SpectralMixture

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import xarray as xr
+from pytensor.graph.basic import Variable
 
 from pmgp.data.times import with_zone
 
@@ -29,6 +30,17 @@ class Table(NamedTuple):
 def is_counted(index: pd.Index) -> bool:
     """Whether the labels are 0, 1, 2, …, which pandas and ArviZ make up where there are none."""
     return index.dtype.kind in "iu" and index.equals(pd.RangeIndex(len(index)))
+
+
+def holds_tensor(values: Any) -> bool:
+    """Whether it is a PyTensor variable, or a container with one inside."""
+    if isinstance(values, Mapping):
+        return any(map(holds_tensor, values.values()))
+    if isinstance(values, np.ndarray) and values.dtype == object:
+        values = values.ravel().tolist()
+    if isinstance(values, list | tuple):
+        return any(holds_tensor(x) for x in values if not isinstance(x, float | int | str))
+    return isinstance(values, Variable)
 
 
 def read_table(name: str, X: Any) -> Table:

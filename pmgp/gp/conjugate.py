@@ -304,6 +304,7 @@ class ConjugateGP(GP, pm.gp.Marginal):
             point = {k: v for k, v in point.items() if k != regression.likelihood.name}
         if pred_noise:
             quantity = replace(quantity, summands=quantity.summands | {NOISE})
+        binding.refuse_other_models(regression, Xnew, () if point is None else point)
         fit = fitted(regression, point, (Xnew, sigma_new))
         X = new_inputs.encode(fit, [quantity], Xnew).values
         noise = (

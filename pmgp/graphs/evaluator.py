@@ -110,6 +110,17 @@ def shared_values(
     return {each: unmasked(each.get_value(borrow=True)) for each in needed}
 
 
+def as_constants(
+    values: Mapping[Variable, ArrayLike], used: Container[Variable]
+) -> dict[Variable, Variable]:
+    """Return a constant to put in the place of each of these variables that is `used`."""
+    return {
+        variable: variable.type.make_constant(np.asarray(value, variable.dtype))
+        for variable, value in values.items()
+        if variable in used
+    }
+
+
 class Evaluator:
     """Evaluates `outputs` for one draw at a time. What no draw changes is computed once.
 
@@ -129,11 +140,7 @@ class Evaluator:
             if isinstance(each, SharedVariable) and np.ma.isMA(each.get_value(borrow=True)):
                 fixed[each] = unmasked(each.get_value(borrow=True))
         inputs = {variable: variable.type() for variable in drawn if variable in used}
-        constants = {
-            variable: variable.type.make_constant(np.asarray(value, variable.dtype))
-            for variable, value in fixed.items()
-            if variable in used
-        }
+        constants = as_constants(fixed, used)
         if inputs or constants:
             outputs = clone_replace(outputs, inputs | constants)
         varying_nodes, invariant = set(inputs.values()), list(outputs)

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
+from pytensor.tensor import TensorVariable
 
 from pmgp.algebra.form import NOISE
 from pmgp.data.aliases import Numeric, Seed, TableLike
@@ -30,6 +31,8 @@ from pmgp.posterior.predict.predictive import SIMULATED_DRAWS
 from pmgp.posterior.predict.summaries import Query
 from pmgp.posterior.predict.transform import Transform
 from pmgp.posterior.quantity import Quantity
+from pmgp.posterior.tensors import inputs as tensor_inputs
+from pmgp.posterior.tensors.moments import moments
 from pmgp.posterior.terms import coefficients, group_labels, summands, term_summary
 from pmgp.posterior.terms.parts import parts_within
 from pmgp.posterior.terms.summands import Part
@@ -256,6 +259,38 @@ class Posterior:
         return results.label(self._fit, query.covariance()[1], inputs.coordinates, dims).rename(
             "covariance"
         )
+
+    def as_tensor(
+        self, X: TableLike, diag: bool = False, *, draws: int = 100, progressbar: bool = True
+    ) -> tuple[TensorVariable, TensorVariable]:
+        """Return the mean (m,) and the covariance (m, m) at symbolic inputs, as PyTensor tensors.
+
+        They depend on `X` alone and have gradients in it, so they can enter another model or an
+        optimiser. The data are factored once, here. Any replicates make a first axis.
+
+        Parameters
+        ----------
+        X
+            A tensor with a row for each point, or a dict of columns by name. In a dict, some may
+            be numbers, dates or labels, and one value stands for every row. A tensor for dates
+            counts `time_unit` from 1970.
+        diag
+            Return the variances (m,) in place of the covariance.
+        draws
+            The moments are those of the mixture of this many evenly spaced hyperparameter draws,
+            or of all if there are no more. Each evaluation's cost is in proportion.
+
+        Examples
+        --------
+        >>> import pytensor.tensor as pt
+        >>> x = pt.dvector("x")
+        >>> mean, variance = post.as_tensor(x, diag=True)
+        >>> pt.grad(mean.sum(), x).eval({x: [0.5]}, mode="FAST_COMPILE").round(2).tolist()
+        [-1.72]
+        """
+        fit, quantity, count = self._fit, self._quantity, results.check_count("draws", draws)
+        inputs = tensor_inputs.encode(fit, quantity, X)
+        return moments(fit, quantity, inputs, diag, count, Execution(progressbar))
 
     def band(
         self,

@@ -24,6 +24,7 @@ from pmgp.cov.approximations import Approximation
 from pmgp.cov.by_group import ByGroup, SizedByGroup
 from pmgp.cov.columns import group_means, uses_names
 from pmgp.cov.group_means import GroupMeans
+from pmgp.cov.rotated import turned
 from pmgp.data.columns import Encoding
 from pmgp.data.labels import covers, label_index, places_of, same_labels, some_of
 from pmgp.data.tables import is_counted
@@ -113,6 +114,7 @@ def read(
         noise,
         frozenset(approximate),
         lengths,
+        reader.pairs,
     )
 
 
@@ -154,6 +156,14 @@ def _centre(offset: Any, X: InputMatrix) -> TensorVariable:
     return as_tensor("X", X) - as_tensor("c", offset)
 
 
+def _on_turned(
+    inner: Pairs, angle: TensorVariable, X: InputMatrix, Xs: InputMatrix
+) -> TensorVariable:
+    X, Xs = (as_tensor("X", each) for each in (X, Xs))
+    here, there = (pt.stack(turned(each - Xs[0], angle), axis=1) for each in (X, Xs))
+    return inner(here, there, there)
+
+
 def _keeps_to_its_features(kind: type) -> bool:
     methods = ("full", "diag", "__call__")
     return all(getattr(kind, name) is getattr(cov.FiniteFeatures, name) for name in methods)
@@ -181,6 +191,7 @@ class _Reader:
         self.groupings: list[Grouping] = []
         self.diagonals: dict[Leaf, Any] = {}
         self.finite: dict[Leaf, Any] = {}
+        self.pairs: dict[Leaf, Pairs] = {}
         self.lengths: list[Length] = []
 
     def parameter(self, recipe: Any) -> int:
@@ -294,6 +305,10 @@ class _Reader:
         turn = partial(
             Turned.of, columns=view.sources, slot=slot, angle=self.parameter(kernel.angle)
         )
+        for leaf in {leaf: None for each in products for leaf in each.leaves}:
+            self.pairs[turn(leaf)] = Pairs(
+                view, partial(_on_turned, self.pairs[leaf], kernel.angle)
+            )
         return [replace(each, leaves=tuple(map(turn, each.leaves))) for each in products]
 
     def _product(self, sums: list[_Sum]) -> _Sum | None:
@@ -324,6 +339,7 @@ class _Reader:
         )
         if not kind.is_stationary:
             self.diagonals[leaf] = Pairs(whole, kernel)
+        self.pairs[leaf] = Pairs(replace(whole, centred=view.centred), with_exact_distances(kernel))
         return [_Product((leaf,))]
 
     def _features(self, kernel: Any, recipe: Rows, columns: tuple[int, ...]) -> _Sum:

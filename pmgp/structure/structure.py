@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,7 @@ class Structure:
     noise: Any  # a covariance function, or a matrix
     approximate: frozenset[int]  # the summands that hold a named approximation
     lengths: Mapping[int, tuple[Length, ...]]  # by summand
+    pairs: Mapping[Leaf, Pairs]  # the kernel behind each leaf of a known kind
 
     def slots(
         self,
@@ -138,19 +140,38 @@ class Structure:
     ) -> TensorVariable:
         """Return the prior variance without the white terms, for each row or as one for all."""
         terms = [term for term in self.form.terms if summands is None or term.summand in summands]
-        return self._variance_of(terms, X, anchor)
+        return self.variance_of(terms, X, anchor)
 
-    def _variance_of(
+    def variance_of(
         self, terms: Collection[KernelTerm], X: InputMatrix, anchor: InputMatrix
     ) -> TensorVariable:
+        """Return the prior variance of these terms, for each row or as one for all."""
         parts = (self._diagonal(self.recipes[t.scale], t.leaves, X, anchor) for t in terms)
         return sum(parts, pt.constant(np.float64(0)))
+
+    def covariance(
+        self, terms: Collection[KernelTerm], X: InputMatrix, Xs: InputMatrix, anchor: InputMatrix
+    ) -> TensorVariable:
+        """Return the prior covariance of these terms between two sets of inputs."""
+        leaves = {leaf: self._between(leaf, X, Xs, anchor) for leaf in leaves_of(terms)}
+        parts = (reduce(pt.mul, map(leaves.get, t.leaves), self.recipes[t.scale]) for t in terms)
+        return sum(parts, pt.zeros((X.shape[0], Xs.shape[0]), "float64"))
+
+    def _between(
+        self, leaf: Leaf, X: InputMatrix, Xs: InputMatrix, anchor: InputMatrix
+    ) -> TensorVariable:
+        if leaf.splits_groups:
+            return pt.eq(X[:, leaf.columns[0], None], Xs[:, leaf.columns[0]])
+        recipe = self.pairs.get(leaf) or self.diagonals[leaf]
+        if isinstance(recipe, Rows):
+            return recipe(X, anchor) @ recipe(Xs, anchor).T
+        return recipe(X, Xs, anchor)
 
     def mean_variance(
         self, X: InputMatrix, terms: Collection[KernelTerm] | None = None
     ) -> TensorVariable:
         """Return the prior variance of these terms, or of all, averaged over the rows of X."""
-        return self._variance_of(self.form.terms if terms is None else terms, X, X).mean()
+        return self.variance_of(self.form.terms if terms is None else terms, X, X).mean()
 
     def goes_by_row(self, summands: Collection[int]) -> bool:
         """Whether one of these summands is white noise given for each row of the data."""

@@ -16,7 +16,8 @@ from pmgp.cov import ByGroup
 from pmgp.cov.columns import group_means, reads_any_column
 from pmgp.data.aliases import TableLike
 from pmgp.data.columns import Inputs
-from pmgp.graphs.evaluator import Evaluator, unknowns
+from pmgp.data.tables import holds_tensor
+from pmgp.graphs.evaluator import Evaluator, is_random, unknowns
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.quantity import Quantity, check_predicts
 from pmgp.posterior.terms.group_labels import group_columns, known_groups, unknown_group
@@ -24,6 +25,8 @@ from pmgp.posterior.terms.parts import columns_of
 from pmgp.structure.structure import Grouping
 
 Array = np.ndarray
+
+_FOR_TENSORS = "Pass numbers, or for use in a model or an optimiser, call post.as_tensor(X)."
 
 
 def encode(fit: Fit, quantities: Sequence[Quantity], Xnew: TableLike) -> Inputs:
@@ -37,8 +40,10 @@ def encode(fit: Fit, quantities: Sequence[Quantity], Xnew: TableLike) -> Inputs:
         {} if shared.new_groups is None else {c: _code_for_new_group(fit, c) for c in columns}
     )
     encoding = fit.regression.encoding
+    if not isinstance(Xnew, Variable) and holds_tensor(Xnew):
+        raise TypeError(f"Xnew holds a tensor. {_FOR_TENSORS}")
     if isinstance(Xnew, Variable):
-        Xnew = tensor_table("Xnew", Xnew, _model_of(fit, Xnew), current_value("Xnew", Xnew, fit))
+        Xnew = tensor_table("Xnew", Xnew, model_of(fit, Xnew), current_value("Xnew", Xnew, fit))
     inputs = _with_own_columns(fit, quantities, Xnew, new_groups | unused | chosen_groups)
     check_predicts(fit.regression, quantities, inputs.values)
     for column in (unused | new_groups).keys() - chosen_groups:
@@ -59,7 +64,7 @@ def encode(fit: Fit, quantities: Sequence[Quantity], Xnew: TableLike) -> Inputs:
     return Inputs(inputs.values, {k: v for k, v in inputs.coordinates.items() if k not in hidden})
 
 
-def _model_of(fit: Fit, Xnew: Variable) -> pm.Model | None:
+def model_of(fit: Fit, Xnew: Variable) -> pm.Model | None:
     """Return the model that knows the names of a `pm.Data`'s columns, if they matter."""
     models = fit.regression.model, pm.Model.get_context(error_if_none=False)
     owners = [x for x in models if x is not None and x.named_vars.get(Xnew.name) is Xnew]
@@ -76,7 +81,8 @@ def current_value(name: str, tensor: Variable, fit: Fit) -> Array:
     """Return a tensor's value now. It may depend on hyperparameters only if they are fixed."""
     values = {each: value for each, value in fit.draws.fixed.items() if each.owner is not None}
     if missing := unknowns([tensor], values):
-        raise ValueError(f"{name} depends on the random variable {missing[0]}. Pass numbers.")
+        kind = "random variable" if is_random(missing[0]) else "symbolic input"
+        raise ValueError(f"{name} depends on the {kind} {missing[0]}. {_FOR_TENSORS}")
     return Evaluator([tensor], values)()[0]
 
 

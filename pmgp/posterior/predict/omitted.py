@@ -131,7 +131,9 @@ class OmittedVariance:
         return np.diag(part.combine(part.combine(covariance), axis=0))
 
 
-def omitted_graph(regression: Regression, summand: int, Xnew: TableLike) -> TensorVariable:
+def omitted_graph(
+    regression: Regression, summand: int, Xnew: TableLike, has_data: bool = True
+) -> TensorVariable:
     """Return one summand's omitted variance at inputs that may be symbolic."""
     structures, data, Xnew = kernel_versions(regression), regression.X, as_tensor("Xnew", Xnew)
     y = regression.y if regression.y.ndim == 2 else regression.y[None]
@@ -142,4 +144,4 @@ def omitted_graph(regression: Regression, summand: int, Xnew: TableLike) -> Tens
     priors, at_nearest = (
         [x.variance(X, data, [summand]) for x in structures] for X in (Xnew, nearest)
     )
-    return omitted(priors, at_nearest, pt.maximum)
+    return omitted(priors, at_nearest if has_data else [], pt.maximum)

@@ -1,0 +1,1 @@
+"""The posterior at symbolic inputs, as PyTensor graphs."""
