@@ -27,7 +27,7 @@ model = botorch.models.SingleTaskGP(
 gain = botorch.acquisition.ExpectedImprovement(model.eval().requires_grad_(False), y.max())
 
 
-def value_and_gradient():
+def value_and_gradient() -> tuple[float, list[float]]:
     x = given["at"][None, None].requires_grad_()
     value = gain(x).sum()
     return value.item(), torch.autograd.grad(value, x)[0].ravel().tolist()
