@@ -298,7 +298,7 @@ SOLVERS = (AUTOMATIC.setting, *_EXACT)
 # The solver that applies to anything, and the one that takes the rows in one pass through time.
 REFERENCE, FILTER = _EXACT["dense"], _EXACT["state_space"]
 # What `explain()` may suggest, with their default settings.
-APPROXIMATIONS = (VecchiaMethod(Vecchia()),)
+APPROXIMATIONS = (VecchiaMethod(Vecchia(), AUTOMATIC),)
 # Each returns prior draws (n, count), or raises `Declined`. The first that applies is the quickest.
 DRAWS_OF_ONE_TERM = draw_bumps, draw_weights, draw_state, draw_grid, draw_series
 DRAW_OF_ANY_TERMS = draw_dense
@@ -308,10 +308,10 @@ _ROOTS = WeightsRootPlan, StateSpaceRootPlan, GridRootPlan, CholeskyRootPlan
 def method_of(solver: Requested) -> Method:
     """Return what a user's `solver=` stands for."""
     if isinstance(solver, Vecchia):
-        return VecchiaMethod(solver)
+        return VecchiaMethod(solver, AUTOMATIC)
     if not (isinstance(solver, str) and solver in SOLVERS):
         raise ValueError(
             f"solver is {solver!r}. Pass one of {', '.join(map(repr, SOLVERS))}, or to "
-            "approximate, pmgp.Vecchia(neighbors=30)."
+            "approximate, pmgp.Vecchia()."
         )
     return _EXACT.get(solver, AUTOMATIC)

@@ -136,6 +136,12 @@ def vecchia(n: int, neighbors: int, leaves: Iterable[Leaf]) -> Cost:
     return 4 * REPLAYED + n * row, n * 4 * PASS * size
 
 
+def elimination(nodes: int, listed: float) -> Cost:
+    """An incomplete factor whose nodes each list that many others, and conjugate gradients."""
+    column = 25 * PASS * nodes * (listed + 10)
+    return 5 * IN_NUMPY + 1.5 * PASS * nodes * listed**2 + column, column / 4
+
+
 def neighbour_search(n: int, neighbors: int) -> float:
     return 1.5e-7 * n * neighbors
 

@@ -46,6 +46,16 @@ def store_batch(number: Array, values: Array, out: Array) -> None:
 
 
 @Compiled
+def load_batch(number: Array, values: Array, out: Array) -> None:
+    """The reverse of `store_batch`."""
+    for g in range(len(out)):
+        for lane in range(LANES):
+            row = values[(int(number[0]) * len(out) + g) * LANES + lane]
+            for i in range(out.shape[1]):
+                out[g, i, lane] = row[i]
+
+
+@Compiled
 def store_row(number: Array, values: Array, out: Array) -> None:
     for i in range(values.size):
         out[int(number[0]), i] = values[i]

@@ -9,11 +9,10 @@ from functools import partial
 
 import numpy as np
 
-from pmgp.algebra.form import KernelTerm, leaves_of
+from pmgp.algebra.form import GROUPS, KernelTerm, leaves_of
 from pmgp.algebra.points import Points
 from pmgp.errors import Declined, InvalidKernelError
 from pmgp.solvers.grouped.shared import SharedPlan
-from pmgp.solvers.low_rank.root import WeightsRootPlan
 from pmgp.solvers.low_rank.solver import LowRankPlan, check_series
 from pmgp.solvers.method import Ability, Choice, DrawRequest, Method
 from pmgp.solvers.repeats import DistinctInputs
@@ -21,16 +20,34 @@ from pmgp.solvers.root import Jitter, RootPlan, has_weights
 from pmgp.solvers.seam import Plan, PlanRequest
 from pmgp.solvers.tied.solver import TiedPlan
 from pmgp.solvers.vecchia import draws
-from pmgp.solvers.vecchia.metric import LagKernel, check_applies, pilot_scales, scaled
-from pmgp.solvers.vecchia.option import Vecchia
+from pmgp.solvers.vecchia.knots import KnotsPlan
+from pmgp.solvers.vecchia.metric import (
+    axes_of,
+    check_applies,
+    columns_of,
+    embedding_of,
+    groups_of,
+    metric_at,
+    restricted,
+    slots_of,
+)
+from pmgp.solvers.vecchia.on_f import FieldsPlan
+from pmgp.solvers.vecchia.on_y import ObservationsPlan
+from pmgp.solvers.vecchia.option import Layout, Metric, TermLayout, Vecchia
 from pmgp.solvers.vecchia.root import VecchiaRootPlan
-from pmgp.solvers.vecchia.solver import VecchiaPlan
 
 Array = np.ndarray
 type Terms = tuple[KernelTerm, ...]
 
 # A term by group may have this many distinct inputs, or one for every two rows.
 _FEW_EFFECTS = 500
+# Where no data have been tried: the neighbours, and the noise as a share of the variance.
+_USUAL, _USUAL_NOISE = 30, 0.1
+# Beside a field, a term with at most this many distinct inputs for each neighbour stays exact. A
+# smooth of one covariate with more has that many knots.
+_KNOTS = 2
+# Up to this many rows, one-step predictions for the form on f come from the dense solver.
+_DENSE_STEPS = 5000
 
 
 _LACKS: dict[Ability, str] = {
@@ -43,7 +60,6 @@ _LACKS: dict[Ability, str] = {
         "gives gp.conditional draws but no log density. Add it after pm.sample, or use "
         "gp.posterior(idata).draw(Xnew)."
     ),
-    "sites": "takes no likelihood, as only exact solvers do. Use it with LatentGP.prior.",
 }
 
 
@@ -51,53 +67,119 @@ class VecchiaMethod(Method):
     label, is_exact, takes_any_rows, uses_bumps = "pmgp.Vecchia()", False, True, False
     when_too_large = "Use fewer rows, or fewer neighbors."
 
-    def __init__(self, setting: Vecchia) -> None:
-        self.setting = setting
+    def __init__(self, setting: Vecchia, exact: Method) -> None:
+        self.setting, self.exact = setting, exact
 
     def require(self, ability: Ability) -> None:
-        # PyMC's error for a variable with no log density is the first.
-        error = NotImplementedError if ability == "conditional density" else ValueError
-        raise error(f"solver=pmgp.Vecchia {_LACKS[ability]}")
+        if ability in _LACKS:
+            # PyMC's error for a variable with no log density is the first.
+            error = NotImplementedError if ability == "conditional density" else ValueError
+            raise error(f"solver=pmgp.Vecchia {_LACKS[ability]}")
 
     def approximated(self, terms: Terms) -> Terms:
         """All are, but for finite features and effects by group."""
         return tuple(t for t in terms if not all(x.is_finite or x.splits_groups for x in t.leaves))
 
-    def settled(self, terms: Terms, points: Callable[[], Points]) -> Vecchia:
+    def settled(self, terms: Terms, points: Callable[[], Points]) -> Layout:
         # This comes before any value is asked for, as that of an opaque kernel is n × n.
-        check_applies(self.approximated(terms))
-        return replace(self.setting, scales=self.setting.scales or self.scales_at(terms, points()))
+        check_applies(local := self.approximated(terms))
+        return self.setting if isinstance(self.setting, Layout) else self.layout_at(local, points())
 
-    def scales_at(self, terms: Terms, points: Points) -> tuple[float, ...]:
-        """Return the default scales for these values of the parameters."""
-        return pilot_scales(self.approximated(terms), points, self.setting.neighbors)
+    def layout_at(self, terms: Terms, points: Points, noise: float | None = None) -> Layout:
+        """Return the layout that suits these values of the parameters, and this noise variance."""
+        local, option = self.approximated(terms), self.setting
+        axes, count = sorted(axes_of(local)), option.neighbors or _USUAL
+        if option.scales is None:
+            whole = metric_at(local, axes, points, count)
+            own = [metric_at((x,), axes_of((x,)), points, count) for x in local]
+        elif len(option.scales) == len(axes):
+            whole = Metric(option.scales)
+            own = [whole.on([axes.index(axis) for axis in axes_of((x,))]) for x in local]
+        else:
+            raise ValueError(
+                f"Vecchia has {len(option.scales)} scales, but the kernel measures distance along "
+                f"{len(axes)} column(s). Pass one for each of those, in their order."
+            )
+        values = (tuple(_rounded(points.values[s]) for s in slots_of(x)) for x in local)
+        [noise] = _rounded(noise or _USUAL_NOISE * sum(map(points.scale, local)) or 1.0)
+        return Layout(
+            option.neighbors,
+            option.scales,
+            count=count,
+            on_f=True,
+            whole=whole,
+            own=tuple(map(TermLayout, (term.index for term in local), own, values)),
+            noise=noise,
+        )
 
-    def coordinates(self, terms: Terms, points: Points) -> Array:
-        """Return the points, (n, p), in the coordinates that neighbours are found in."""
-        inputs = LagKernel(self.approximated(terms), points).inputs(points)
-        return scaled(inputs, self.setting.scales)
+    def _layout(self, terms: Terms, points: Points) -> Layout:
+        layout = self.settled(terms, lambda: points)
+        # Posteriors of format 2 may hold the scales alone, and were made on y.
+        is_earlier = layout is not self.setting and layout.scales is not None
+        return self.on_y(terms, layout) if is_earlier else layout
+
+    def on_y(self, terms: Terms, layout: Layout) -> Layout:
+        """Return the layout on y, unless the terms differ in their groups."""
+        groups = {groups_of((term,)) for term in self.approximated(terms)}
+        return replace(layout, on_f=len(groups) > 1)
+
+    def for_part(self, every: Terms, terms: Terms, points: Points) -> Layout:
+        """Return the setting that gives some of the terms the same prior on their own."""
+        return restricted(self._layout(every, points), self.approximated(every), terms)
+
+    def coordinates(self, terms: Terms, data: Points, points: Points) -> Array:
+        """Return the points, (n, p), in the coordinates of the terms' sum, with no groups."""
+        local, layout = self.approximated(terms), replace(self._layout(terms, data), on_f=False)
+        return embedding_of(local, layout, data)(points)[:, : len(layout.whole.scales)]
 
     def roots(self, terms: Terms, request: PlanRequest, jitter: Jitter) -> tuple[RootPlan, ...]:
-        rest = tuple(term for term in terms if not has_weights(term))
-        weights = WeightsRootPlan.claim(terms, request, jitter)
-        return *weights, *VecchiaRootPlan.claim(rest, request, jitter, self.setting)
+        if jitter.variance is not None:
+            raise ValueError("jitter cannot be chosen with solver=pmgp.Vecchia. Leave it out.")
+        check_applies(local := self.approximated(terms), request.varying)
+        layout, axes = self._layout(terms, request.points), set(axes_of(local))
+        parts: list[Terms] = [(term,) for term in local]
+        if not layout.on_f:
+            joins = (
+                x for x in terms if not (has_weights(x) or x.having(GROUPS) or groups_of(local))
+            )
+            waves = [x for x in joins if all(leaf.is_stationary for leaf in x.leaves)]
+            waves = [x for x in waves if axes >= set(axes_of((x,)))]
+            parts = [tuple(term for term in terms if term in (*local, *waves))]
+        rest = tuple(term for term in terms if not any(term in part for part in parts))
+        return *self.exact.roots(rest, request, jitter), *(
+            VecchiaRootPlan(part, jitter, pools_ties=True, layout=restricted(layout, local, part))
+            for part in parts
+        )
 
     def draw(self, every: Terms, terms: Terms, job: DrawRequest) -> Array:
-        return draws.draw(self.setting, every, terms, job)
+        points = job.request.points
+        layout = self._layout(every, points)
+        parts = [(term,) for term in terms] if layout.on_f else [terms]
+        return np.sum([draws.draw(x, restricted(layout, every, x), job) for x in parts], axis=0)
 
     def choose(self, terms: Terms, request: PlanRequest) -> Choice:
         check_applies(local := self.approximated(terms), request.varying)
-        return Choice(_nested(terms, local, request, self.settled(terms, lambda: request.points)))
+        layout = self._layout(terms, request.points)
+        if request.in_turn and layout.on_f:
+            if len(request.points) <= _DENSE_STEPS:
+                raise Declined("The approximation of f has no one-step form.")
+            layout = replace(layout, on_f=False, count=2 * layout.count)
+        elif not request.noise.min() > 0:
+            layout = self.on_y(terms, layout)
+        inner = (_on_f if layout.on_f else _on_y)(local, layout, request)
+        return Choice(_with_exact(tuple(x for x in terms if x not in local), inner, request))
 
 
-def _nested(terms: Terms, local: Terms, request: PlanRequest, option: Vecchia) -> Plan:
-    """Return the plan for the `local` terms, with the exact ones on top of it."""
-    plan = inner = _pooled(local, request, option)
-    if not (exact := tuple(term for term in terms if term not in local)):
-        return plan
+def _rounded(values: Array | float) -> tuple[float, ...]:
+    return tuple(float(f"{each:.3g}") for each in np.ravel(values))
+
+
+def _with_exact(exact: Terms, inner: Plan, request: PlanRequest) -> Plan:
+    if not exact:
+        return inner
     if any(request.points.scale(term) < 0 for term in exact):
         raise InvalidKernelError("A term has a negative scale, so Vecchia cannot keep it exact.")
-    count = 0
+    plan, count = inner, 0
     for term in (each for each in exact if not each.is_finite):
         groups = _repeats((term,), request)
         if len(groups.first) > max(len(request.points) / 2, _FEW_EFFECTS):
@@ -114,9 +196,42 @@ def _nested(terms: Terms, local: Terms, request: PlanRequest, option: Vecchia) -
     return plan
 
 
-def _pooled(terms: Terms, request: PlanRequest, option: Vecchia) -> Plan:
+def _on_f(terms: Terms, layout: Layout, request: PlanRequest) -> Plan:
+    """Stack the terms that share a column with the widest. The others join it, or sit on top."""
+    repeats = {term: _repeats((term,), request) for term in terms if terms[1:]}
+    most = _KNOTS * layout.count
+    few = [term for term, each in repeats.items() if len(each.first) <= most]
+    main, *others = sorted(terms, key=lambda term: (term in few, -len(axes_of((term,)))))
+    parts, smooths, common = [(main,)], [], columns_of((main,))
+    for term in (each for each in others if each not in few):
+        if common & columns_of((term,)):
+            parts, common = [*parts, (term,)], common & columns_of((term,))
+        elif len(axes_of((term,))) == 1 and not term.having(GROUPS):
+            smooths.append(term)
+        else:
+            parts[0] += (term,)
+    layout = replace(layout, on_f=True)
+    inner = FieldsPlan([(x, restricted(layout, terms, x)) for x in parts], request)
+    plan: Plan = inner
+    for term in others:
+        if term in few:
+            plan = SharedPlan((term,), repeats[term], plan)
+        elif term in smooths:
+            plan = KnotsPlan(term, most, plan, request)
+    plan.name, plan.detail = inner.name, inner.detail
+    return plan
+
+
+def _on_y(terms: Terms, layout: Layout, request: PlanRequest) -> Plan:
     """Pool any tied rows, or those at one input could be all of a point's neighbours."""
-    nearest, repeats = partial(VecchiaPlan, terms, option=option), _repeats(terms, request)
+    nearest = partial(
+        ObservationsPlan,
+        terms,
+        neighbors=layout.count,
+        embedding=embedding_of(terms, layout, request.points),
+        for_parts=partial(_on_f, terms, layout),
+    )
+    repeats = _repeats(terms, request)
     if len(repeats.first) < len(request.points) and not request.in_turn:
         with suppress(Declined):
             return TiedPlan(terms, request, nearest, repeats)

@@ -18,6 +18,8 @@ Array = np.ndarray
 
 # Members come in whole multiples of this many rows, which is the most that a batch has.
 MOST_BATCH_ROWS = 256
+# A new point has this many times the neighbours of a row.
+MORE_NEIGHBOURS = 2
 # A model's value, its gradient and its posteriors each make a plan. They share the latest searches.
 _KEPT_SEARCHES, _KEPT_BYTES = 8, 2**28
 
@@ -36,14 +38,14 @@ class Neighbours:
         self.places = np.empty(n, np.intp)
         self.places[self.rows] = np.arange(n)
         self.order = self.places if in_turn else maximin(self.tree)
-        self._ranks = np.empty(n, np.intp)
-        self._ranks[self.order] = np.arange(n)
-        self._firsts = first_ranks(self.tree, self._ranks)
-        self.members = self._search(self.tree.points, self._ranks, min(count, n - 1), 0)
+        self.ranks = np.empty(n, np.intp)
+        self.ranks[self.order] = np.arange(n)
+        self._firsts = first_ranks(self.tree, self.ranks)
+        self.members = self._search(self.tree.points, self.ranks, min(count, n - 1), 0)
         self._latest: tuple[Array, int, Array] | None = None
 
     def _search(self, points: Array, before: Array, count: int, first: int) -> Array:
-        m, tree = len(points), (self.tree, self._ranks, self._firsts)
+        m, tree = len(points), (self.tree, self.ranks, self._firsts)
         members = np.full((m + -m % MOST_BATCH_ROWS, count + 1), self.size, np.uint32)
         members[:m, -1] = first + np.arange(m)
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,18 +13,20 @@ import numpy as np
 class Vecchia:
     """Approximate a GP on many scattered points, in time and memory that grow as n.
 
-    The rows are put in maximin order, and each is conditioned on its nearest earlier ones alone.
-    It takes sums and products of stationary kernels. Terms with finitely many features, such as
-    `Constant` and `Linear`, stay exact. `pmgp.check_neighbors` measures the error.
+    The inputs are put in maximin order, and f at each is conditioned on its nearest earlier ones
+    alone. It takes sums and products of stationary kernels, also by group, under any likelihood.
+    Terms with finitely many features, such as `Constant` and `Spline`, stay exact.
+    `pmgp.check_neighbors` measures the error.
 
     Parameters
     ----------
     neighbors
-        How many rows each row is conditioned on. A new point is conditioned on twice as many.
+        How many inputs each is conditioned on. A new point is conditioned on twice as many. By
+        default there are enough for these data, and a warning says if no number will do.
     scales
         What to divide each column by before nearest neighbours are sought: one number for each
         column that the stationary kernels read, after any warp. Only their ratios matter. By
-        default they follow from the lengthscales at the model's initial point.
+        default they follow the lengthscales, and any angle, of a quick fit when the model is built.
 
     Examples
     --------
@@ -35,14 +37,17 @@ class Vecchia:
     <Posterior: 2,000 rows, vecchia solver (approximate, 20 neighbors), hyperparameters: fixed>
     """
 
-    neighbors: int = 30
+    neighbors: int | None = None
     scales: Any = None
 
     def __post_init__(self) -> None:
         count = self.neighbors
-        if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
-            raise ValueError(f"neighbors is {count!r}. Pass a whole number from 1 up, such as 30.")
-        object.__setattr__(self, "neighbors", int(count))
+        if count is not None:
+            if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
+                raise ValueError(
+                    f"neighbors is {count!r}. Pass a whole number from 1 up, or leave it out."
+                )
+            object.__setattr__(self, "neighbors", int(count))
         if self.scales is None:
             return
         try:
@@ -55,3 +60,35 @@ class Vecchia:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Vecchia, (self.neighbors, self.scales)
+
+
+class Metric(NamedTuple):
+    """A lag u, over the `scales`, has the squared length uᵀ · cosines · u."""
+
+    scales: tuple[float, ...]
+    cosines: tuple[tuple[float, ...], ...] = ()  # none, if the axes are at right angles
+
+    def on(self, places: list[int]) -> Metric:
+        """Return it on some of its axes."""
+        cosines = tuple(tuple(self.cosines[i][j] for j in places) for i in places if self.cosines)
+        return Metric(tuple(self.scales[i] for i in places), cosines)
+
+
+class TermLayout(NamedTuple):
+    term: int  # its index
+    metric: Metric
+    values: tuple[tuple[float, ...], ...]  # typical ones, of its scale and its leaves' parameters
+
+
+@dataclass(frozen=True)
+class Layout(Vecchia):
+    """The option with all that fixes its neighbours. Saved posteriors hold it, field by field."""
+
+    count: int = field(kw_only=True)  # of neighbours
+    on_f: bool = field(kw_only=True)  # whether it approximates the prior, or else the density of y
+    whole: Metric = field(kw_only=True)  # of the terms' sum, on its sorted axes
+    own: tuple[TermLayout, ...] = field(kw_only=True)
+    noise: float = field(kw_only=True)  # a row's typical noise variance
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object.__new__, (Layout,), vars(self)

@@ -127,6 +127,7 @@ class BlockBatch:
         self, sweep: BlockPass, number: Array, table: Array, wanted: frozenset[int]
     ) -> None:
         self.groups, size, p = sweep.groups, sweep.size, len(sweep.kernel.columns)
+        self.number = number
         gathered = DOUBLE.empty((table.shape[1], self.groups, size, LANES))
         loops.gather(number, sweep.members, table, gathered)
         lags, self.values = DOUBLE.empty((p, self.groups * sweep.pairs * LANES)), gathered[p + 1 :]
@@ -142,6 +143,11 @@ class BlockBatch:
 
     def _empty(self, entries: int) -> Any:
         return DOUBLE.empty((self.groups, entries, LANES))
+
+    def rows_of(self, by_block: Array) -> Array:
+        out = self._empty(by_block.shape[1])
+        loops.load_batch(self.number, by_block, out)
+        return out
 
     def total(self, by_member: Array) -> Array:
         out = self._empty(1)

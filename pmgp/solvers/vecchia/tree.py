@@ -42,7 +42,7 @@ def build_tree(points: Array) -> tuple[Tree, Array]:
 
 
 @inlined
-def _select(points: Array, rows: Array, column: int, low: int, middle: int, high: int) -> None:
+def select(points: Array, rows: Array, column: int, low: int, middle: int, high: int) -> None:
     """Move the points from `low` to `high` so that the least in a column come before `middle`."""
     while low < high:
         # A pivot from a scrambled place keeps sorted and periodic inputs from being a worst case.
@@ -83,7 +83,7 @@ def _split(tree: Tree, rows: Array) -> None:
             if most - least > high[node, longest] - low[node, longest]:
                 longest = c
         if span > 1:
-            _select(points, rows, longest, start, starts[leaf + span // 2], stop - 1)
+            select(points, rows, longest, start, starts[leaf + span // 2], stop - 1)
 
 
 @inlined

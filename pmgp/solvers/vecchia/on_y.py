@@ -1,56 +1,64 @@
 """K⁻¹ ≈ AᵀD⁻¹A, where each row of A regresses an observation on its nearest earlier ones.
 
-The evidence and held-out rows are exact for that K. A new point is regressed on its nearest
-observations under the kernel itself, so it depends on no other new point.
+With little noise that is as close as the form on f, and it takes one pass where that takes many. The
+evidence and held-out rows are exact for this K. A new point is regressed on its nearest observations
+under the kernel itself, which cannot tell the terms apart: a part comes from the form on f.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
 
 import numpy as np
-from scipy import sparse
 
-from pmgp.algebra.covariance import matrix
+from pmgp.algebra.covariance import prior_spread
 from pmgp.algebra.form import NOISE, KernelTerm, leaves_of
 from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.jit.arrays import DOUBLE, log_sum
 from pmgp.solvers import costs
-from pmgp.solvers.seam import BLOCK_ENTRIES, DOUBLE_LOSS, Plan, PlanRequest, Score, Solver, Spread
+from pmgp.solvers.seam import DOUBLE_LOSS, Plan, PlanRequest, Score, Solver, Spread
 from pmgp.solvers.vecchia import loops
-from pmgp.solvers.vecchia.metric import LagKernel, scaled
-from pmgp.solvers.vecchia.neighbours import Neighbours, neighbours_of
-from pmgp.solvers.vecchia.option import Vecchia
+from pmgp.solvers.vecchia.metric import Embedding, LagKernel
+from pmgp.solvers.vecchia.neighbours import MORE_NEIGHBOURS, Neighbours, neighbours_of
+from pmgp.solvers.vecchia.new_points import (
+    block_size,
+    error_covariance,
+    on_rows,
+    refuse_derivatives,
+)
 from pmgp.solvers.vecchia.sweep import BlockBatch, BlockPass, Regressions, memory_of, padded_table
 
 Array = np.ndarray
 
-# A new point has this many times the neighbours of a row.
-_MORE_NEIGHBOURS = 2
-# The weights of the new points that are predicted at once have at most this many entries.
-_HELD_WEIGHTS = 2**23
 
+class ObservationsPlan(Plan):
+    """`for_parts` makes the plan that can tell the terms apart."""
 
-class VecchiaPlan(Plan):
     name, is_linear, ample_jitter = "vecchia", True, 10 / DOUBLE_LOSS
     gains_from_threads = False
 
     def __init__(
-        self, terms: tuple[KernelTerm, ...], request: PlanRequest, option: Vecchia
+        self,
+        terms: tuple[KernelTerm, ...],
+        request: PlanRequest,
+        neighbors: int,
+        embedding: Embedding,
+        for_parts: Callable[[PlanRequest], Plan],
     ) -> None:
-        self.terms, self.option, self.in_turn = terms, option, request.in_turn
+        self.terms, self.neighbors, self.in_turn = terms, neighbors, request.in_turn
         self.given = LagKernel(terms, request.points).inputs(request.points)
-        self.coordinates = scaled(self.given, option.scales)
+        self.embedding, self.coordinates = embedding, embedding(request.points)
+        self.for_parts = cache(partial(for_parts, request))
         n = len(self.given)
-        count = min(option.neighbors, n - 1)
-        self.detail = self.approximation = f"approximate, {option.neighbors} neighbors"
+        count = min(neighbors, n - 1)
+        self.detail = self.approximation = f"approximate, {neighbors} neighbors"
         self.seconds, self.column_seconds = costs.vecchia(n, count, leaves_of(terms))
         self.memory = memory_of(n, count)
 
     @cached_property
     def near(self) -> Neighbours:
-        return neighbours_of(self.coordinates, self.option.neighbors, self.in_turn)
+        return neighbours_of(self.coordinates, self.neighbors, self.in_turn)
 
     @cached_property
     def inputs(self) -> Array:
@@ -64,14 +72,14 @@ class VecchiaPlan(Plan):
         )
 
     def block_size(self, n: int) -> int:
-        return max(_HELD_WEIGHTS // (_MORE_NEIGHBOURS * self.option.neighbors), 1)
+        return block_size(self.neighbors)
 
     def solver(self, points: Points, noise: Array) -> Solver:
-        return VecchiaSolver(self, points, noise)
+        return _Observations(self, points, noise)
 
 
-class VecchiaSolver(Solver):
-    def __init__(self, plan: VecchiaPlan, points: Points, noise: Array) -> None:
+class _Observations(Solver):
+    def __init__(self, plan: ObservationsPlan, points: Points, noise: Array) -> None:
         super().__init__(plan, points, noise)
         self.plan, self.near, self.kernel = plan, plan.near, LagKernel(plan.terms, points)
         self.noises = padded_table(noise[:, None], self.near.rows, np.inf)
@@ -149,14 +157,6 @@ class VecchiaSolver(Solver):
             by_noise = by_noise.sum(keepdims=True)
         return Score(*_evidence(errors, variances), by_values, by_noise.reshape(-1))
 
-    def _sparse(self, found: Regressions, weights: Array) -> sparse.csr_array:
-        """Return weights on the blocks' first members as a matrix on the rows of the data."""
-        count, size = weights.shape
-        # The padding has a weight of zero, so it may stand for any row.
-        columns = np.r_[self.near.rows, 0][found.members[:count, :size]].ravel()
-        starts = np.arange(count + 1) * size
-        return sparse.csr_array((weights.ravel(), columns, starts), (count, self.rows))
-
     def precision_diagonal(self) -> Array:
         found = self.regressions
         squares = found._replace(weights=found.weights**2)
@@ -164,7 +164,8 @@ class VecchiaSolver(Solver):
 
     def precision_blocks(self, groups: Sequence[Array]) -> list[Array]:
         found = self.regressions
-        white = self._sparse(found, found.weights / np.sqrt(found.variances)).T.tocsr()
+        weights = found.weights / np.sqrt(found.variances)
+        white = on_rows(found.members, weights, self.near.rows, self.rows).T.tocsr()
         return [(own @ own.T).toarray() for own in (white[rows] for rows in groups)]
 
     def innovations(self, R: Array) -> tuple[Array, Array]:
@@ -173,29 +174,21 @@ class VecchiaSolver(Solver):
         errors = self.regressions.errors(self._table(R))
         return self._by_row(errors), self._by_row(self.regressions.variances)[:, 0]
 
-    def _own_terms(self, target: Target) -> frozenset[int] | None:
-        """Return the target's terms if they are not all of them, or raise if it cannot be had."""
-        own = target.among(self.terms)
-        if target.points.orders is not None:
-            raise ValueError(
-                "solver=pmgp.Vecchia gives no derivatives: its mean jumps where the nearest "
-                "neighbors change. Use an exact solver on a patch of the data."
-            )
-        if any(term.summand != NOISE for term in self.terms if term not in own):
-            raise ValueError(
-                "solver=pmgp.Vecchia cannot tell its stationary terms apart, as a point's "
-                "neighbors say little about that. Ask for all of them together, or for terms with "
-                "finitely many features."
-            )
-        return None if len(own) == len(self.terms) else frozenset(term.index for term in own)
+    def _is_part(self, target: Target) -> bool:
+        return any(x.summand != NOISE and x.index not in target.terms for x in self.terms)
+
+    @cached_property
+    def _for_parts(self) -> Solver:
+        return self.plan.for_parts().solver(self.points, self.noise)
 
     def _at(self, target: Target) -> Regressions:
         """Regress each new point on its nearest rows."""
-        own, new, latest = self._own_terms(target), self.kernel.inputs(target.points), self._latest
+        refuse_derivatives(target)
+        own = None if target.among(self.terms) == self.terms else target.terms
+        new, latest = self.kernel.inputs(target.points), self._latest
         if latest is None or latest[1] != own or not np.array_equal(latest[0], new):
-            option = self.plan.option
-            count = _MORE_NEIGHBOURS * option.neighbors
-            members = self.near.around(scaled(new, option.scales), count)
+            count = MORE_NEIGHBOURS * self.plan.neighbors
+            members = self.near.around(self.plan.embedding(target.points), count)
             inputs = np.vstack([self.plan.inputs, new])
             noise = np.vstack([self.noises, np.zeros((len(new), 1))])
             # With no noise, nothing is left of the variance at the data.
@@ -205,39 +198,26 @@ class VecchiaSolver(Solver):
         return latest[2]
 
     def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
-        m = len(target.points)
-        if not target.among(self.terms):
-            shape = {"none": (), "diagonal": (m,), "full": (m, m)}[spread]
-            return np.zeros((m, R.shape[1])), np.zeros(shape)
+        m, own = len(target.points), target.among(self.terms)
+        if not own:
+            return np.zeros((m, R.shape[1])), prior_spread((), target.points, spread)
+        if self._is_part(target):
+            return self._for_parts.predict(R, target, spread)
         found = self._at(target)
         means = -found.errors(np.vstack([self._table(R), np.zeros((m, R.shape[1]))]))
         if spread == "full":
-            return means, self._covariance(target, found)
+            given = self.points, self.noise, self.near.rows
+            return means, error_covariance(own, self.terms, *given, target.points, found)
         return means, found.variances[:, 0].copy() if spread == "diagonal" else np.zeros(())
-
-    def _covariance(self, target: Target, found: Regressions) -> Array:
-        """Return the covariance (m, m) of the prediction errors, under the exact kernel."""
-        weights = self._sparse(found, found.weights[:, :-1])
-        rows, new, own = np.unique(weights.indices), target.points, target.among(self.terms)
-        weights, used = weights[:, rows].tocsc(), self.points.in_doubles().take(rows)
-        noise = np.broadcast_to(self.noise, self.rows)[rows]
-        total = matrix(own, new, new) + (weights * noise @ weights.T).toarray()
-        step = max(BLOCK_ENTRIES // (len(rows) + len(new)), 1)
-        for start in range(0, len(rows), step):
-            some = np.arange(start, min(start + step, len(rows)))
-            here = used.take(some)
-            with_errors = 2 * matrix(own, new, here) + weights @ matrix(self.terms, used, here)
-            total += weights[:, some] @ with_errors.T
-        total = (total + total.T) / 2
-        np.fill_diagonal(total, found.variances[:, 0])
-        return total
 
     def sampling_variance(self, target: Target, true_noise: Array) -> Array:
         if not target.among(self.terms):
             return np.zeros(len(target.points))
+        if self._is_part(target):
+            return self._for_parts.sampling_variance(target, true_noise)
         found = self._at(target)
         noise = np.broadcast_to(true_noise, self.rows)
-        return self._sparse(found, found.weights[:, :-1] ** 2) @ noise
+        return on_rows(found.members, found.weights[:, :-1] ** 2, self.near.rows, self.rows) @ noise
 
 
 def _evidence(errors: Array, variances: Array) -> tuple[Array, float]:

@@ -1,0 +1,1 @@
+"""Sparse elimination, which the solvers for nearest neighbours and for areas share."""
