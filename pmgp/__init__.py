@@ -20,7 +20,13 @@ from pmgp.diagnostics import (
     one_step_scores,
     to_arviz,
 )
-from pmgp.errors import ConvergenceWarning, JitterWarning, MissingDataWarning, RefitNeededError
+from pmgp.errors import (
+    ApproximationWarning,
+    ConvergenceWarning,
+    JitterWarning,
+    MissingDataWarning,
+    RefitNeededError,
+)
 from pmgp.formulas import gam
 from pmgp.gp import ConjugateGP, LaplaceGP, LatentGP
 from pmgp.gp.predictive import sample_posterior_predictive
@@ -44,6 +50,7 @@ from pmgp.solvers.vecchia.option import Vecchia
 
 __version__ = version("pmgp")
 __all__ = [
+    "ApproximationWarning",
     "Backtest",
     "BandComparison",
     "ConjugateGP",

@@ -47,6 +47,16 @@ class ConvergenceWarning(UserWarning):
     """
 
 
+class ApproximationWarning(UserWarning):
+    """No setting of the approximation that was named is close enough on these data.
+
+    Examples
+    --------
+    >>> import warnings
+    >>> warnings.simplefilter("error", pmgp.ApproximationWarning)
+    """
+
+
 class RefitNeededError(ValueError):
     """Reweighting the draws cannot give the posterior with the new rows. Sample again.
 
@@ -72,6 +82,10 @@ class InvalidKernelError(ValueError):
 
 class NotPositiveDefiniteError(InvalidKernelError):
     """The covariance of the observations does not factor."""
+
+
+class InseparableError(ValueError):
+    """An approximation gives only the sum of this part and some others."""
 
 
 class Declined(Exception):

@@ -347,8 +347,6 @@ def _(c):
 
 def refusal(kind, solver, method):
     """Return the error for a cell that "What each posterior refuses" lists in the docs."""
-    if solver == "vecchia" and kind is not pmgp.ConjugateGP:
-        return "takes no likelihood"
     if solver == "vecchia" and method.startswith(("derivative", "integral")):
         return "gives no"
     if solver == "vecchia" and method == "as_tensor":

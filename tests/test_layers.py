@@ -24,7 +24,7 @@ LAYERS = [
     {"structure"},
     {"algebra"},
     {"cov"},
-    {"graphs", "data"},
+    {"graphs", "data", "sparse"},
     {"jit"},
     {"errors"},
 ]

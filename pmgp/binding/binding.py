@@ -104,6 +104,9 @@ def bind(
     if structure.groupings:
         structure = read(cov_func, noise, width, encoding, means=means)
     check_positions(structure, encoding, inputs.values)
+    solver = _settled(gp.solver, structure, inputs.values, model)
+    if first and first.structure.form == structure.form and solver != gp.solver:
+        solver = first.solver  # It has been fitted to data.
     return Regression(
         structure,
         means,
@@ -113,7 +116,7 @@ def bind(
         encoding,
         inputs.coordinates if X is None else None,
         UserFunctions(structure, means, inputs.values, values),
-        _settled(gp.solver, structure, inputs.values, model),
+        solver,
         check_jitter(arguments.jitter) or 0.0,
         rows=rows,
         copies=copies,
@@ -275,6 +278,15 @@ def _settled(solver: Requested, structure: Structure, X: np.ndarray, model: Any)
         return method.settled(form.terms, points)
     except Declined as reason:
         raise method.refusal(reason) from None
+
+
+def solver_without_data(regression: Regression) -> Requested:
+    """Return the solver as the initial point alone settles it."""
+    if (method := regression.options.method).is_exact:
+        return regression.solver
+    form, slots = regression.structure.form, regression.prior.slots
+    points = Points(at_initial_point(slots, regression.model), form.roles)
+    return method.without_data(form.terms, points)
 
 
 def check_jitter(jitter: Any) -> float | None:

@@ -6,6 +6,7 @@ import itertools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -18,10 +19,12 @@ from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors
 from pytensor.scalar import Cast
 
+from pmgp.binding.binding import solver_without_data
 from pmgp.binding.earlier_traces import earlier_f, earlier_shares, may_be_earlier
 from pmgp.binding.fingerprint import SUFFIX, Fingerprint, fingerprint
 from pmgp.binding.normals_alone import NormalsAlone, free_normals
 from pmgp.binding.recorded import Recorded, reads_data
+from pmgp.binding.recorded_solver import with_solver
 from pmgp.binding.regression import Regression
 from pmgp.data.traces import Trace
 from pmgp.graphs.evaluator import Evaluator, sources, unknowns
@@ -56,7 +59,7 @@ class RecordedDensity:
         self.model, self.name = regression.model, regression.likelihood.name
         self.recorded, self.picks, self.gap = trace.log_density(), held.picks(), 0.0
         self.f = None if regression.observation.outcome else regression.observation.f
-        self.subject = "the log density"
+        self.subject, self.options = "the log density", regression.options
         self.slack = np.zeros(0)  # by term, for any that is known only within a range
         self.has_earlier_jitter: bool | None = None  # whether the record suggests so
         self.alone = NormalsAlone(self.model, held)
@@ -68,6 +71,8 @@ class RecordedDensity:
         if own is False:
             return False
         whole = self._has_the_density(data)
+        if whole is False and not self.options.method.is_exact:
+            whole = self._has_the_earlier_neighbours(data)
         self._has_met = whole is True
         is_doubtful = whole is False or (whole is None and self.alone.by_count(data))
         if is_doubtful and self.has_earlier_jitter is not False:
@@ -109,6 +114,14 @@ class RecordedDensity:
             self.gap = float(np.nan_to_num(np.abs(np.subtract(ours, theirs))).max())
             return False
         return on_these_data
+
+    def _has_the_earlier_neighbours(self, data: Values) -> bool | None:
+        """Return the same with the approximation that earlier versions made."""
+        gap, options = self.gap, self.options
+        self.options = replace(options, solver=solver_without_data(self.regression))
+        found = self._has_the_density(data)
+        self.gap, self.options = gap, options
+        return found
 
     def _has_the_earlier_density(self, data: Values) -> bool | None:
         """Return the same with the jitter of earlier versions, in every `LatentGP` of the model."""
@@ -294,6 +307,8 @@ class RecordedDensity:
             elif transform is not None and variable in self._sampled:
                 inputs = law.owner.inputs
                 graph += transform.log_jac_det(transform.forward(value, *inputs), *inputs).sum()
+        if not self.options.method.is_exact:
+            graph, slack = with_solver([graph, slack], self.options)
         if missing := unknowns([graph], values):
             raise LookupError(missing)
         return graph, slack, values

@@ -139,19 +139,17 @@ class _PriorAverage(Average):
 class _ApproximatedAverage(Average):
     """The average of the terms that a solver approximates.
 
-    Its mean is the average of their predictions at the rows. Given the data it is as uncertain as
-    the average of all the rest, which has the variance wᵀb − bᵀK⁻¹b.
+    Its mean is the average of their predictions at the rows, and its variance that for the data b.
     """
 
     def _moments(self, system: BatchSolver) -> tuple[Array, Array]:
-        weights, b = self.weights[system], self.column(system)
+        weights, R = self.weights[system], np.hstack([self.column(system), system.batch.residuals])
         selection = frozenset(term.index for term in self.terms)
         pieces = blocks(
             rows_as_new_points(system.batch.points), system.plan.block_size(len(weights))
         )
-        means = np.vstack([system.predict(Target(x, selection), "none")[0] for x in pieces])
-        white = system.whiten(b)[:, 0]
-        return weights @ means, weights @ b[:, 0] - white @ white
+        means = np.vstack([system.predict(Target(x, selection), "none", R)[0] for x in pieces])
+        return weights @ means[:, 1:], weights @ means[:, 0]
 
 
 class _ExactAverage(Average):

@@ -12,6 +12,7 @@ from pmgp.algebra.form import OPAQUE, KernelTerm
 from pmgp.algebra.points import Points, Role, Target
 from pmgp.conditioning.conditioned import BatchSolver
 from pmgp.errors import TooLargeError
+from pmgp.solvers.choice import Requested
 from pmgp.solvers.observations import Batch
 from pmgp.solvers.planner import Planner
 from pmgp.solvers.seam import BLOCK_ENTRIES
@@ -24,7 +25,9 @@ _FEWEST_PAIRS, _MOST_PAIRS = 40_000, 4e9
 _DOMINANT_NOISE = 1e17
 
 
-def sibling(planner: Planner, solver: str, terms: tuple[KernelTerm, ...] | None = None) -> Planner:
+def sibling(
+    planner: Planner, solver: Requested, terms: tuple[KernelTerm, ...] | None = None
+) -> Planner:
     """Return a cached planner of the same model, for another solver or a subset of the terms."""
     form = planner.form if terms is None else replace(planner.form, terms=terms)
     key = "planner", solver, tuple(term.index for term in form.terms)
@@ -50,7 +53,8 @@ def kernel_times(
     if not term.leaves:
         return data.scale(term) * np.full(len(at), weights.sum())
     pairs = len(at) * len(data)
-    if pairs > _FEWEST_PAIRS and data.scale(term) > 0 and not term.having(OPAQUE):
+    by_solver = pairs > _FEWEST_PAIRS or planner.method.approximated((term,))
+    if by_solver and data.scale(term) > 0 and not term.having(OPAQUE):
         with suppress(TooLargeError):
             if (found := _by_solver(planner, term, at, data, weights)) is not None:
                 return found
@@ -80,7 +84,10 @@ def _by_solver(
     """The posterior mean k(at, data) (K + λ)⁻¹ λw is k(at, data) w once λ is far above K."""
     noise = _DOMINANT_NOISE * diagonal((term,), data).sum(keepdims=True) + 1e-100
     batch = Batch(slice(None), None, data, noise, (noise * weights)[:, None])
-    system = BatchSolver(sibling(planner, "auto", (term,)), batch)
+    solver, method = "auto", planner.method
+    if method.approximated((term,)):
+        solver = method.for_part(planner.form.terms, (term,), data)
+    system = BatchSolver(sibling(planner, solver, (term,)), batch)
     if system.plan.is_dense:
         return None
     targets = (

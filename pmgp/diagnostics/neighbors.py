@@ -10,22 +10,17 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
+from pmgp.conditioning.discrepancy import LIMITS, Discrepancy
 from pmgp.data.aliases import TableLike
 from pmgp.diagnostics.report import Report
 from pmgp.posterior import Posterior, access
 from pmgp.posterior.results import check_count
-from pmgp.posterior.validation.neighbour_errors import Discrepancy, NeighbourErrors
+from pmgp.posterior.validation.neighbour_errors import NeighbourErrors
 
 Array = np.ndarray
 
-# The largest acceptable change in each result, and its name in the report.
-_LIMITS = {
-    "mean_rms": (0.1, "the means"),
-    "sd_rms": (0.03, "the sds"),
-    "log_evidence_per_row": (0.01, "the evidence"),
-}
-# Scales whose ratios are off by this factor are worth replacing.
-_STRETCH = 2.0
+# Each limit's column in the table, and its name in the report.
+_NAMES = {"mean_rms": "the means", "sd_rms": "the sds", "log_evidence_per_row": "the evidence"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,8 +53,8 @@ class NeighborCheck(Report):
     better_scales: tuple[float, ...] | None
 
     def _moving(self) -> list[str]:
-        beyond = (self.table[name].abs() > limit for name, (limit, _) in _LIMITS.items())
-        return [words for (_, words), x in zip(_LIMITS.values(), beyond, strict=True) if x.any()]
+        pairs = zip(_NAMES.items(), LIMITS, strict=True)
+        return [words for (name, words), most in pairs if (self.table[name].abs() > most).any()]
 
     @property
     def suffice(self) -> bool:
@@ -98,7 +93,10 @@ def check_neighbors(
     """Say whether `Vecchia` has enough neighbours for the posterior of f at these inputs.
 
     It sets the means, the sds and the evidence beside those with twice the neighbours, and beside
-    the exact ones on a patch of the data. It says nothing of whether the model suits the data.
+    the exact ones on a patch of the data. Under a likelihood, all three have the same Gaussian
+    sites. Of several fields and their sum, it reports the worst.
+
+    It says nothing of whether the model suits the data.
 
     Parameters
     ----------
@@ -116,8 +114,8 @@ def check_neighbors(
     >>> X = np.random.default_rng(1).random((300, 2))
     >>> near = pmgp.ConjugateGP(cov_func=pm.gp.cov.Matern12(2, ls=0.3), solver=pmgp.Vecchia())
     >>> print(pmgp.check_neighbors(near.condition(X, X[:, 0], 0.1), X[:50] + 0.01))
-    30 neighbors suffice.
-      with 60 neighbors        300 rows, 50 new points
+    20 neighbors suffice.
+      with 40 neighbors        300 rows, 50 new points
     ...
     """
     access.check_posterior(post)
@@ -125,7 +123,7 @@ def check_neighbors(
     if not isinstance(fixed, Mapping | None) or isinstance(fixed, xr.Dataset | xr.DataTree):
         raise TypeError("fixed must be a dict of values, such as pm.find_MAP returns.")
     errors = NeighbourErrors(post, Xnew, fixed)
-    count, scales = errors.option.neighbors, errors.fitted_scales()
+    count = errors.layout.count
     if patch <= 2 * count and patch < errors.fit.n:
         raise ValueError(
             f"patch is {patch}, and on so few rows {count} neighbors are exact. Pass {20 * count}."
@@ -139,10 +137,7 @@ def check_neighbors(
             "f is known exactly at all of Xnew. Pass inputs between those of the data."
         )
     table = pd.DataFrame.from_dict({k: _row(found[k]) for k in reversed(found)}, orient="index")
-    stretches = np.divide(scales, errors.option.scales)
-    return NeighborCheck(
-        table, count, scales if stretches.max() > _STRETCH * stretches.min() else None
-    )
+    return NeighborCheck(table, count, errors.better_scales())
 
 
 def _row(moved: Discrepancy) -> dict[str, float]:

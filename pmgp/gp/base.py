@@ -17,6 +17,7 @@ from pytensor.graph.basic import Variable
 from pmgp.binding import binding
 from pmgp.binding.binding import Arguments, bind
 from pmgp.binding.earlier_traces import as_sampled
+from pmgp.binding.recorded_solver import with_recorded_solver
 from pmgp.binding.regression import Regression
 from pmgp.binding.source import read_source
 from pmgp.data.tables import read_table
@@ -47,6 +48,7 @@ def fitted(
         X = regression.X
         rows = typical(X, regression.model) if isinstance(X, Variable) else X
         require_room_for_opaque(len(rows), opaque)
+    regression = with_recorded_solver(regression, source)
     tensors = [each for each in also if isinstance(each, Variable)]
     draws = read_source(regression, source, tensors, data)
     regression.observation.check_draws(draws)

@@ -15,12 +15,14 @@ from pmgp.algebra.form import NOISE
 from pmgp.algebra.validity import with_cholesky_factor
 from pmgp.binding import binding
 from pmgp.binding.binding import Arguments, bind
+from pmgp.binding.recorded_solver import record_solver
 from pmgp.binding.regression import Regression
 from pmgp.binding.source import as_point
 from pmgp.data.labels import row_labels
 from pmgp.errors import JitterWarning, warn
 from pmgp.gp.base import GP, fitted, read_given, trials_of, whole_posterior
 from pmgp.gp.checks import least_jitter
+from pmgp.gp.neighbours import with_fitted_neighbours
 from pmgp.gp.ops.conditional import ConditionalLaw
 from pmgp.gp.ops.marginal import MarginalLaw
 from pmgp.gp.ops.variable import add_variable
@@ -57,6 +59,7 @@ def add_likelihood(
 ) -> tuple[TensorVariable, Regression]:
     """Add the observations to the model in context. Return them, and the regression as placed."""
     regression = _with_needed_jitter(regression, jitter_given)
+    regression = with_fitted_neighbours(regression)[0]
     regression = regression.placed(pm.modelcontext(None).name_for(name), is_observed)
     assert regression.likelihood is not None
     observed, mean, *rest = regression.graphs
@@ -66,7 +69,9 @@ def add_likelihood(
         kwargs["size"] = observed.shape[:1]
     law = MarginalLaw(regression.options, regression.y.ndim == 2, regression.likelihood.values)
     law.regression = regression
-    return add_variable(name, [mean, *rest], law, **kwargs), regression
+    variable = add_variable(name, [mean, *rest], law, **kwargs)
+    record_solver(regression)
+    return variable, regression
 
 
 def model_of(gp: ConjugateGP) -> Any:
@@ -340,7 +345,7 @@ class ConjugateGP(GP, pm.gp.Marginal):
         -0.5
         """
         regression = self._bind(Arguments(X, y, sigma, jitter, time_unit, scale_prior))
-        return whole_posterior(regression, None, progressbar=progressbar)
+        return whole_posterior(with_fitted_neighbours(regression)[0], None, progressbar=progressbar)
 
     def explain(self, X: Any = None) -> str:
         """Say which solver runs and its time; if that is long, each obstacle and what helps.

@@ -10,8 +10,10 @@ from pytensor.tensor import TensorVariable
 
 from pmgp.binding import binding
 from pmgp.binding.binding import Arguments
+from pmgp.binding.recorded_solver import record_solver
 from pmgp.binding.regression import Regression
 from pmgp.gp.base import GP, whole_posterior
+from pmgp.gp.neighbours import with_fitted_neighbours
 from pmgp.gp.ops import observations
 from pmgp.gp.ops.conditional import ConditionalLaw
 from pmgp.gp.ops.variable import add_variable
@@ -41,12 +43,15 @@ class LaplaceGP(GP):
 
     _FIRST_CALL = "observe"
 
-    def _observed(self, arguments: Arguments, likelihood: Any, data: Any, model: Any) -> Regression:
+    def _observed(
+        self, arguments: Arguments, likelihood: Any, data: Any, model: Any
+    ) -> tuple[Regression, Any]:
         regression = self._bind(arguments, model)
         regression.options.method.require("sites")
         outcome = observations.read_outcome(regression, likelihood, data)
         observations.require_suitable(regression, outcome)
-        return regression.observed_by(LaplaceModel(outcome))
+        regression, best = with_fitted_neighbours(regression, outcome)
+        return regression.observed_by(LaplaceModel(outcome)), best
 
     def observe(
         self,
@@ -85,15 +90,16 @@ class LaplaceGP(GP):
         """
         X = self._first_inputs(X, Xs, kwargs)
         model, arguments = pm.modelcontext(None), Arguments(X, y, 0.0, None, time_unit)
-        regression = self._observed(arguments, likelihood, data, model.root)
+        regression, best = self._observed(arguments, likelihood, data, model.root)
         regression = regression.placed(model.name_for(name))
         outcome = regression.observation.require_outcome("observe")
-        pilot, shift = observations.pilot_of(regression, outcome, model.root)
+        pilot, shift = observations.pilot_of(regression, outcome, model.root, best)
         variance = regression.structure.mean_variance(regression.X)
         parameters = [pilot.mode - shift, variance, *regression.prior.flat()[1:], *outcome.inputs]
         observed = observations.observed_as(regression, outcome)
         law = observations.Laplace(regression, outcome, observed.dtype)
         variable = add_variable(name, parameters, law, observed=observed, **kwargs)
+        record_solver(regression)
         self._model, self._regression, self._arguments = model.root, regression, arguments.copied()
         return variable
 
@@ -118,7 +124,8 @@ class LaplaceGP(GP):
         >>> binary.band([0.5], transform=pm.math.invlogit)["mean"].values.round(2).tolist()
         [0.61]
         """
-        regression = self._observed(Arguments(X, y, 0.0, None, time_unit), likelihood, data, None)
+        arguments = Arguments(X, y, 0.0, None, time_unit)
+        regression = self._observed(arguments, likelihood, data, None)[0]
         return whole_posterior(regression, None, progressbar=progressbar)
 
     def conditional(

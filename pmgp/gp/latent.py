@@ -14,8 +14,10 @@ from pytensor.tensor import TensorVariable
 from pmgp.binding import binding
 from pmgp.binding.binding import Arguments, bind
 from pmgp.binding.fingerprint import SUFFIX, fingerprint
+from pmgp.binding.recorded_solver import record_solver
 from pmgp.binding.regression import Regression
 from pmgp.gp.base import GP, read_given
+from pmgp.gp.neighbours import with_fitted_neighbours
 from pmgp.gp.ops import observations
 from pmgp.gp.ops.conditional import ConditionalLaw
 from pmgp.gp.ops.marginal import MarginalLaw
@@ -40,8 +42,8 @@ class LatentGP(GP, pm.gp.Latent):
     is linear in n for state-space kernels, fixed features and groups of those, and uses a grid's
     axes. Other kernels are dense.
 
-    The parameters are those of `ConjugateGP`. For `prior`, `solver="dense"` and `pmgp.Vecchia`
-    also choose the square root of the covariance.
+    The parameters are those of `ConjugateGP`. `solver="dense"` and `pmgp.Vecchia` also
+    choose the square root of the covariance.
 
     Examples
     --------
@@ -96,6 +98,7 @@ class LatentGP(GP, pm.gp.Latent):
         model, white = pm.modelcontext(None), Jitter(binding.check_jitter(jitter))
         arguments = replace(self._without_y(X, time_unit), sigma=0.0)
         regression = self._bind(arguments, model.root)
+        regression = replace(regression, solver=binding.solver_without_data(regression))
         count = _outputs_in(model, kwargs.get("dims"), check_count("n_outputs", n_outputs))
         if reparameterize:
             holder: Any = LatentValues()
@@ -150,9 +153,10 @@ class LatentGP(GP, pm.gp.Latent):
         for taken in (name, f"{name}_f", name + SUFFIX):
             if model.name_for(taken) in model.named_vars:
                 raise ValueError(f"The model already has a variable {taken!r}. Pass another name.")
-        colouring, own = colouring_of(regression, white)
         outcome = observations.read_outcome(regression, likelihood, data)
-        pilot, shift = observations.pilot_of(regression, outcome, model.root)
+        regression, best = with_fitted_neighbours(regression, outcome)
+        colouring, own = colouring_of(regression, white)
+        pilot, shift = observations.pilot_of(regression, outcome, model.root, best)
         structure, prior, law = regression.structure, regression.prior, ShapedLaw(colouring)
         earlier = earlier_jitter(structure, regression.X) if white.is_least else 0.0
         inputs = ShapedInputs(
@@ -174,6 +178,7 @@ class LatentGP(GP, pm.gp.Latent):
         observed = observations.observed_as(regression, outcome)
         given_f = observations.GivenF(regression, outcome, observed.dtype)
         variable = add_variable(name, [f, *outcome.inputs], given_f, observed=observed, **kwargs)
+        record_solver(regression)
         numbers = np.array(fingerprint(regression, {}))
         model.register_data_var(pt.constant(numbers, model.name_for(name + SUFFIX)))
         self._model, self._regression, self._arguments = model.root, regression, arguments.copied()

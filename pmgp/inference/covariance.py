@@ -24,6 +24,7 @@ from pmgp.graphs.batches import shape_of, size_of
 from pmgp.graphs.folding import Folder
 from pmgp.inference.linear import Affine, Factor, Loading
 from pmgp.likelihoods.solve import Solve, SolveColumns
+from pmgp.solvers.choice import Requested
 from pmgp.solvers.options import PlannerOptions, kept_planner
 from pmgp.solvers.seam import Plan
 from pmgp.structure.leaves.dot_product import DotProduct, WeightedProduct
@@ -68,11 +69,12 @@ class Kernel:
     form: Form
     slots: Sequence[TensorVariable]
     white: TensorVariable  # (1,), or (n,)
+    solver: Requested = "auto"
 
     @cached_property
     def options(self) -> PlannerOptions:
         varying = (slot for slot, each in enumerate(self.slots) if not isinstance(each, Constant))
-        return PlannerOptions(self.form, "auto", tuple(varying))
+        return PlannerOptions(self.form, self.solver, tuple(varying))
 
     def points(self, folder: Folder) -> Points:
         return Points([np.array(folder.values[x], order="C") for x in self.slots], self.form.roles)
@@ -98,6 +100,7 @@ class Kernel:
 class _Builder:
     def __init__(self, n: int, folder: Folder) -> None:
         self.n, self.folder = n, folder
+        self.solver: Requested = "auto"
         self.columns: list[TensorVariable] = []
         self.slots: list[TensorVariable] = [pt.constant(0.0)]
         self.roles, self.terms, self.white = (
@@ -164,6 +167,8 @@ class _Builder:
                 for leaf in term.leaves
             ]
             self.term(leaves, coefficient, 1.0 if term.scale < 0 else slots[term.scale])
+        part = node.op.formula.part
+        self.solver = part.solver_for(tuple(self.terms[-len(part.terms) :]), self.solver)
         self.white = self.white + coefficient**2 * (
             jitter if size_of(jitter) == 1 else at_rows(jitter)
         )
@@ -195,7 +200,7 @@ class _Builder:
     def kernel(self) -> Kernel:
         self.slots[0] = pt.stack(self.columns or [np.zeros(self.n)], axis=1)
         white, *slots = self.folder([self.white, *(pt.cast(x, "float64") for x in self.slots)])
-        return Kernel(Form(tuple(self.terms), tuple(self.roles)), slots, white)
+        return Kernel(Form(tuple(self.terms), tuple(self.roles)), slots, white, self.solver)
 
 
 def _sds(loading: Loading) -> TensorVariable:

@@ -18,7 +18,6 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.elemwise import Elemwise
 
-from pmgp.errors import InvalidKernelError, TooLargeError
 from pmgp.gp.ops.observations import GivenF
 from pmgp.graphs.batches import is_product, shape_of, size_of
 from pmgp.graphs.folding import Folder
@@ -270,7 +269,7 @@ def _why_not(block: Block, reading: ModelReading, proof: Linearity) -> str:
     try:
         with np.errstate(all="ignore"):
             plan = NoisyCovariance(block.kernel, noise, folder).plan()
-    except (TooLargeError, InvalidKernelError) as error:
+    except ValueError as error:
         return str(error).splitlines()[0].split(". ")[0].rstrip(".")
     calls = _INDEPENDENCE_CALLS if reading.size <= MOST_FOR_INDEPENDENCE else _NUTS_CALLS
     ours = plan.seconds * calls * (1 if block.sd is not None else 2)

@@ -64,8 +64,8 @@ class Colour(Map):
 
     @property
     def is_approximate(self) -> bool:
-        """Whether the covariance of its values is not quite that of `part.terms` and the jitter."""
-        return not self.part.is_exact
+        """Whether its values have a covariance that no solver gives `part.terms`."""
+        return not self.part.is_exact and len(self.part.terms) > 1
 
     def seconds(self, arrays: Sequence[Array]) -> float:
         """Return the time of a gradient at these inputs."""

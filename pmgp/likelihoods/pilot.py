@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,12 +16,13 @@ import numpy as np
 import pytensor.tensor as pt
 from pymc.initial_point import make_initial_point_expression
 from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor import TensorVariable
 from scipy import optimize
 
-from pmgp.graphs.evaluator import Evaluator, sources
+from pmgp.graphs.evaluator import Evaluator, sources, unknowns
 from pmgp.graphs.formula import FAILURES, Formula, Shape
 from pmgp.graphs.interpreter import interpret
 from pmgp.graphs.program import digest
@@ -52,7 +53,7 @@ class _Graphs(NamedTuple):
     data: list[TensorVariable]
     variables: list[TensorVariable]  # as the sampler sees them
     initial: list[TensorVariable]
-    objective: TensorVariable
+    objective: TensorVariable | None  # none, if the initial values are the best
     results: list[TensorVariable]
 
 
@@ -83,7 +84,9 @@ class Pilot(Formula):
         }
         initial = interpret([], clone_replace(graphs.initial, held))()
         results = interpret(graphs.variables, clone_replace(graphs.results, held))
-        best = _climbed(clone_replace(graphs.objective, held), graphs.variables, initial)
+        best = initial
+        if graphs.objective is not None:
+            best = _climbed(clone_replace(graphs.objective, held), graphs.variables, initial)
         try:
             return results(*best)
         except FAILURES as error:
@@ -128,22 +131,13 @@ def _climbed(objective: TensorVariable, variables: list[Any], initial: list[Arra
     return best[1]
 
 
-def pilot_sites(
+def _graphs(
     model: Any,
-    options: PlannerOptions,
-    likelihood: RowLikelihood,
-    inputs: LaplaceInputs,
-    shift: TensorVariable,
-) -> PilotSites:
-    """Return sites from the Laplace fit at the most probable hyperparameters."""
-    sites = Sites(*LaplaceSites(options, likelihood, rough=True)(*inputs.flat()))
-    sd = pt.sqrt(inputs.variance + 1e-200)
-    widest = _WIDEST * sd / pt.maximum(abs(sites.weights), 1 / (_WIDEST * sd))
-    S = pt.switch(pt.isnan(sites.values), widest, pt.minimum(sites.variances, widest))
-    results = [sites.mean + shift, sites.mean + shift + S * sites.weights, S]
-    evidence = LaplaceEvidence(options, likelihood, rough=True)(*inputs.flat())[0]
-
-    above = set(ancestors([evidence, shift]))
+    evidence: TensorVariable,
+    results: list[TensorVariable],
+    start: Mapping[Variable, Any],
+) -> _Graphs:
+    above = set(ancestors([evidence, *results]))
     free = [each for each in model.free_RVs if each in above]
     objective, *results = model.replace_rvs_by_values([evidence, *results])
     objective = objective + model.logp(free) if free else objective
@@ -152,13 +146,43 @@ def pilot_sites(
         rvs_to_transforms=model.rvs_to_transforms,
         # A draw from the prior would make the pilot depend on a seed.
         initval_strategies={
-            k: v for k, v in initial_values(model).items() if not isinstance(v, str)
+            k: v for k, v in {**initial_values(model), **start}.items() if not isinstance(v, str)
         },
         return_transformed=True,
     )
-    variables, every = [model.rvs_to_values[x] for x in free], [objective, *results, *initial]
-    data = [each for each in sources(every) if isinstance(each, SharedVariable)]
-    graphs = _Graphs(data, variables, list(initial), objective, results)
-    pilot = Pilot(digest(every, data), graphs)
+    data = [x for x in sources([objective, *results, *initial]) if isinstance(x, SharedVariable)]
+    return _Graphs(data, [model.rvs_to_values[x] for x in free], list(initial), objective, results)
+
+
+def most_probable(
+    model: Any, evidence: TensorVariable, start: Mapping[Variable, Array]
+) -> Mapping[Variable, Array]:
+    """Return the values of the variables in `start` that a short search from there finds best."""
+    if model is None or not set(unknowns([evidence])) <= set(model.free_RVs):
+        return start
+    moving = [each for each in start if each in model.free_RVs]
+    graphs = _graphs(model, evidence, moving, start)
+    found = Pilot("", graphs).values(np.zeros(0), *(each.get_value() for each in graphs.data))
+    return {**start, **dict(zip(moving, found, strict=True))}
+
+
+def pilot_sites(
+    model: Any,
+    options: PlannerOptions,
+    likelihood: RowLikelihood,
+    inputs: LaplaceInputs,
+    shift: TensorVariable,
+    best: Mapping[Variable, Array] | None,
+) -> PilotSites:
+    """Return sites from the Laplace fit at the most probable hyperparameters, or at `best`."""
+    sites = Sites(*LaplaceSites(options, likelihood, rough=True)(*inputs.flat()))
+    sd = pt.sqrt(inputs.variance + 1e-200)
+    widest = _WIDEST * sd / pt.maximum(abs(sites.weights), 1 / (_WIDEST * sd))
+    S = pt.switch(pt.isnan(sites.values), widest, pt.minimum(sites.variances, widest))
+    results = [sites.mean + shift, sites.mean + shift + S * sites.weights, S]
+    evidence = LaplaceEvidence(options, likelihood, rough=True)(*inputs.flat())[0]
+    graphs = _graphs(model, evidence, results, best or {})
+    data, every = graphs.data, [graphs.objective, *graphs.results, *graphs.initial]
+    pilot = Pilot(digest(every, data), graphs if best is None else graphs._replace(objective=None))
     now = pilot.values(*Evaluator([as_tensor("data", x) for x in (inputs.y, *data)])())
     return PilotSites(*(pilot(inputs.y, *data) if data else map(pt.constant, now)))

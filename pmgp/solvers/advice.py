@@ -102,9 +102,8 @@ def way_out(terms: Terms, request: PlanRequest, choice: Choice) -> str:
     if is_fast or choice.plan.approximation:
         return ""
     exact = _first(_exact_changes(terms, request), now, " with no approximation")
-    keeping, merging = _other_solvers(terms, request)
     # A basis changes the kernel itself, so it is offered only if nothing simpler will do.
-    estimates = keeping if exact else [*keeping, *_bases(terms, request), *merging]
+    estimates = _approximations(terms, request, with_bases=not exact)
     return " ".join(filter(None, [exact, _first(estimates, now, ", approximately")]))
 
 
@@ -114,8 +113,7 @@ def root_way_out(terms: Terms, request: PlanRequest, now: float) -> str:
     exact = _first(_exact_changes(terms, request, only_filters=True), now, " with no approximation")
     plan, words = AUTOMATIC.choose(terms, request).plan, "integrate f out with pmgp.LaplaceGP"
     laplace = [_Estimate(words, _NEWTON_STEPS * plan.seconds, plan.memory)] * (not plan.is_dense)
-    keeping, merging = _other_solvers(terms, request)
-    estimates = [*laplace, *keeping, *_bases(terms, request), *merging]
+    estimates = [*laplace, *_approximations(terms, request, with_bases=True)]
     return " ".join(filter(None, [exact, _first(estimates, now, ", approximately")]))
 
 
@@ -179,21 +177,20 @@ def _changes(terms: Terms, request: PlanRequest) -> Iterator[_Change]:
         yield _Change(words, _with_materns(terms, [leaf]), request)
 
 
-def _other_solvers(terms: Terms, request: PlanRequest) -> tuple[list[_Estimate], list[_Estimate]]:
-    """Return the approximate solvers that apply: those that keep every component, and the rest."""
-    found: tuple[list[_Estimate], list[_Estimate]] = [], []
+def _approximations(terms: Terms, request: PlanRequest, with_bases: bool) -> list[_Estimate]:
+    """Return the approximate solvers that apply, and bases. For a sum, those come first."""
+    found, bases = [], list(_bases(terms, request) if with_bases else ())
     for method in APPROXIMATIONS:
-        own = method.approximated(terms)
         # Along one column a basis is both quicker and closer.
-        if len({column for leaf in leaves_of(own) for column in leaf.columns}) < 2:
-            continue
+        widths = (
+            sum(x.is_stationary * x.width for x in y.leaves) for y in method.approximated(terms)
+        )
         with suppress(Declined, ValueError):
-            plan = method.choose(terms, request).plan
-            how = "use LatentGP.prior with" if request.of_sites else "pass"
-            merges = len({term.summand for term in own} - {NOISE}) > 1
-            words = f"{how} solver={method.label}" + ", which gives only the terms' sum" * merges
-            found[merges].append(_Estimate(words, plan.seconds, plan.memory))
-    return found
+            if max(widths, default=0) > 1:
+                plan = method.choose(terms, request).plan
+                found.append(_Estimate(f"pass solver={method.label}", plan.seconds, plan.memory))
+    is_sum = len({term.summand for term in terms if not term.is_finite} - {NOISE}) > 1
+    return bases + found if is_sum else found + bases
 
 
 def _lag_at(correlation: float, leaf: Leaf, points: Points, column: int, span: float) -> float:

@@ -76,6 +76,35 @@ class Method(ABC):
         """Return the `setting`, with any default that rests on the kernel's values filled in."""
         return self.setting
 
+    def layout(self, terms: Terms, points: Points) -> Any:
+        """Return the `setting` in full."""
+        return self.setting
+
+    def without_data(self, terms: Terms, points: Points) -> Any:
+        """Return the `setting` where there are no data to fit it to, as in earlier versions."""
+        return self.setting
+
+    def for_part(self, every: Terms, terms: Terms, points: Points) -> Any:
+        """Return the `setting` that gives some of the terms the same prior on their own."""
+        return self.setting
+
+    def coordinates(self, terms: Terms, data: Points, points: Points) -> Array:
+        """Return the points, (n, p), in coordinates whose distances an approximation goes by."""
+        raise NotImplementedError
+
+    def record(self) -> bytes:
+        """Return what a trace or a file must hold of the `setting`, besides what is `named`."""
+        return b""
+
+    def from_record(self, record: bytes) -> Any:
+        """Return the `setting` of a record, unless that is for another model."""
+        return self.setting
+
+    @property
+    def named(self) -> Any:
+        """The `setting` as the user gave it."""
+        return self.setting
+
     def draw(self, every: Terms, terms: Terms, job: DrawRequest) -> Array:
         """Return prior draws (n, count) of these, among `every` term that is `approximated`."""
         raise NotImplementedError

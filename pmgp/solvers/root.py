@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -25,8 +25,8 @@ type Terms = tuple[KernelTerm, ...]
 # The share of its variance with which any covariance matrix of moderate size factors in doubles.
 ROUNDING_JITTER = 1e-12
 TOO_LARGE = (
-    "Approximate the kernel with pmgp.cov.HilbertSpace or pmgp.cov.InducingPoints, or use "
-    "LatentGP.prior with solver=pmgp.Vecchia()."
+    "Approximate the kernel with pmgp.cov.HilbertSpace or pmgp.cov.InducingPoints, or pass "
+    "solver=pmgp.Vecchia()."
 )
 
 
@@ -83,6 +83,13 @@ class RootPlan(ABC):
     def fixed_features(self, points: Points) -> tuple[Array, Array] | None:
         """If the normals are weights, return the leaves' basis (n, count) and each row's group."""
         return None
+
+    def solver_for(self, terms: Terms, solver: Any) -> Any:
+        """Return a `solver=` for another kernel, which has these in the place of its own terms.
+
+        `solver` is that for the rest of that kernel.
+        """
+        return solver
 
     @property
     def least_share(self) -> float:

@@ -327,7 +327,7 @@ def test_its_advice_is_only_what_it_can_take():
     grid = np.stack(np.meshgrid(np.arange(60.0), np.arange(50.0)), axis=-1).reshape(-1, 2)
     axes = [C.Matern12(2, 5.0, active_dims=[column]) for column in (0, 1)]
     text = pmgp.LaplaceGP(cov_func=axes[0] * axes[1]).explain(grid)
-    assert "use LatentGP.prior with solver=pmgp.Vecchia()" in text
+    assert "pass solver=pmgp.Vecchia()" in text
     assert "one sigma for all rows. The" not in text
 
 
@@ -336,8 +336,6 @@ def test_it_says_that_it_is_approximate():
     assert "approximate" in repr(post)
     assert "approximation" in post.explain()
     assert post.band([1.0]).attrs["approximation"] == post.draw([1.0]).approximation == "Laplace"
-    with pytest.raises(ValueError, match=r"LatentGP\.prior"):
-        fixed(solver=pmgp.Vecchia())
     with pytest.raises(ValueError, match="each row its own"):
         fixed(solver="toeplitz")
 

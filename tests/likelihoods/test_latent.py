@@ -91,7 +91,7 @@ def test_explain_offers_only_what_would_be_faster_than_a_dense_root():
     series = pmgp.LatentGP(cov_func=C.ExpQuad(1, 30.0)).explain(np.arange(2000.0))
     assert "Matern52 in place of ExpQuad" in series and "LaplaceGP" in series
     field = pmgp.LatentGP(cov_func=C.Matern32(2, 0.2)).explain(RNG.random((2000, 2)))
-    assert "LatentGP.prior with solver=pmgp.Vecchia()" in field and "LaplaceGP" not in field
+    assert "pass solver=pmgp.Vecchia()" in field and "LaplaceGP" not in field
 
 
 def test_a_dense_root_that_cannot_fit_is_refused_at_once():

@@ -81,10 +81,10 @@ def test_the_inducing_points_that_are_offered_resolve_the_kernel():
     assert InducingPoints(own, grid).approximation_error(CLOUD[:200]) < 1e-3
 
 
-def test_vecchia_is_offered_for_a_sum_only_with_what_it_loses():
+def test_vecchia_is_offered_for_a_rough_field_and_for_a_sum():
     rough = C.Matern12(2, 0.01)
     assert "solver=pmgp.Vecchia()." in explain(rough + 3.0, CLOUD)
-    assert "gives only the terms' sum" in explain(rough + C.Matern32(2, 0.03), CLOUD)
+    assert "solver=pmgp.Vecchia()." in explain(rough + C.Matern32(2, 0.03), CLOUD)
 
 
 @pytest.mark.parametrize(

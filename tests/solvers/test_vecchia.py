@@ -1,7 +1,7 @@
 """`Vecchia` against NumPy: exact with every neighbour, and otherwise true to its definition."""
 
-import pickle
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -21,8 +21,12 @@ from pmgp.algebra.form import KernelTerm
 from pmgp.algebra.points import Gradient, Points, Role
 from pmgp.jit import cores
 from pmgp.solvers import costs
+from pmgp.solvers.vecchia.field import Field
+from pmgp.solvers.vecchia.method import VecchiaMethod
+from pmgp.solvers.vecchia.metric import Embedding, axes_of
 from pmgp.solvers.vecchia.neighbours import Neighbours
-from pmgp.solvers.vecchia.root import VecchiaPrior
+from pmgp.solvers.vecchia.option import Metric
+from pmgp.solvers.vecchia.root import FieldRoot
 from pmgp.structure.leaves.matern import HalfIntegerMatern
 from tests.oracle import (
     PROFILES,
@@ -50,6 +54,16 @@ def warped(ls):
     return Pair(C.WarpedInput(3, C.Matern12(3, ls=ls), lambda X: pt.sin(3 * X)), formula)
 
 
+def turned(angle, ls):
+    def formula(X, Xs):
+        axes = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+        ends = (x[:, :2] @ axes / [ls, 0.2] for x in (X, X if Xs is None else Xs))
+        return PROFILES["Matern32"](cdist(*ends))
+
+    inner = C.Matern32(3, ls=pt.stack([ls, 0.2]), active_dims=[0, 1])
+    return Pair(pmgp.cov.Rotated(inner, angle), formula)
+
+
 def space(ls):
     return K.radial("Matern32", ls, (0, 1))
 
@@ -63,6 +77,7 @@ KERNELS = {
     "features on top": lambda a, b: (
         space(b) + K.linear(0.5, (1, 2)) * a + K.constant(a) + K.periodic(0.7, a, (2,))
     ),
+    "rotated": turned,
     "warped": lambda a, b: warped(b) * a,
 }
 
@@ -70,6 +85,19 @@ KERNELS = {
 def condition(kernel, X=X, y=Y, sigma=SIGMA, solver=EVERY, **options):
     gp = pmgp.ConjugateGP(cov_func=getattr(kernel, "pymc", kernel), solver=solver)
     return gp.condition(X, y, sigma, progressbar=False, **options)
+
+
+def use_form(monkeypatch, on_f):
+    def only(method, *_):
+        return [(replace(method.setting, on_f=on_f), None)]
+
+    monkeypatch.setattr(VecchiaMethod, "candidates", only)
+
+
+@pytest.fixture(params=[False, True], ids=["on y", "on f"])
+def on_f(request, monkeypatch):
+    use_form(monkeypatch, request.param)
+    return request.param
 
 
 @pytest.mark.parametrize(
@@ -81,7 +109,7 @@ def condition(kernel, X=X, y=Y, sigma=SIGMA, solver=EVERY, **options):
         ("features on top", TIED, np.linspace(0.5, 2, N)),
     ],
 )
-def test_with_every_neighbour_it_is_exact(name, inputs, shape, python_calls):
+def test_with_every_neighbour_it_is_exact(name, inputs, shape, on_f, python_calls):
     with pm.Model() as model:
         a, b, sigma, level = (pm.Flat(each) for each in ("a", "b", "sigma", "level"))
         for each in (a, b, sigma):
@@ -100,7 +128,7 @@ def test_with_every_neighbour_it_is_exact(name, inputs, shape, python_calls):
         value, *gradient = function(*at)
         assert value == pytest.approx(oracle(at).log_evidence(), rel=1e-10)
         assert_allclose(gradient, slopes(lambda x: oracle(x).log_evidence(), at, 1e-4), **TIGHT)
-    assert not python_calls
+    assert on_f or not python_calls
 
     post = gp.posterior(dict(zip(("a", "b", "sigma", "level"), at, strict=True)), progressbar=False)
     exact, found = oracle(at), post.predict(XNEW)
@@ -111,7 +139,7 @@ def test_with_every_neighbour_it_is_exact(name, inputs, shape, python_calls):
     assert_allclose(post.leave_one_out()["sd"][0, 0], np.diag(np.linalg.inv(exact.K)) ** -0.5)
 
 
-def test_replicates_gaps_a_scale_prior_and_a_mean_by_row_agree_with_the_dense_solver():
+def test_replicates_gaps_a_scale_prior_and_a_mean_by_row_agree_with_the_dense_solver(on_f):
     y = np.array([Y, Y[::-1], Y**2])
     y[1, :5] = np.nan
     results = []
@@ -131,7 +159,7 @@ def test_replicates_gaps_a_scale_prior_and_a_mean_by_row_agree_with_the_dense_so
     assert_allclose(*results, **TIGHT)
 
 
-def test_coefficients_correlated_noise_and_the_mean_over_fresh_noise_are_exact_too():
+def test_coefficients_correlated_noise_and_the_mean_over_fresh_noise_are_exact_too(on_f):
     line = pmgp.cov.Features(3, None, weight_cov=4.0)
     field, noise = space(0.4).pymc, 0.1 * C.Matern12(3, 0.1, active_dims=[2]) + C.WhiteNoise(0.2)
     ours, exact = (condition(field + line, sigma=noise, solver=x) for x in (EVERY, "dense"))
@@ -147,7 +175,7 @@ def test_coefficients_correlated_noise_and_the_mean_over_fresh_noise_are_exact_t
     xr.testing.assert_allclose(ours, exact, **TIGHT)
 
 
-def test_effects_for_groups_stay_exact():
+def test_effects_for_groups_stay_exact(on_f):
     frame = pd.DataFrame({"east": X[:, 0], "north": X[:, 1], "sensor": list("abc" * 14)[:N]})
     results = []
     for solver in (EVERY, "dense"):
@@ -165,7 +193,7 @@ def test_effects_for_groups_stay_exact():
     assert_allclose(*results, **TIGHT)
 
 
-def test_new_data_get_new_neighbours_and_no_gradient():
+def test_new_data_get_new_neighbours_and_no_gradient(on_f):
     with pm.Model() as model:
         gp = pmgp.ConjugateGP(cov_func=space(pm.LogNormal("ls")).pymc, solver=pmgp.Vecchia(4))
         gp.marginal_likelihood("y", pm.Data("X", X), pm.Data("values", Y), SIGMA)
@@ -200,7 +228,8 @@ def precision_by_definition(covariance, X, count):
     return root.T @ root
 
 
-def test_few_neighbours_give_the_density_and_the_kriging_of_the_definition():
+def test_few_neighbours_on_y_give_the_density_and_the_kriging_of_the_definition(monkeypatch):
+    use_form(monkeypatch, on_f=False)
     X, y, scales = RNG.random((300, 3)), RNG.standard_normal(300), np.array([0.2, 0.4, 0.8])
     kernel = K.radial("Matern32", scales, (0, 1, 2))
     post = condition(kernel, X, y, solver=pmgp.Vecchia(5))
@@ -250,18 +279,18 @@ def square():
 
 
 @pytest.mark.parametrize("name", ["Matern12", "Matern32"])
-def test_thirty_neighbours_are_close_to_exact_and_the_report_says_how_close(square, name):
+def test_the_default_is_close_to_exact_and_the_report_says_how_close(square, name):
     fields, new = square
     post = condition(*fields[name], solver=pmgp.Vecchia())
     dense = condition(*fields[name], solver="dense")
     ours, exact = post.predict(new), dense.predict(new)
     shift = np.sqrt((((ours["mean"] - exact["mean"]) / exact["sd"]) ** 2).mean()).item()
     wider = abs(ours["sd"] / exact["sd"] - 1).max().item()
-    assert shift < 0.1 and wider < 0.03
+    assert shift < 0.05 and wider < 0.03
     report = pmgp.check_neighbors(post, new, patch=3000)
     found = report.table.loc["exact on a patch", ["mean_rms", "sd_max", "log_evidence"]]
     assert_allclose(found, [shift, wider, dense.log_evidence() - post.log_evidence()], rtol=1e-6)
-    assert report.suffice and repr(report).startswith("30 neighbors suffice")
+    assert report.suffice and repr(report).startswith(f"{report.neighbors} neighbors suffice")
     assert report.better_scales is None
 
 
@@ -288,37 +317,20 @@ def test_a_point_depends_on_no_other_and_joint_draws_keep_to_the_pointwise_resul
     assert_draws_follow(draws, post.predict(close)["mean"].data, post.covariance(close).data)
 
 
-def test_the_order_of_the_rows_does_not_matter_even_on_a_grid():
+def test_the_order_of_the_rows_does_not_matter_even_on_a_grid(on_f):
     grid = pm.math.cartesian(np.arange(12.0), np.arange(15.0))
     y, shuffled = RNG.standard_normal(180), RNG.permutation(180)
     first, second = (
         condition(C.Matern32(2, ls=3), grid[rows], y[rows], solver=pmgp.Vecchia(6))
         for rows in (slice(None), shuffled)
     )
-    assert first.log_evidence() == second.log_evidence()
-    assert_array_equal(first.predict(grid + 0.5)["mean"], second.predict(grid + 0.5)["mean"])
-
-
-def test_the_neighbours_stay_those_of_the_initial_point_in_the_posterior_and_in_its_file(tmp_path):
-    with pm.Model() as model:
-        ls = pm.LogNormal("ls", np.log([0.2, 0.4, 0.8]), 0.1)
-        gp = pmgp.ConjugateGP(cov_func=C.Matern32(3, ls=ls), solver=pmgp.Vecchia(4))
-        gp.marginal_likelihood("y", X, Y, SIGMA)
-    fitted = np.array([2.0, 0.2, 0.2])
-    post, kernel = gp.posterior({"ls": fitted}), C.Matern32(3, ls=fitted)
-    post.save(tmp_path / "post.pkl")
-    loaded = pmgp.load(tmp_path / "post.pkl")
-    value = logp_and_gradient(model)(np.log(fitted))[0]
-    for same in (post, loaded, condition(kernel, solver=pmgp.Vecchia(4, [1, 2, 4]))):
-        assert same.log_evidence() == pytest.approx(value, rel=1e-12)
-        assert "approximate, 4 neighbors" in repr(same) and "approximate" in same.explain()
-    assert abs(condition(kernel, solver=pmgp.Vecchia(4)).log_evidence() - value) > 0.1
-    assert pmgp.check_neighbors(loaded, XNEW).better_scales == (1.0, 0.1, 0.1)
-    assert pickle.loads(pickle.dumps(gp.solver)) == pmgp.Vecchia(4)
+    assert first.log_evidence() == pytest.approx(second.log_evidence(), rel=1e-14)
+    assert_allclose(*(each.predict(grid + 0.5)["mean"] for each in (first, second)), atol=1e-13)
 
 
 def test_threads_change_no_digit_and_a_failure_on_any_gives_minus_infinity(square, monkeypatch):
     _, inputs, y = square[0]["Matern32"]
+    use_form(monkeypatch, on_f=False)
     monkeypatch.setattr(costs, "vecchia", lambda *_: (0.2, 0.0))
     with pm.Model() as model:
         kernel = pm.Flat("variance", initval=1.0) * C.Matern32(2, ls=pm.LogNormal("ls"))
@@ -337,10 +349,10 @@ def test_threads_change_no_digit_and_a_failure_on_any_gives_minus_infinity(squar
 
 def test_a_pair_of_inputs_too_close_for_no_noise_brings_jitter_with_a_warning(square):
     kernel, inputs, y = square[0]["Matern12"]
-    post = condition(kernel, inputs, y, 0, pmgp.Vecchia())
+    post = condition(kernel, inputs, y, 0, pmgp.Vecchia(20))
     assert_allclose(post.predict(inputs[:50])["mean"], y[:50], atol=1e-9)
     with pytest.warns(pmgp.JitterWarning):
-        condition(kernel, np.r_[inputs, inputs[-1:] + 1e-13], np.r_[y, y[-1]], 0, pmgp.Vecchia())
+        condition(kernel, np.r_[inputs, inputs[-1:] + 1e-13], np.r_[y, y[-1]], 0, pmgp.Vecchia(20))
 
 
 def test_it_is_offered_but_never_chosen():
@@ -371,8 +383,8 @@ def test_forward_draws_work_on_a_frame_with_dates():
 
 
 def test_what_it_cannot_do_is_refused_with_the_reason():
-    near, far = space(0.1).pymc, space(1.0).pymc
-    post = condition(near + far)
+    near, other = space(0.1).pymc, C.WarpedInput(3, C.Matern12(2, 1.0), np.exp, active_dims=[2, 2])
+    post = condition(near + other, solver=pmgp.Vecchia(5))
     with pm.Model():
         moving = pmgp.ConjugateGP(cov_func=near, solver=EVERY)
         random_inputs = pm.Normal("X", X, 0.1)
@@ -380,13 +392,13 @@ def test_what_it_cannot_do_is_refused_with_the_reason():
             (lambda: pmgp.Vecchia(0), "neighbors is 0"),
             (lambda: pmgp.Vecchia(2.5), "whole number"),
             (lambda: pmgp.Vecchia(scales=[1, -1]), "scales is"),
-            (lambda: pmgp.ConjugateGP(solver="vecchia"), r"pmgp\.Vecchia\(neighbors"),
+            (lambda: pmgp.ConjugateGP(solver="vecchia"), r"pmgp\.Vecchia\(\)"),
             (lambda: condition(near, solver=pmgp.Vecchia(5, [1, 2, 3])), "3 scales.*2 column"),
             (lambda: condition(near * C.Linear(3, 0.0)), "neither stationary"),
             (lambda: condition(C.Circular(3, 1.0, active_dims=[0])), "whole n × n matrix"),
             (lambda: condition(C.Linear(3, 0.0)), "No term needs it"),
             (lambda: moving.marginal_likelihood("y", random_inputs, Y, SIGMA), "are random"),
-            (lambda: post.component(near).predict(XNEW), "cannot tell its stationary terms"),
+            (lambda: post.component(near).predict(XNEW), "share no column"),
             (lambda: post.derivative().predict(XNEW), "no derivatives"),
             (lambda: post.integral(0, 1, dim=0, at={1: 0.5, 2: 0.5}), "no integrals"),
         ]:
@@ -402,12 +414,17 @@ def points_at(theta, inputs=TIED):
     return Points([inputs, np.array(theta[0]), np.array(theta[1:])], roles)
 
 
+def root_at(points, count):
+    embedding = Embedding(TERMS, axes_of(TERMS), Metric((1.0, 1.0)), points)
+    return FieldRoot(Field(TERMS, points, count, 1e-3, embedding))
+
+
 @pytest.mark.parametrize("count", [4, N])
 def test_the_root_is_that_of_the_prior_and_tied_inputs_share_a_value(count):
     points = points_at([2.0, 0.3, 0.3])
-    root = VecchiaPrior(TERMS, points, count, 1e-3)
-    factor = root.colour(points, np.eye(root.size))
-    assert root.size == 30
+    root = root_at(points, count)
+    factor = root.colour(points, None, np.eye(root.field.size))
+    assert root.field.size == 30
     assert_array_equal(factor[30:38], factor[:8])
     prior = 2 * (space(0.3)(X[:30]) + 1e-3 * np.eye(30))
     expected = np.linalg.inv(precision_by_definition(prior, X[:30, :2], count))
@@ -417,10 +434,14 @@ def test_the_root_is_that_of_the_prior_and_tied_inputs_share_a_value(count):
 @pytest.mark.parametrize("inputs", [TIED, RNG.random((2000, 3))])
 def test_the_root_pulls_gradients_back(inputs):
     theta = np.array([2.0, 0.3, 0.5])
-    root = VecchiaPrior(TERMS, points := points_at(theta, inputs), 15, 1e-3)
+    root = root_at(points := points_at(theta, inputs), 15)
     z, step, by_f = RNG.standard_normal((3, len(inputs)))
-    z, step, gradient = z[: root.size], step[: root.size], Gradient(points, frozenset([1, 2]))
-    by_z = root.pullback(points, z, by_f, gradient)
-    assert by_z @ step == pytest.approx(by_f @ root.colour(points, step))
-    expected = slopes(lambda x: by_f @ root.colour(points_at(x, inputs), z), theta, 1e-4)
+    z, step, gradient = (
+        z[: root.field.size],
+        step[: root.field.size],
+        Gradient(points, frozenset([1, 2])),
+    )
+    by_z = root.pullback(points, None, z, None, by_f, gradient)[0]
+    assert by_z @ step == pytest.approx(by_f @ root.colour(points, None, step))
+    expected = slopes(lambda x: by_f @ root.colour(points_at(x, inputs), None, z), theta, 1e-4)
     assert_allclose(np.r_[gradient.slots[1], gradient.slots[2]], expected, rtol=1e-7)

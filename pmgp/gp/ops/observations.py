@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph.basic import Apply
+from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor import TensorVariable
 
 from pmgp.binding.regression import Regression
@@ -79,11 +79,13 @@ def require_suitable(regression: Regression, outcome: Outcome) -> None:
     suitability.require_suitable(expansion, centres, np.sqrt(variance.item()), rows)
 
 
-def pilot_of(regression: Regression, outcome: Outcome, model: Any) -> tuple[PilotSites, Any]:
+def pilot_of(
+    regression: Regression, outcome: Outcome, model: Any, best: Mapping[Variable, Array] | None
+) -> tuple[PilotSites, Any]:
     """Return the pilot's sites, and what to take from them for the present hyperparameters."""
     shift = outcome.rows.shift(regression.y, outcome.inputs)
     inputs = inputs_at_mean(regression, outcome)
-    return pilot_sites(model, regression.options, outcome.rows, inputs, shift), shift
+    return pilot_sites(model, regression.options, outcome.rows, inputs, shift, best), shift
 
 
 class OutcomeDraws(HostOp):

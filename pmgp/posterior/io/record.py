@@ -31,6 +31,7 @@ from pmgp.posterior.io.matching import LoadedCopies
 from pmgp.posterior.io.variables import build_model, describe_model
 from pmgp.posterior.prior import PriorFit
 from pmgp.posterior.quantity import Quantity
+from pmgp.solvers.choice import method_of
 from pmgp.solvers.root import Jitter
 from pmgp.structure.reader import read
 
@@ -73,7 +74,8 @@ def describe(fit: Fit, quantity: Quantity) -> Record:
             "relative_jitter": regression.relative_jitter,
             "reported_jitter": fit.reported_jitter,
             "scale_prior": regression.scale_prior,
-            "solver": regression.solver,
+            "solver": regression.options.method.named,
+            "neighbors": regression.options.method.record(),
             "link": _describe_observation(regression.observation),
             "is_prior": not fit.has_data,
         },
@@ -200,7 +202,9 @@ def _regression(record: Record, draws: Draws) -> Regression:
         encoding=encoding,
         coordinates=data["coordinates"],
         functions=UserFunctions(structure, means, first(data["X"]), TrialValues(model, ())),
-        solver=data["solver"],
+        solver=method_of(data["solver"]).from_record(x)
+        if (x := data.get("neighbors"))
+        else data["solver"],
         jitter=data["jitter"],
         relative_jitter=data["relative_jitter"],
         rows=data["row_labels"],

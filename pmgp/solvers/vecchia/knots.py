@@ -23,7 +23,7 @@ _ORDER = 4
 
 
 class KnotsPlan(SharedPlan):
-    """There must be more distinct inputs than knots. Each knot is the farthest from those before."""
+    """It needs more distinct inputs than knots. Each knot is the farthest from those before."""
 
     def __init__(self, term: KernelTerm, count: int, inner: Plan, request: PlanRequest) -> None:
         x = self.x = LagKernel((term,), request.points).inputs(request.points)

@@ -15,6 +15,7 @@ from pmgp.errors import Declined, InvalidKernelError
 from pmgp.solvers.grouped.shared import SharedPlan
 from pmgp.solvers.low_rank.solver import LowRankPlan, check_series
 from pmgp.solvers.method import Ability, Choice, DrawRequest, Method
+from pmgp.solvers.observations import Observations
 from pmgp.solvers.repeats import DistinctInputs
 from pmgp.solvers.root import Jitter, RootPlan, has_weights
 from pmgp.solvers.seam import Plan, PlanRequest
@@ -43,6 +44,9 @@ type Terms = tuple[KernelTerm, ...]
 _FEW_EFFECTS = 500
 # Where no data have been tried: the neighbours, and the noise as a share of the variance.
 _USUAL, _USUAL_NOISE = 30, 0.1
+# The numbers of neighbours to try. The costlier a rung, the larger the share that it may have of
+# the limits on the means, the sds and the evidence.
+_LADDER = {20: 0.35, 30: 0.35, 45: 0.45, 65: 0.7, 100: 1.0}
 # Beside a field, a term with at most this many distinct inputs for each neighbour stays exact. A
 # smooth of one covariate with more has that many knots.
 _KNOTS = 2
@@ -77,7 +81,9 @@ class VecchiaMethod(Method):
             raise error(f"solver=pmgp.Vecchia {_LACKS[ability]}")
 
     def approximated(self, terms: Terms) -> Terms:
-        """All are, but for finite features and effects by group."""
+        """All are, but for finite features and effects by group. A layout lists its own."""
+        if isinstance(self.setting, Layout):
+            return tuple(x for x in terms if any(x.index == own.term for own in self.setting.own))
         return tuple(t for t in terms if not all(x.is_finite or x.splits_groups for x in t.leaves))
 
     def settled(self, terms: Terms, points: Callable[[], Points]) -> Layout:
@@ -112,31 +118,64 @@ class VecchiaMethod(Method):
             noise=noise,
         )
 
-    def _layout(self, terms: Terms, points: Points) -> Layout:
-        layout = self.settled(terms, lambda: points)
-        # Posteriors of format 2 may hold the scales alone, and were made on y.
-        is_earlier = layout is not self.setting and layout.scales is not None
-        return self.on_y(terms, layout) if is_earlier else layout
+    def layout(self, terms: Terms, points: Points) -> Layout:
+        if isinstance(self.setting, Layout):
+            return self.setting
+        # Saved posteriors may hold the scales alone, and were then made on y.
+        layout = self.layout_at(terms, points)
+        return layout if layout.scales is None else self._on_y(terms, layout)
 
-    def on_y(self, terms: Terms, layout: Layout) -> Layout:
+    def _on_y(self, terms: Terms, layout: Layout) -> Layout:
         """Return the layout on y, unless the terms differ in their groups."""
         groups = {groups_of((term,)) for term in self.approximated(terms)}
         return replace(layout, on_f=len(groups) > 1)
 
+    def without_data(self, terms: Terms, points: Points) -> Layout:
+        return self._on_y(terms, self.layout_at(terms, points))
+
+    def quick(self, terms: Terms, on_y: bool) -> Layout:
+        """Return a layout that is good enough to find the hyperparameters with."""
+        layout = replace(self.setting, count=min(self.setting.count, min(_LADDER)))
+        return self._on_y(terms, layout) if on_y else layout
+
+    def candidates(
+        self, terms: Terms, data: Observations, is_gaussian: bool
+    ) -> list[tuple[Layout, Array]]:
+        """Return layouts, the cheapest first, with the shares of the limits that each may have."""
+        given, found = self.setting.neighbors, []
+        request = PlanRequest(data.points, data.noise, frozenset(), 1, {})
+        for count in [given] if given else _LADDER:
+            share = _LADDER[min(_LADDER) if given else count]
+            on_f = replace(self.setting, count=count)
+            on_y = self._on_y(terms, on_f) if is_gaussian else on_f
+            for layout in dict.fromkeys([on_y, on_f if data.noise.min() > 0 else on_y]):
+                plan = (_on_f if layout.on_f else _on_y)(self.approximated(terms), layout, request)
+                found.append((plan.seconds, layout, np.minimum([share, 2 * share, 2 * share], 1)))
+        return [each[1:] for each in sorted(found, key=lambda each: each[0])]
+
+    def record(self) -> bytes:
+        return self.setting.as_bytes() if isinstance(self.setting, Layout) else b""
+
+    def from_record(self, record: bytes) -> Layout:
+        found, own = Layout.from_bytes(self.setting, record), self.setting
+        return own if isinstance(own, Layout) and own.outline != found.outline else found
+
+    @property
+    def named(self) -> Vecchia:
+        return Vecchia(self.setting.neighbors, self.setting.scales)
+
     def for_part(self, every: Terms, terms: Terms, points: Points) -> Layout:
-        """Return the setting that gives some of the terms the same prior on their own."""
-        return restricted(self._layout(every, points), self.approximated(every), terms)
+        layout = replace(self.layout(every, points), on_f=True)
+        return restricted(layout, self.approximated(every), terms)
 
     def coordinates(self, terms: Terms, data: Points, points: Points) -> Array:
         """Return the points, (n, p), in the coordinates of the terms' sum, with no groups."""
-        local, layout = self.approximated(terms), replace(self._layout(terms, data), on_f=False)
+        local, layout = self.approximated(terms), replace(self.layout(terms, data), on_f=False)
         return embedding_of(local, layout, data)(points)[:, : len(layout.whole.scales)]
 
     def roots(self, terms: Terms, request: PlanRequest, jitter: Jitter) -> tuple[RootPlan, ...]:
-        if jitter.variance is not None:
-            raise ValueError("jitter cannot be chosen with solver=pmgp.Vecchia. Leave it out.")
         check_applies(local := self.approximated(terms), request.varying)
-        layout, axes = self._layout(terms, request.points), set(axes_of(local))
+        layout, axes = self.layout(terms, request.points), set(axes_of(local))
         parts: list[Terms] = [(term,) for term in local]
         if not layout.on_f:
             joins = (
@@ -153,19 +192,19 @@ class VecchiaMethod(Method):
 
     def draw(self, every: Terms, terms: Terms, job: DrawRequest) -> Array:
         points = job.request.points
-        layout = self._layout(every, points)
+        layout = self.layout(every, points)
         parts = [(term,) for term in terms] if layout.on_f else [terms]
         return np.sum([draws.draw(x, restricted(layout, every, x), job) for x in parts], axis=0)
 
     def choose(self, terms: Terms, request: PlanRequest) -> Choice:
         check_applies(local := self.approximated(terms), request.varying)
-        layout = self._layout(terms, request.points)
+        layout = self.layout(terms, request.points)
         if request.in_turn and layout.on_f:
             if len(request.points) <= _DENSE_STEPS:
                 raise Declined("The approximation of f has no one-step form.")
             layout = replace(layout, on_f=False, count=2 * layout.count)
         elif not request.noise.min() > 0:
-            layout = self.on_y(terms, layout)
+            layout = self._on_y(terms, layout)
         inner = (_on_f if layout.on_f else _on_y)(local, layout, request)
         return Choice(_with_exact(tuple(x for x in terms if x not in local), inner, request))
 
@@ -202,7 +241,8 @@ def _on_f(terms: Terms, layout: Layout, request: PlanRequest) -> Plan:
     most = _KNOTS * layout.count
     few = [term for term, each in repeats.items() if len(each.first) <= most]
     main, *others = sorted(terms, key=lambda term: (term in few, -len(axes_of((term,)))))
-    parts, smooths, common = [(main,)], [], columns_of((main,))
+    parts: list[Terms] = [(main,)]
+    smooths, common = [], columns_of((main,))
     for term in (each for each in others if each not in few):
         if common & columns_of((term,)):
             parts, common = [*parts, (term,)], common & columns_of((term,))

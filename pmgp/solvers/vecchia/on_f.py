@@ -1,16 +1,19 @@
 """K = Z Q⁻¹ Zᵀ + noise, where Q = AᵀD⁻¹A is the Vecchia precision of the fields at their nodes.
 
-The nodes' posterior has the precision P = Q + ZᵀWZ, for W = 1/noise. An incomplete factor of P gives
-the determinant and pointwise variances (after Schäfer, Katzfuss and Owhadi 2021), and preconditions
-the conjugate gradients that give every mean. A new point is regressed on the nearest nodes.
+The nodes' posterior has the precision P = Q + ZᵀWZ, for W = 1/noise. An incomplete factor of P
+gives the determinant and pointwise variances (after Schäfer, Katzfuss and Owhadi 2021), and
+preconditions the conjugate gradients that give every mean. A new point is regressed on the nearest
+nodes.
 """
 
 from __future__ import annotations
 
+import hashlib
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
+from weakref import WeakValueDictionary
 
 import numpy as np
 from scipy import sparse
@@ -18,7 +21,7 @@ from scipy import sparse
 from pmgp.algebra.covariance import prior_spread
 from pmgp.algebra.form import leaves_of
 from pmgp.algebra.points import Gradient, Points, Target
-from pmgp.errors import NotPositiveDefiniteError
+from pmgp.errors import InseparableError, NotPositiveDefiniteError
 from pmgp.jit.arrays import log_sum
 from pmgp.jit.lanes import LANES
 from pmgp.jit.recording import stop_recording
@@ -26,14 +29,14 @@ from pmgp.solvers import costs
 from pmgp.solvers.memory import has_room
 from pmgp.solvers.root import ROUNDING_JITTER
 from pmgp.solvers.seam import Plan, PlanRequest, Score, Solver, Spread, like_noise
-from pmgp.solvers.sparse import loops
-from pmgp.solvers.sparse.elimination import Conditionals, Factor
 from pmgp.solvers.vecchia.field import Field
 from pmgp.solvers.vecchia.metric import Terms, at_typical_values, embedding_of
 from pmgp.solvers.vecchia.new_points import block_size, error_covariance, refuse_derivatives
 from pmgp.solvers.vecchia.option import Layout
 from pmgp.solvers.vecchia.stack import Stack
 from pmgp.solvers.vecchia.sweep import Regressions, memory_of
+from pmgp.sparse import loops
+from pmgp.sparse.elimination import Conditionals, Factor
 
 Array = np.ndarray
 
@@ -45,6 +48,10 @@ _WIDTHS = 1.0, 1.7, 3.0
 _LEAST_NOISE = 1e-4
 # For several fields, the factor's variances must be within this of the solves' (root mean square).
 _VARIANCES = 0.04
+
+# A model's value, its gradient and its posteriors each make a plan. They share their patterns.
+_STACKS: WeakValueDictionary[object, Stack] = WeakValueDictionary()
+_LOCK = threading.Lock()
 
 
 class FieldsPlan(Plan):
@@ -64,7 +71,6 @@ class FieldsPlan(Plan):
         self.seconds += sum(2 * costs.vecchia(n, self.count, leaves_of(x))[0] for x, _ in parts)
         self.memory = self.memory_at(self.widths[0])
         self._stacks: dict[int, Stack] = {}
-        self._lock = threading.Lock()
 
     def memory_at(self, listed: int) -> float:
         return memory_of(self.size, self.count) + self.size * listed * (48.0 + listed / 2)
@@ -75,11 +81,16 @@ class FieldsPlan(Plan):
         return [Field(x, *own, embedding_of(x, layout, self.points)) for x, layout in self.parts]
 
     def stack(self, listed: int) -> Stack:
-        with self._lock:
+        with _LOCK:
             if listed not in self._stacks:
-                is_wider = listed > self.count or len(self.parts) > 1
-                self._stacks[listed] = self._wider(listed) if is_wider else Stack(self.fields)
-                _ = self._stacks[listed].pattern.pairs
+                codes = hashlib.sha256(np.array([field.codes for field in self.fields])).digest()
+                key: tuple[object, ...] = codes, *(field.near for field in self.fields)
+                if is_wider := listed > self.count or len(self.parts) > 1:
+                    key = key, listed, self.points.slack > 1, *self.parts
+                if (stack := _STACKS.get(key)) is None:
+                    stack = _STACKS[key] = self._wider(listed) if is_wider else Stack(self.fields)
+                    _ = stack.pattern.pairs
+                self._stacks[listed] = stack
             return self._stacks[listed]
 
     def _wider(self, listed: int) -> Stack:
@@ -185,7 +196,7 @@ class Fields(Solver):
 
     @cached_property
     def _slopes(self) -> tuple[Array, Conditionals]:
-        """The gradients of the log determinant in the noise, which is diag K⁻¹, and in the prior."""
+        """The log determinant's gradients in the noise, which is diag K⁻¹, and in the prior."""
         covariance, by_prior = self.factor.slopes()
         W = self.W[:, 0]
         return W * (1 - W * (self.stack.products @ covariance)), by_prior
@@ -219,7 +230,7 @@ class Fields(Solver):
             self._latest = target.points, {}
         for field in fields:
             if target.among(field.terms) != field.terms:
-                raise ValueError(
+                raise InseparableError(
                     "solver=pmgp.Vecchia cannot tell apart "
                     f"{' and '.join(term.name for term in field.terms)}, which share no column. "
                     "Ask for them together, or put one in pmgp.cov.HilbertSpace."
@@ -257,7 +268,7 @@ class Fields(Solver):
 
     @cached_property
     def _with_true_variances(self) -> Fields | None:
-        """It, or one with a wider pattern, if that one's factor agrees with solves at some nodes."""
+        """It, or else a wider one, whose factor agrees with solves at some nodes."""
         if len(self.plan.fields) == 1:
             return self
         count, size = len(self.plan.fields), self.Z.shape[1]

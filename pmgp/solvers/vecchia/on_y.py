@@ -1,8 +1,8 @@
 """K⁻¹ ≈ AᵀD⁻¹A, where each row of A regresses an observation on its nearest earlier ones.
 
-With little noise that is as close as the form on f, and it takes one pass where that takes many. The
-evidence and held-out rows are exact for this K. A new point is regressed on its nearest observations
-under the kernel itself, which cannot tell the terms apart: a part comes from the form on f.
+With little noise that is as close as the form on f, and it takes one pass where that takes many.
+The evidence and held-out rows are exact for this K. A new point is regressed on its nearest
+observations, which cannot tell the terms apart: a part comes from the form on f.
 """
 
 from __future__ import annotations

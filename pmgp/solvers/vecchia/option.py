@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import linalg
+
+# A metric that is stretched this much from the one that suits the kernel is worth replacing.
+_STRETCH = 2.0
 
 
 @dataclass(frozen=True)
@@ -69,9 +74,20 @@ class Metric(NamedTuple):
     cosines: tuple[tuple[float, ...], ...] = ()  # none, if the axes are at right angles
 
     def on(self, places: list[int]) -> Metric:
-        """Return it on some of its axes."""
+        """Return it on some of its axes. With no scales, all are 1."""
+        if not self.scales:
+            return Metric((1.0,) * len(places))
         cosines = tuple(tuple(self.cosines[i][j] for j in places) for i in places if self.cosines)
         return Metric(tuple(self.scales[i] for i in places), cosines)
+
+    def stretch_from(self, other: Metric) -> float:
+        """Return the ratio of the axes of the ellipse that the other's circles are to it."""
+        ours, theirs = (
+            np.array(x.cosines or np.eye(len(x.scales))) / np.outer(x.scales, x.scales)
+            for x in (self, other)
+        )
+        squares = linalg.eigvalsh(ours, theirs)
+        return float(np.sqrt(squares[-1] / squares[0])) if squares[0] > 0 else np.inf
 
 
 class TermLayout(NamedTuple):
@@ -82,7 +98,7 @@ class TermLayout(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout(Vecchia):
-    """The option with all that fixes its neighbours. Saved posteriors hold it, field by field."""
+    """The option with all that fixes its neighbours. Traces and saved posteriors hold its bytes."""
 
     count: int = field(kw_only=True)  # of neighbours
     on_f: bool = field(kw_only=True)  # whether it approximates the prior, or else the density of y
@@ -92,3 +108,27 @@ class Layout(Vecchia):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return object.__new__, (Layout,), vars(self)
+
+    def is_far_from(self, other: Layout) -> bool:
+        pairs = ((x.metric, y.metric) for x, y in zip(self.own, other.own, strict=True))
+        return any(x.stretch_from(y) > _STRETCH for x, y in ((self.whole, other.whole), *pairs))
+
+    def as_bytes(self) -> bytes:
+        return json.dumps([self.count, self.on_f, self.noise, self.whole, self.own]).encode()
+
+    @classmethod
+    def from_bytes(cls, option: Vecchia, record: bytes) -> Layout:
+        def frozen(value: Any) -> Any:
+            return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+        count, on_f, noise, whole, own = frozen(json.loads(record))
+        own = tuple(TermLayout(term, Metric(*metric), values) for term, metric, values in own)
+        given = option.neighbors, option.scales
+        return cls(*given, count=count, on_f=on_f, noise=noise, whole=Metric(*whole), own=own)
+
+    @property
+    def outline(self) -> list[object]:
+        """What two layouts of one kernel and one option have in common."""
+        sizes = ((x.term, len(x.metric.scales), *map(len, x.values)) for x in self.own)
+        given = self.neighbors and self.count, self.scales and self.whole.scales
+        return [len(self.whole.scales), *given, *sizes]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -17,7 +17,7 @@ from pmgp.solvers.seam import PlanRequest
 from pmgp.solvers.vecchia import loops
 from pmgp.solvers.vecchia.field import Field
 from pmgp.solvers.vecchia.metric import check_applies, embedding_of
-from pmgp.solvers.vecchia.option import Layout
+from pmgp.solvers.vecchia.option import Layout, Metric
 from pmgp.solvers.vecchia.sweep import BlockBatch, Regressions, padded_table
 
 Array = np.ndarray
@@ -31,10 +31,21 @@ class VecchiaRootPlan(RootPlan):
 
     is_exact = False
 
+    @property
+    def takes_jitter(self) -> bool:  # type: ignore[override]
+        """A chosen variance is white noise beside it, which the approximation must not see."""
+        return self.jitter.variance is None
+
     @classmethod
     def claim(cls, terms: Terms, request: PlanRequest, jitter: Jitter) -> Iterator[Self]:
         """Only its own method makes one."""
         yield from ()
+
+    def solver_for(self, terms: Terms, solver: str | Layout) -> Layout:
+        rest = solver if isinstance(solver, Layout) else replace(self.layout, own=())
+        own = (x._replace(term=y.index) for x, y in zip(self.layout.own, terms, strict=True))
+        count = max(rest.count, self.layout.count)
+        return replace(rest, count=count, on_f=True, whole=Metric(()), own=(*rest.own, *own))
 
     def root(self, request: PlanRequest) -> Root:
         # A field pools ties itself.

@@ -15,11 +15,11 @@ import numpy as np
 from scipy import sparse
 
 from pmgp.jit.arrays import read_only
-from pmgp.solvers.sparse.elimination import Conditionals
-from pmgp.solvers.sparse.pattern import Pattern
 from pmgp.solvers.vecchia.field import Field
 from pmgp.solvers.vecchia.sweep import Regressions
 from pmgp.solvers.vecchia.widening import widened
+from pmgp.sparse.elimination import Conditionals
+from pmgp.sparse.pattern import Pattern
 
 Array = np.ndarray
 

@@ -6,9 +6,9 @@ import numpy as np
 from scipy import sparse
 
 from pmgp.jit.compiled import Compiled
-from pmgp.solvers.sparse.elimination import Conditionals
-from pmgp.solvers.sparse.pattern import Lists, Pattern, nearest_member
 from pmgp.solvers.vecchia.tree import select
+from pmgp.sparse.elimination import Conditionals
+from pmgp.sparse.pattern import Lists, Pattern, nearest_member
 
 Array = np.ndarray
 
@@ -16,7 +16,7 @@ Array = np.ndarray
 def widened(
     pattern: Pattern, prior: Conditionals, information: Array, listed: int
 ) -> sparse.csr_array:
-    """Return the pattern's links, with up to `listed` for each node. Nodes must be in rank order."""
+    """Return the links, with up to `listed` for each node. Nodes must be in rank order."""
     n, own = pattern.size, np.diff(pattern.lists.starts)
     starts = np.r_[0, np.cumsum(np.maximum(own, np.minimum(listed, np.arange(n)) + 1))]
     # Places that stay unused hold the node itself.

@@ -79,7 +79,7 @@ class Turned(Leaf):
             own.wanted = gradient.wanted - {0}
             if moves := not gradient.wanted.isdisjoint((self.slot, self.parameters[-1])):
                 own.wanted = own.wanted | {0}
-                own.slots = gradient.slots | {0: right.number.zeros((len(right), 2))}
+                own.slots = gradient.slots | {0: right.number.zeros((len(there), 2))}
             pull_inner(adjoint, own)
             if not moves:
                 return

@@ -12,7 +12,7 @@ import numpy as np
 
 from pmgp.jit.compiled import Compiled, compiled_sums, inlined
 from pmgp.jit.lanes import LANES, in_every_lane, load, store
-from pmgp.solvers.sparse.pattern import Lists
+from pmgp.sparse.pattern import Lists
 
 Array = np.ndarray
 

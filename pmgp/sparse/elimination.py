@@ -21,8 +21,8 @@ import numpy as np
 from pmgp.errors import NotPositiveDefiniteError
 from pmgp.jit.arrays import DOUBLE, log_sum
 from pmgp.jit.compiled import Compiled, compiled_sums
-from pmgp.solvers.sparse import loops
-from pmgp.solvers.sparse.pattern import Lists, Pairs, Pattern
+from pmgp.sparse import loops
+from pmgp.sparse.pattern import Lists, Pairs, Pattern
 
 Array = np.ndarray
 
