@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pytensor.tensor as pt
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 from pytensor.tensor import TensorVariable
 
+from pmgp.algebra.points import Role
 from pmgp.binding.functions import UserFunctions, mean_at
 from pmgp.data.columns import Encoding
 from pmgp.data.copies import Copies
@@ -20,7 +22,9 @@ from pmgp.data.labels import axis_labels, label_index
 from pmgp.data.observed import ObservedValues
 from pmgp.data.tables import Table, read_table
 from pmgp.graphs.evaluator import sources, unknowns
+from pmgp.graphs.interpreter import fixed_value
 from pmgp.graphs.typical import typical
+from pmgp.jit.arrays import read_only
 from pmgp.likelihoods.gaussian_model import GaussianModel
 from pmgp.likelihoods.observation_model import ObservationModel
 from pmgp.solvers.choice import Requested
@@ -84,6 +88,10 @@ class Regression:
             noise = noise + self.relative_jitter * self.structure.mean_variance(self.X)
         y = self.y if self.y.ndim == 2 else self.y[None]
         mean, slots = mean_at(self.means, self.X), self.structure.slots(self.X)
+        # Fixed features are worked out here once, and not by each check, sampler and posterior.
+        for slot, role in enumerate(self.structure.form.roles):
+            if slot and role is Role.ROWS and (values := fixed_value(slots[slot])) is not None:
+                slots[slot] = pt.constant(read_only(np.array(values, order="C")))
         return EvidenceInputs(y, mean, noise, self.scale_prior, slots)
 
     @cached_property

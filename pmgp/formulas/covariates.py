@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pmgp.data.columns import Encoding
-from pmgp.data.tables import Table, kind_of, read_table
+from pmgp.data.tables import kind_of, read_table
 from pmgp.data.times import parse_time_unit
 from pmgp.formulas.parsing import FormulaTerm
+from pmgp.search.series import read_inputs
 
 Array = np.ndarray
 _ON_A_LINE = "numbers", "dates", "durations"
@@ -62,9 +62,7 @@ class Covariates:
                 "pd.to_datetime, or use it as a term of its own or as by=."
             )
         if name not in self._numbers:
-            table = Table([self.frame[name]], [name])
-            found = Encoding.learn(table, self.unit).encode("data", table).values
-            self._numbers[name] = found[:, 0].astype(float)
+            self._numbers[name] = read_inputs(self.frame[[name]], self.unit, "data")[0][:, 0]
         return self._numbers[name]
 
     def positions(self, term: FormulaTerm, name: str) -> Array:

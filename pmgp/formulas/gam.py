@@ -17,8 +17,9 @@ from pmgp.formulas.covariates import Covariates
 from pmgp.formulas.families import Response, family_name
 from pmgp.formulas.kernels import Kernels
 from pmgp.formulas.parsing import INTERCEPT, parse
-from pmgp.formulas.priors import Priors, Value, check_given
+from pmgp.formulas.priors import Priors, Value, check_given, valid_name
 from pmgp.gp import ConjugateGP, LatentGP
+from pmgp.likelihoods.outcome import Outcome, read_data
 from pmgp.solvers.choice import Requested, method_of
 
 
@@ -75,9 +76,10 @@ def gam(
     known = sum(map(covariates.numbers, offsets), np.zeros(len(y)))
     response = Response(name, kind, y[seen], counts[seen], known[seen])
     wanted = knots_wanted(terms, covariates, response.rough_f, seen)
+    by_row, splines = None if trials is None else {"trials": counts}, dict[Any, Any]()
 
     def build(own: Priors) -> tuple[Any, Any]:
-        kernel = Kernels(terms, covariates, response.scale, wanted, own).total()
+        kernel = Kernels(terms, covariates, response.scale, wanted, own, splines).total()
         level = own.fixed("Intercept_mean", response.level) if INTERCEPT in terms else 0.0
         mean = sum(map(Offset, offsets), pm.gp.mean.Constant(level))
         options = {"mean_func": mean, "cov_func": kernel, "solver": solver, "time_unit": time_unit}
@@ -90,8 +92,10 @@ def gam(
         gp = build(defaults := Priors({}))[0]
         if not method_of(solver).is_automatic:
             gp.explain(covariates.frame)
+        if not kind:
+            Outcome.of(family, read_data(by_row, len(y), None, "data"), len(y)).rows  # noqa: B018
     check_given(priors := {} if priors is None else priors, defaults.shown)
-    label = name.replace("/", "_")
+    label = valid_name(name)
     for taken in {label, *trial.named_vars} - set(priors):
         if model.name_for(taken) in model.named_vars:
             raise ValueError(
@@ -102,7 +106,7 @@ def gam(
     if kind == "normal":
         gp.marginal_likelihood(label, covariates.frame, y, law)
     else:
-        gp.observe(label, covariates.frame, y, law, None if trials is None else {"trials": counts})
+        gp.observe(label, covariates.frame, y, law, by_row)
     gp.priors = pd.Series(chosen.shown, name="prior")
     return gp
 

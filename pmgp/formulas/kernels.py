@@ -37,6 +37,7 @@ class Kernels:
     scale: float
     wanted: Mapping[FormulaTerm, int]
     priors: Priors
+    splines: dict[tuple[str, int], BaseCovariance]  # those made so far, by column and size
 
     def total(self) -> BaseCovariance:
         make = {"product": self._product, "group": self._group, "s": self._smooth}
@@ -81,8 +82,11 @@ class Kernels:
 
     def _spline(self, name: str, knots: Array) -> BaseCovariance:
         """Return a spline whose variance over the rows is 1."""
-        spline, x = Spline(1, knots), np.sort(self.covariates.numbers(name))
-        return Term(spline, name) * (1 / spline.mean_variance(x[:: len(x) // 2000 + 1]))
+        if (key := (name, len(knots))) not in self.splines:
+            spline, x = Spline(1, knots), np.sort(self.covariates.numbers(name))
+            variance = spline.mean_variance(x[:: len(x) // 2000 + 1])
+            self.splines[key] = Term(spline, name) * (1 / variance)
+        return self.splines[key]
 
     def _wide(self, term: FormulaTerm, what: str = "sd") -> Value:
         return self.priors.fixed(f"{term.name}_{what}", _WIDE * self.scale) ** 2

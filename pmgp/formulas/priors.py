@@ -25,13 +25,13 @@ class Priors:
 
     def fixed(self, name: str, value: float) -> Value:
         """Return a hyperparameter that is by default a number."""
-        if (name := _valid(name)) in self.given:
+        if (name := valid_name(name)) in self.given:
             return self._replaced(name)
         self.shown[name] = f"{value:.4g}"
         return value
 
     def random(self, name: str, kind: type[pm.Distribution], **parameters: Any) -> Value:
-        if (name := _valid(name)) in self.given:
+        if (name := valid_name(name)) in self.given:
             return self._replaced(name)
         shown = (f"{key}={value:.4g}" for key, value in parameters.items())
         self.shown[name] = f"{kind.__name__}({', '.join(shown)})"
@@ -43,7 +43,7 @@ class Priors:
 
     def amplitude(self, name: str, scale: float) -> Value:
         """Return a smooth's sd. A spike at 0 flattens it, and a long tail lets it be wiggly."""
-        if (name := _valid(name)) in self.given:
+        if (name := valid_name(name)) in self.given:
             return self._replaced(name)
         self.shown[name] = f"{scale:.4g} × HalfCauchy(beta=1)²"
         return pm.Deterministic(name, scale * pm.HalfCauchy(f"{name}_root", 1.0) ** 2)
@@ -58,7 +58,7 @@ class Priors:
         return value
 
 
-def _valid(name: str) -> str:
+def valid_name(name: str) -> str:
     """Return a name that both PyMC and NetCDF can hold."""
     return name.replace("/", "_").replace("::", "_").strip(":")
 

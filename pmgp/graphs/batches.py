@@ -45,8 +45,9 @@ _SCALAR_FUNCTIONS: dict[type, Callable[..., Array]] = {
     scalar.Cast: np.asarray,
     scalar.Identity: np.asarray,
     scalar.Reciprocal: lambda x: 1.0 / x,
-    scalar.Second: lambda like, x: np.broadcast_arrays(like, x)[1],
+    scalar.Second: lambda like, x: np.broadcast_to(x, np.broadcast_shapes(like.shape, x.shape)),
     scalar.Clip: np.clip,
+    scalar.Switch: lambda *each: _switched(*each),
     # NumPy's general power is many times slower than its square.
     scalar.Pow: lambda x, power: np.square(x) if np.array_equal(power.ravel(), [2]) else x**power,
     scalar_math.Softplus: partial(np.logaddexp, 0.0),
@@ -63,6 +64,14 @@ _REDUCTIONS: dict[type, np.ufunc] = {
     scalar.AND: np.bitwise_and,
     scalar.OR: np.bitwise_or,
 }
+
+
+def _switched(test: Array, chosen: Array, otherwise: Array) -> Array:
+    """Most tests in a log density go one way for all rows, and then nothing need be copied."""
+    if (count := np.count_nonzero(test)) not in (0, test.size):
+        return np.where(test, chosen, otherwise)
+    shape = np.broadcast_shapes(test.shape, chosen.shape, otherwise.shape)
+    return np.broadcast_to(chosen if count else otherwise, shape)
 
 
 def shape_of(variable: Variable) -> tuple[int, ...]:
@@ -130,10 +139,8 @@ def _elementwise(node: Apply) -> Rule:
     run = function or np.frompyfunc(op.impl, len(node.inputs), len(dtypes))
     if len(dtypes) > 1:
         return lambda *each: [np.asarray(*pair) for pair in zip(run(*each), dtypes, strict=True)]
-    if dtypes == ["float64"] and not isinstance(op, scalar.Switch):
+    if dtypes[0].startswith("float") and not isinstance(op, scalar.Switch):
         # NumPy would take the logarithm of a small integer in half precision.
-        return lambda *each: [np.asarray(run(*(np.asarray(x, float) for x in each)), float)]
-    if dtypes[0].startswith("float"):
         return lambda *each: [np.asarray(run(*(np.asarray(x, float) for x in each)), dtypes[0])]
     return lambda *each: [np.asarray(run(*each), dtypes[0])]
 

@@ -11,7 +11,8 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import TypeCastingOp
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Constant, Variable
-from pytensor.graph.op import HasInnerGraph
+from pytensor.graph.op import HasInnerGraph, Op
+from pytensor.scalar import Switch
 from pytensor.tensor import TensorType, TensorVariable
 from pytensor.tensor.basic import Nonzero
 from pytensor.tensor.elemwise import Elemwise
@@ -19,11 +20,21 @@ from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor
 
 from pmgp.errors import Declined
-from pmgp.graphs.batches import perform, rule_for, with_leading_axis
+from pmgp.graphs.batches import perform, rule_for, shape_of, with_leading_axis
 from pmgp.graphs.evaluator import is_random, unmasked
 from pmgp.graphs.formula import FormulaOp
 
 Array = np.ndarray
+
+
+def _unchanged_input(op: Op, inputs: Sequence[Variable], result: Array) -> Variable | None:
+    """Return the branch that a constant switch always takes, if it has the result's type."""
+    if not (isinstance(getattr(op, "scalar_op", None), Switch) and isinstance(inputs[0], Constant)):
+        return None
+    test = inputs[0].data
+    taken = inputs[1] if test.all() else None if test.any() else inputs[2]
+    fits = taken is not None and (shape_of(taken), taken.dtype) == (result.shape, result.dtype)
+    return taken if fits else None
 
 
 class Folder:
@@ -39,6 +50,8 @@ class Folder:
         self.values: dict[Variable, Array] = {} if parent is None else parent.values
         self.inputs: list[TensorVariable] = [] if parent is None else parent.inputs
         self._made: dict[Variable, Variable] = {}
+        self._nodes: dict[tuple[object, ...], list[Variable]] = {}
+        self._numbers: dict[tuple[object, ...], Variable] = {}
         if parent is not None:
             self._made = {k: v for k, v in parent._made.items() if isinstance(v, Constant)}
 
@@ -98,6 +111,8 @@ class Folder:
         if isinstance(like.type, TensorType):
             value = np.asarray(value, like.dtype)
             constant = like.type.clone(shape=value.shape).make_constant(value)
+            if value.size == 1:
+                constant = self._numbers.setdefault((constant.type, value.tobytes()), constant)
         else:
             constant = like.type.make_constant(value)
         self.values[constant] = constant.data
@@ -106,6 +121,8 @@ class Folder:
     def _leaf(self, variable: Variable) -> Variable:
         if isinstance(variable, Constant):
             self.values[variable] = variable.data
+            if isinstance(variable.type, TensorType) and variable.data.size == 1:
+                return self._constant(variable, variable.data)
         elif isinstance(variable, SharedVariable):
             value = variable.get_value(borrow=True)
             is_array = isinstance(variable.type, TensorType)
@@ -115,10 +132,15 @@ class Folder:
         return variable
 
     def _node(self, node: Apply) -> list[Variable]:
-        op, inputs = node.op, [self._made[each] for each in node.inputs]
-        values = [self.values[each] for each in inputs]
-        if node.outputs[0] in self.values and inputs == node.inputs:
-            return node.outputs
+        """Return its folded outputs. Equal nodes are made once."""
+        inputs = [self._made[each] for each in node.inputs]
+        if (key := (node.op, *inputs)) not in self._nodes:
+            is_folded = node.outputs[0] in self.values and inputs == node.inputs
+            self._nodes[key] = node.outputs if is_folded else self._new_node(node, inputs)
+        return self._nodes[key]
+
+    def _new_node(self, node: Apply, inputs: list[Variable]) -> list[Variable]:
+        op, values = node.op, [self.values[each] for each in inputs]
         if type(op).__module__.startswith("pytensor.xtensor"):
             raise Declined("the model has named dimensions from pymc.dims")
         if isinstance(op, TypeCastingOp | SpecifyShape):
@@ -144,6 +166,8 @@ class Folder:
             raise Declined(f"{op} has no Python implementation") from None
         if is_constant:
             return [self._constant(*pair) for pair in zip(node.outputs, found, strict=True)]
+        if (same := _unchanged_input(op, inputs, found[0])) is not None:
+            return [same]
         outputs = [
             x.type.clone(shape=np.shape(value))() if isinstance(x.type, TensorType) else x.type()
             for x, value in zip(node.outputs, found, strict=True)

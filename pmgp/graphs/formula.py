@@ -317,15 +317,17 @@ def without_unused_gradients(graphs: Sequence[Variable]) -> list[Variable]:
 def with_large_constants(op: FormulaOp, node: Apply) -> FormulaOp:
     """Return a copy of the Op whose key stands for the node's large constants."""
     large = {
-        i: each.data
+        i: each
         for i, each in enumerate(node.inputs)
         if isinstance(each, Constant) and op.roles[i] == replay.STEADY and each.data.size > _LARGE
     }
     if not large:
         return op
     known, digest = copy.copy(op), hashlib.sha256(f"{op.key}{list(large)}".encode())
-    for data in large.values():
-        digest.update(np.ascontiguousarray(data))
+    for each in large.values():
+        if not hasattr(each.tag, "pmgp_digest"):
+            each.tag.pmgp_digest = hashlib.sha256(np.ascontiguousarray(each.data)).digest()
+        digest.update(each.tag.pmgp_digest)
     known.roles = [replay.KNOWN if i in large else x for i, x in enumerate(op.roles)]
     known.key = digest.hexdigest()
     return known

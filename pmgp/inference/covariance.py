@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -70,6 +70,8 @@ class Kernel:
     slots: Sequence[TensorVariable]
     white: TensorVariable  # (1,), or (n,)
     solver: Requested = "auto"
+    # The QR factors of the fixed features, for the latest pattern of noise.
+    factored: dict[bytes, tuple[Array, Array]] = field(default_factory=dict, compare=False)
 
     @cached_property
     def options(self) -> PlannerOptions:
@@ -197,6 +199,15 @@ class _Builder:
             leaf = self.by_row(Opaque, "normal weights", (features * sds**2) @ features.T)
         self.term([leaf], pt.ones(1))
 
+    def add_grid(self, axes: Sequence[tuple[Array, Sequence[Factor]]]) -> None:
+        """Add K₁ ⊗ K₂, given the features of each axis and the factors of their sds."""
+        places, leaves = np.indices([len(features) for features, _ in axes]), []
+        for (features, factors), index in zip(axes, places.reshape(2, -1), strict=True):
+            sds = self.slot(_product(factors) * np.ones(features.shape[1]))
+            rows = self.slot(features[index], Role.ROWS)
+            leaves.append(WeightedProduct("normal weights", (self.column(index),), rows, (sds,)))
+        self.term(leaves, pt.ones(1))
+
     def kernel(self) -> Kernel:
         self.slots[0] = pt.stack(self.columns or [np.zeros(self.n)], axis=1)
         white, *slots = self.folder([self.white, *(pt.cast(x, "float64") for x in self.slots)])
@@ -205,6 +216,32 @@ class _Builder:
 
 def _sds(loading: Loading) -> TensorVariable:
     return _product(loading.scales) * np.ones(len(loading.columns))
+
+
+def _by_axis(loading: Loading, shape: tuple[int, ...]) -> list[tuple[Array, list[Factor]]] | None:
+    """Return each axis's features and the factors of their sds, if the tensor is A Z Bᵀ."""
+    inner = shape_of(loading.source)
+    is_whole = np.array_equal(loading.columns, np.arange(size_of(loading.source)))
+    if loading.matrix is None or loading.rows or not is_whole or (len(shape), len(inner)) != (2, 2):
+        return None
+    if min(*shape, *inner) < 2 or len(loading.columns) <= _MOST_INDICATORS:
+        return None
+    factors: tuple[list[Factor], list[Factor]] = [], []
+    for tensor, places in loading.scales:
+        grid = places.reshape(inner)
+        if np.all(grid == grid[:, :1]):
+            factors[0].append(Factor(tensor, grid[:, 0]))
+        elif np.all(grid == grid[:1]):
+            factors[1].append(Factor(tensor, grid[0]))
+        else:
+            return None
+    matrix = loading.matrix.toarray().reshape(*shape, *inner)
+    i, j, a, b = largest = np.unravel_index(np.abs(matrix).argmax(), matrix.shape)
+    first, second = matrix[:, j, :, b], matrix[i, :, a, :] / matrix[largest]
+    misfit = matrix - first[:, None, :, None] * second[None, :, None, :]
+    if np.abs(misfit).max() > 1e-14 * abs(matrix[largest]):
+        return None
+    return [(first, factors[0]), (second, factors[1])]
 
 
 def kernel_of(
@@ -219,6 +256,8 @@ def kernel_of(
             builder.add_features(_jacobian(tensor, affine, loading.source, normals), pt.ones(1))
         elif is_by_group(loading) or (is_selection(loading) and _has_one_row_each(loading)):
             builder.add_selection(loading)
+        elif axes := _by_axis(loading, shape_of(tensor)):
+            builder.add_grid(axes)
         elif loading.rows:
             features = _product(loading.rows)[:, None] * loading.matrix.toarray()
             builder.add_features(features, _sds(loading))
@@ -266,7 +305,10 @@ class NoisyCovariance:
             variances = self.noise.data if is_pattern else np.ones(1)
             self.sd = np.sqrt(variances if pattern is None else pattern * variances)[:, None]
             self.noise = pt.constant(np.ones(1)) if is_pattern else self.noise
-            self.basis, R = linalg.qr(features / self.sd, mode="economic")
+            if (key := self.sd.tobytes()) not in kernel.factored:
+                kernel.factored.clear()
+                kernel.factored[key] = linalg.qr(features / self.sd, mode="economic")
+            self.basis, R = kernel.factored[key]
             slots, [term] = list(kernel.slots), kernel.form.terms
             slots[0] = pt.constant(np.arange(len(R), dtype=float)[:, None])
             slots[term.leaves[0].slot] = pt.constant(np.ascontiguousarray(R))

@@ -19,18 +19,20 @@ from pmgp.errors import Declined
 from pmgp.inference import modes as mode_search
 from pmgp.inference.modes import Peak, scales_of
 from pmgp.inference.proposal import Mixture, Student, effective_share, fitted, tamed
-from pmgp.inference.target import MarginalPosterior
+from pmgp.inference.target import Evaluated, MarginalPosterior
 from pmgp.posterior.arviz import array_stats
 
 Array = np.ndarray
 
-_FEWEST_PILOTS, _MOST_PILOTS = 2, 9
+_FEWEST_PILOTS, _MOST_PILOTS, _MOST_TURNS = 2, 9, 8
 # The bulk ESS that thinning aims at, and the least that passes, as shares of the draws.
 _AIM, _LEAST = 0.4, 0.2
 # With more steps for each draw, NUTS is quicker.
 _MOST_THINNING = 12
 # The checks need this many steps in all, however few draws are asked for.
 _FEWEST_STEPS, _WARM_UP = 1500, 30
+# The range of what fixing the sites may add to an estimate of the log density.
+_MOST_CHANGE = 2.0
 _MOST_PARETO_K, _MOST_R_HAT, _ATTEMPTS = 0.7, 1.01, 3
 
 
@@ -90,21 +92,40 @@ class ProposalFit:
         target, count, shares = self.target, max(150, 50 * self.size), list[float]()
         while len(shares) < _MOST_PILOTS:
             points, moves_sites = self.proposal.draw(count, self.rng), len(shares) in (0, 2)
-            found = target.evaluate(points, _seeds(count, self.rng), moves_sites, 0.03)
+            found = target.evaluate(points, seeds := _seeds(count, self.rng), moves_sites, 0.03)
             if not np.isfinite(found.log_density).any():
                 raise Declined("the log density is not finite at any proposal")
             log_weights = self.add(points, found.log_density)
             shares.append(effective_share(log_weights))
-            weights = tamed(log_weights, count // 5)
-            for place, draws in zip(target.laws, found.draws, strict=False):
-                own, draws = weights[weights > 0], draws[weights > 0]
-                variance = own @ (draws - own @ draws) ** 2 + 1e-200
-                target.fit_sites(place, weights @ points, own @ draws, variance)
+            if found.draws:
+                self._move_sites(points, seeds, found, tamed(log_weights, count // 5))
             self.refit()
             # Another batch costs more than a better proposal could now save.
             if len(shares) >= _FEWEST_PILOTS and shares[-1] > 0.65 - 0.035 * len(shares):
                 break
         return float(np.mean(shares[-2:] if len(shares) > _FEWEST_PILOTS else shares[-1]))
+
+    def _move_sites(self, points: Array, seeds: Array, found: Evaluated, weights: Array) -> None:
+        """Fit the sites to these draws, and fix them if that hardly changes the estimates."""
+        target = self.target
+
+        def fit() -> None:
+            for place, draws in zip(target.laws, found.draws, strict=True):
+                own, draws = weights[weights > 0], draws[weights > 0]
+                variance = own @ (draws - own @ draws) ** 2 + 1e-200
+                target.fit_sites(place, weights @ points, own @ draws, variance)
+
+        if len(self.used) == 1 and target.has_costly_sites:
+            # Fixed sites would fail first in the tails, so these points reach well into them.
+            order, least = np.argsort(found.log_density), found.log_density.max() - 6 - self.size
+            target.has_fixed_sites, tried = True, order[found.log_density[order] > least][::3]
+            fit()
+            changes = target.evaluate(points[tried], seeds[tried])[0] - found.log_density[tried]
+            with np.errstate(invalid="ignore"):
+                target.has_fixed_sites = len(tried) > 10 and bool(np.ptp(changes) < _MOST_CHANGE)
+            if target.has_fixed_sites:
+                return
+        fit()
 
     def second_mode(self) -> float:
         """Return the share of the mass in the second mode, by the normal approximations."""
@@ -134,7 +155,7 @@ def find_modes(target: MarginalPosterior, rng: np.random.Generator) -> ProposalF
     if spread is None or len(spread := spread[np.isfinite(spread).all(axis=1)]) < 20:
         spread = target.initial + 2 * rng.standard_normal((30 + 10 * size, size))
     modes = [Peak(target.initial, np.diag(np.minimum(0.3 * scales_of(spread), 1.0)))]
-    for _ in range(3 if target.laws and size else 0):
+    for _ in range(_MOST_TURNS if target.laws and size else 0):
         # Sites are good only near the η that they were fitted at, so the two take turns.
         before, modes = modes[0].point, mode_search.climb(target.smooth_log_density, modes)
         if not modes:

@@ -23,6 +23,12 @@ def is_normal(variable: Variable) -> bool:
     return isinstance(variable.owner.op, pm.Normal.rv_type)
 
 
+def shaped_law(variable: Variable) -> ShapedLaw | None:
+    """Return its law, if it is the f of `LatentGP.observe`."""
+    law = getattr(variable.owner.op, "law", None)
+    return law if isinstance(law, ShapedLaw) else None
+
+
 def standardised(variable: TensorVariable, model: pm.Model, folder: Folder) -> Standardised | None:
     """Return a free variable in that form, or None. `folder` has a value for every variable."""
     node, shape = variable.owner, folder.value(variable).shape
@@ -48,7 +54,7 @@ def standardised(variable: TensorVariable, model: pm.Model, folder: Folder) -> S
                 shape,
                 lambda z: pt.concatenate([start + start_sd * z[:1], drift + sd * z[1:]]).cumsum(),
             )
-    if isinstance(law := getattr(op, "law", None), ShapedLaw):
+    if law := shaped_law(variable):
         parameters = node.inputs[2:]
         count = int(folder.value(pt.as_tensor(law.prior_size(parameters))))
         return Standardised((count,), lambda z: law.prior_draw(parameters, z))

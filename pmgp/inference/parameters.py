@@ -23,14 +23,18 @@ from pmgp.graphs.batches import shape_of, size_of
 from pmgp.graphs.evaluator import is_random
 from pmgp.graphs.folding import Folder
 from pmgp.graphs.interpreter import interpret
-from pmgp.graphs.typical import initial_values
+from pmgp.graphs.typical import initial_values, typical
+from pmgp.inference.normals import shaped_law
 
 Array = np.ndarray
 _SATURATING = scalar_math.Sigmoid, scalar_math.Erf, scalar_math.Erfc, Softmax
 
 
 class Parameters:
-    """`inputs` has each free variable's unconstrained value, whose example is the initial point."""
+    """`inputs` has each free variable's unconstrained value, whose example is the initial point.
+
+    The f of `LatentGP.observe` has the normals of its prior there, which spares it the pilot fit.
+    """
 
     def __init__(self, model: pm.Model, initvals: Mapping[str, object] | None = None) -> None:
         if pytensor.config.floatX != "float64":
@@ -48,9 +52,16 @@ class Parameters:
             initval_strategies={k: v for k, v in given.items() if not isinstance(v, str)},
             return_transformed=True,
         )
+        shaped = {x: law for x in model.free_RVs if (law := shaped_law(x))}
+        graphs = [
+            pt.zeros((int(typical(pt.as_tensor(shaped[x].prior_size(x.owner.inputs[2:])), model)),))
+            if x in shaped
+            else graph
+            for x, graph in zip(model.free_RVs, start, strict=True)
+        ]
         self.inputs: dict[Variable, TensorVariable] = {
             variable: self._root.input(variable.name, value)
-            for variable, value in zip(model.free_RVs, interpret([], list(start))(), strict=True)
+            for variable, value in zip(model.free_RVs, interpret([], graphs)(), strict=True)
         }
         self.folder = self.replacing({})
 
@@ -59,7 +70,9 @@ class Parameters:
         model, replace = self.model, {}
         for variable, value in self.inputs.items():
             replace[model.rvs_to_values[variable]] = replace[variable] = value
-            if (transform := model.rvs_to_transforms[variable]) is not None:
+            if law := shaped_law(variable):
+                replace[variable] = law.prior_draw(variable.owner.inputs[2:], value)
+            elif (transform := model.rvs_to_transforms[variable]) is not None:
                 replace[variable] = transform.backward(value, *variable.owner.inputs)
         replace |= {each: model.rvs_to_values[each] for each in model.observed_RVs}
         return getattr(self, "folder", self._root).replacing(replace | dict(graphs))

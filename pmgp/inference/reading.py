@@ -18,6 +18,7 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.elemwise import Elemwise
 
+from pmgp.errors import Declined
 from pmgp.gp.ops.observations import GivenF
 from pmgp.graphs.batches import is_product, shape_of, size_of
 from pmgp.graphs.folding import Folder
@@ -30,7 +31,7 @@ from pmgp.inference.covariance import (
     kernel_of,
 )
 from pmgp.inference.linear import Affine, Linearity, Loading
-from pmgp.inference.normals import is_normal, standardised
+from pmgp.inference.normals import is_normal, shaped_law, standardised
 from pmgp.inference.parameters import Parameters, on_folded
 from pmgp.solvers import costs
 
@@ -93,14 +94,17 @@ def read(parameters: Parameters, left: Mapping[Variable, str] | None = None) -> 
         if form is not None:
             normals[variable] = parameters.folder.input(variable.name, np.zeros(form.shape))
             graphs[variable] = form.value(normals[variable])
-    while normals:
+    while True:
+        for variable in filter(shaped_law, left):
+            raise Declined(f"{variable.name} stays in the sampler: {left[variable]}")
+        if not normals:
+            return ModelReading(parameters, parameters.folder, left=left)
         folder = parameters.replacing({each: graphs[each] for each in normals})
         reading = ModelReading(parameters, folder, normals, left=left)
         if not (reasons := _find_blocks(reading)):
             return reading
         left |= reasons
         normals = {each: z for each, z in normals.items() if each not in left}
-    return ModelReading(parameters, parameters.folder, left=left)
 
 
 def _distribution(variable: Variable) -> Variable:

@@ -76,7 +76,8 @@ class RowLaw:
 class StandIn:
     """`around` is the mean and the variance of η that the quadratic is fitted over.
 
-    `at_the_fit` evaluates a graph at parameters that go with those.
+    `at_the_fit` evaluates a graph at parameters that go with those. The sites follow the
+    likelihood's own parameters, unless they are `fixed` at those.
     """
 
     def __init__(
@@ -86,6 +87,7 @@ class StandIn:
         law: RowLaw | None = None,
         around: tuple[Array, Array] | None = None,
         at_the_fit: Callable[[TensorVariable], Array] | None = None,
+        fixed: bool = False,
     ) -> None:
         self.block, self.law, self.around, pattern = block, law, around, None
         if law is None or around is None:
@@ -97,13 +99,16 @@ class StandIn:
             slope, bend = (above - below) / (2 * step), (above + below - 2 * middle) / step**2
             is_usable = ~(pt.isnan(bend) | pt.isinf(bend))
             variances = 1 / pt.maximum(pt.switch(is_usable, -bend, 0), 1 / (_WIDEST * law.variance))
+            slope = pt.switch(is_usable, slope, 0)
+            if at_the_fit and fixed:
+                slope, variances = (pt.constant(at_the_fit(x)) for x in (slope, variances))
             is_reducible = block.kernel.fixed_features is not None and block.kernel.has_no_white
             if at_the_fit and is_reducible and not isinstance(folder([variances])[0], Constant):
                 # Sites that move by one factor let the features be reduced once.
                 pattern = at_the_fit(variances)
                 factor = (1 / pattern).sum() / (1 / variances).sum(keepdims=True)
                 variances = factor * pattern
-            values = centre + variances * pt.switch(is_usable, slope, 0)
+            values = centre + variances * slope
         self.values, self.variances = folder([values, variances])
         self.covariance = NoisyCovariance(
             block.kernel, self.variances if pattern is None else factor, folder, pattern
@@ -116,9 +121,25 @@ class StandIn:
         return pt.switch(pt.isnan(total), -np.inf, total)
 
     def log_evidence(self) -> TensorVariable:
-        """Return it exactly for a normal likelihood, and else with the weight at one fixed η."""
-        own = self.covariance.log_density(self.values, self.block.mean)
-        return own if self.around is None else own + self._log_weight(pt.constant(self.around[0]))
+        """Return it exactly for a normal likelihood, and else with the weight at the centre.
+
+        Far from the η that they were fitted at, the quadratics overshoot. That weight undoes it.
+        """
+        if self.law is None:
+            return self.covariance.log_density(self.values, self.block.mean)
+        own, centre, _ = self._solved()
+        return own + self._log_weight(centre)
+
+    def _solved(self, *others: TensorVariable) -> tuple[TensorVariable, ...]:
+        """Return the stand-in's log evidence, the mean of η given it, and S (K + S)⁻¹ others."""
+        residuals = self.values - self.block.mean
+        solved, log_determinant = self.covariance.solve(pt.stack([residuals, *others], 1))
+        size = log_determinant + len(self.block.y) * np.log(2 * np.pi)
+        own, scaled = (
+            -((residuals * solved[:, 0]).sum() + size) / 2,
+            self.variances[:, None] * solved,
+        )
+        return own, self.values - scaled[:, 0], scaled[:, 1:]
 
     def _left(self, noise: TensorVariable) -> tuple[TensorVariable, TensorVariable]:
         """Return ε for these standard normals, and ỹ − η₀ − ε."""
@@ -126,14 +147,16 @@ class StandIn:
         return error, self.values - self.block.eta.ravel() - error
 
     def estimate(self, noise: TensorVariable) -> Estimate:
-        (error, left), residuals = self._left(noise), self.values - self.block.mean
-        solved, log_determinant = self.covariance.solve(pt.stack([residuals, residuals - left], 1))
-        size = log_determinant + len(self.block.y) * np.log(2 * np.pi)
-        centre = self.values - self.variances * solved[:, 0]
-        deviation = self.variances * solved[:, 1] - error
+        error, left = self._left(noise)
+        own, centre, scaled = self._solved(self.values - self.block.mean - left)
+        deviation = scaled[:, 0] - error
         first, second = (self._log_weight(centre + side * deviation) for side in (1, -1))
-        weight = pt.logaddexp(first, second) - np.log(2)
-        log_evidence = weight - ((residuals * solved[:, 0]).sum() + size) / 2
+        log_evidence = own + pt.logaddexp(first, second) - np.log(2)
+        # In units of √S the deviation is never longer than the normals, unless rounding is all
+        # that is left of it, as at a prior sd of 1e16.
+        length = sum((each**2).sum() for each in (noise, *self.block.normals))
+        is_sound = (deviation**2 / self.variances).sum() < 2 * length
+        log_evidence = pt.switch(is_sound, log_evidence, -np.inf)
         return Estimate(log_evidence, first - second, centre, deviation)
 
     def log_joint(self, noise: TensorVariable) -> TensorVariable:

@@ -26,6 +26,7 @@ Array = np.ndarray
 _PIECE_ENTRIES, _LARGEST_PIECE = 2**18, 256
 # Recovered normals fit their equations to this many sds of the noise, within this many steps.
 _MISFIT, _MOST_STEPS = 1e-5, 8
+_ROWS_FOR_FIXED_SITES = 1000
 # Where the log likelihood is probed for log-concavity, in prior sds from the mode.
 _PROBES = np.linspace(-4, 4, 33)[:, None]
 
@@ -72,6 +73,7 @@ class MarginalPosterior:
             for place, block in enumerate(reading.blocks)
             if place not in self.laws
         }
+        self.has_fixed_sites = False
         self.fit_sites_at(self.initial)
 
     @cached_property
@@ -132,9 +134,18 @@ class MarginalPosterior:
             return self.function([], [graph])(1, *split(point[None], self.inputs))[0][0]
 
         law = self.laws[place]
-        self.stand_ins[place] = StandIn(law.block, self.folder, law, (mean, variance), at_point)
+        self.stand_ins[place] = StandIn(
+            law.block, self.folder, law, (mean, variance), at_point, self.has_fixed_sites
+        )
         for name in ("_smooth", "_estimate"):
             vars(self).pop(name, None)
+
+    @property
+    def has_costly_sites(self) -> bool:
+        """Whether working out the sites afresh is much of the time at each point."""
+        return any(
+            law.inputs and len(law.block.y) > _ROWS_FOR_FIXED_SITES for law in self.laws.values()
+        )
 
     def require_one_mode(self, point: Array) -> None:
         """Refuse a likelihood that could give η modes which draws around one would never show."""

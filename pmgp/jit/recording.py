@@ -128,6 +128,12 @@ def _same_bytes(count: int, first: int, second: int) -> bool:
     return differences == 0
 
 
+def cannot_change(array: Array) -> bool:
+    """Whether it is safe to hold without a copy."""
+    flags = _owner_of(array).flags
+    return flags.owndata and not flags.writeable and array.flags.aligned
+
+
 def _owner_of(array: Array) -> Array:
     while isinstance(array.base, np.ndarray):
         array = array.base
@@ -157,8 +163,7 @@ class Recording:
         """Return the array's present values, which its later changes cannot reach."""
         if type(array) is not np.ndarray:
             raise NotRecordable(f"A {type(array).__name__} has arithmetic of its own.")
-        flags = _owner_of(array).flags
-        if flags.owndata and not flags.writeable and array.flags.aligned:
+        if cannot_change(array):
             return self.keep(array)
         if array.flags.f_contiguous and not array.flags.c_contiguous:
             return self.constant(array.T).T

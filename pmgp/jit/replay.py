@@ -27,7 +27,7 @@ from pmgp.jit import addresses
 from pmgp.jit.addresses import WORD, Intrinsic, address_of, exchange, thread_number, words_at
 from pmgp.jit.arrays import DOUBLE, read_only
 from pmgp.jit.compiled import Compiled, inlined
-from pmgp.jit.recording import NotRecordable, Recording, recording_by, run_steps
+from pmgp.jit.recording import NotRecordable, Recording, cannot_change, recording_by, run_steps
 from pmgp.jit.traced import Traced
 
 Array = np.ndarray
@@ -254,7 +254,7 @@ def _record(
             own.array[...], own.memory.is_read_only = values, True
             held = own.array
         else:
-            given.append(held := read_only(values.copy()))
+            given.append(held := values if cannot_change(values) else read_only(values.copy()))
         entries.append((int(role), *_matrix(held if role == KNOWN else recording.keep(held))[:3]))
     outputs = [
         x.in_c_order() if isinstance(x, Traced) else recording.constant(_as_doubles(x))

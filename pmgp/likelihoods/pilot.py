@@ -27,7 +27,7 @@ from pmgp.graphs.formula import FAILURES, Formula, Shape
 from pmgp.graphs.interpreter import interpret
 from pmgp.graphs.program import digest
 from pmgp.graphs.tensors import as_tensor
-from pmgp.graphs.typical import initial_values
+from pmgp.graphs.typical import at_initial_point, initial_values
 from pmgp.jit.recording import recording_by
 from pmgp.likelihoods.laplace import LaplaceEvidence, LaplaceInputs, LaplaceSites, Sites
 from pmgp.likelihoods.rows import RowLikelihood
@@ -184,5 +184,9 @@ def pilot_sites(
     graphs = _graphs(model, evidence, results, best or {})
     data, every = graphs.data, [graphs.objective, *graphs.results, *graphs.initial]
     pilot = Pilot(digest(every, data), graphs if best is None else graphs._replace(objective=None))
-    now = pilot.values(*Evaluator([as_tensor("data", x) for x in (inputs.y, *data)])())
-    return PilotSites(*(pilot(inputs.y, *data) if data else map(pt.constant, now)))
+    # The search waits until a sampler needs it, unless it may fail and so has an error to give.
+    y, mean, *parameters = at_initial_point([inputs.y, inputs.mean, *inputs.parameters], model)
+    at_mean = likelihood.expansion(np.broadcast_to(mean[0], y.shape), *parameters)
+    if not np.isfinite(sum(at_mean)).all():
+        pilot.values(*Evaluator([as_tensor("data", x) for x in (inputs.y, *data)])())
+    return PilotSites(*pilot(inputs.y, *data))

@@ -19,11 +19,13 @@ Array = np.ndarray
 _FEWEST_INPUTS = 10
 
 
-def read_inputs(X: TableLike, time_unit: Duration | None) -> tuple[Array, tuple[Column, ...]]:
+def read_inputs(
+    X: TableLike, time_unit: Duration | None, name: str = "X"
+) -> tuple[Array, tuple[Column, ...]]:
     """Return `X` as the n × p numbers that a model would see, and its columns."""
-    table = read_table("X", X)
+    table = read_table(name, X)
     encoding = Encoding.learn(table, parse_time_unit(time_unit))
-    return encoding.encode("X", table).values.astype(float), encoding.columns
+    return encoding.encode(name, table).values.astype(float), encoding.columns
 
 
 def spacing(x: Array) -> float:

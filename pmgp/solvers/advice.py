@@ -104,7 +104,21 @@ def way_out(terms: Terms, request: PlanRequest, choice: Choice) -> str:
     exact = _first(_exact_changes(terms, request), now, " with no approximation")
     # A basis changes the kernel itself, so it is offered only if nothing simpler will do.
     estimates = _approximations(terms, request, with_bases=not exact)
-    return " ".join(filter(None, [exact, _first(estimates, now, ", approximately")]))
+    approximate = _first(estimates, now, ", approximately")
+    return " ".join(filter(None, [exact, approximate, _splines(terms, now)]))
+
+
+def _splines(terms: Terms, now: float) -> str:
+    """Return the way out of a sum of smooth curves, each along a column of its own."""
+    shared = [x for x in terms if not (x.is_finite or x.summand == NOISE)]
+    columns = [{column for leaf in term.leaves for column in leaf.columns} for term in shared]
+    is_additive = all(len(each) == 1 for each in columns) and len(set().union(*columns)) > 1
+    if not is_additive or leaves_of(shared, GROUPS) or now < _LEAST_SECONDS:
+        return ""
+    return (
+        "A sum of such kernels on several columns has no quick exact solver. A sum of "
+        'pmgp.cov.Spline has one, and pmgp.gam("y ~ s(a) + s(b)", data) writes it.'
+    )
 
 
 def root_way_out(terms: Terms, request: PlanRequest, now: float) -> str:

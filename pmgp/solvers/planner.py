@@ -6,7 +6,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -69,6 +69,7 @@ class Planner:
         )
         self._groups = [leaf.columns[0] for leaf in leaves_of(form.terms, GROUPS)]
         self._plans: dict[Hashable, tuple[Array, Choice]] = {}
+        self._dense_at_any_cuts: set[Hashable] = set()
         self.of_sites, self.slack = False, 1.0  # as in `PlanRequest` and in `Points`
         self.plans_for_draws: dict[Hashable, Any] = {}
 
@@ -104,24 +105,33 @@ class Planner:
 
     def _choice(self, points: Points, noise: Array, vague: bool) -> Choice:
         check_shapes(self.form.terms, points)
-        X, harmonics = points.values[0], self.harmonics(points, noise)
+        X = points.values[0]
         # Random inputs change every time, and a plan for them rests on their groups alone.
         inputs = pinned(X[:, self._groups] if 0 in self.varying else X)
-        key = (
+        problem = (
             X.shape,
             inputs[:: len(X) // 4 + 1].tobytes(),
-            tuple(harmonics.values()),
             tuple([value.shape for value in points.values]),
             bool(noise.min() > 0),
             has_negative_scale(self.form.terms, points),
             vague,
         )
+        # Cuts move with the lengthscales, and each new one would be planned and recorded afresh.
+        is_uncut = problem in self._dense_at_any_cuts
+        harmonics = self._hopeless_cuts if is_uncut else self.harmonics(points, noise)
+        key = problem, tuple(harmonics.values())
         known = self._plans.get(key)
         if known and np.array_equal(known[0], inputs) and known[1].plan.fits(points, noise):
             return known[1]
         try:
             with recording_by(None):
                 choice = self._choose(points.peeked(), peek(noise), harmonics, vague)
+                if (
+                    harmonics
+                    and not (is_uncut or vague)
+                    and self._is_dense_anyway(choice, points, noise)
+                ):
+                    self._dense_at_any_cuts.add(problem)
         except Exception:
             stop_recording("No guard has seen why the planning failed.")
             raise
@@ -132,6 +142,20 @@ class Planner:
             self._plans = {}
         self._plans[key] = inputs.copy(), choice
         return choice
+
+    @cached_property
+    def _hopeless_cuts(self) -> dict[Leaf, int]:
+        leaves = (*self._periodic, *self._exp_quads)
+        return {axis: MOST_HARMONICS + 1 for leaf in leaves for axis in leaf.by_axis()}
+
+    def _is_dense_anyway(self, choice: Choice, points: Points, noise: Array) -> bool:
+        """Whether the dense solver would still be chosen if every series were at its shortest."""
+        if not (choice.plan.is_dense and self.method.is_automatic):
+            return False
+        points, noise = points.peeked(), peek(noise)
+        shortest = self.harmonics(points, None, dict.fromkeys(self._hopeless_cuts, _STRETCHES[-1]))
+        request = self._request(points, noise, shortest)
+        return self.method.choose(self.form.terms, request).plan.is_dense
 
     def _request(
         self, points: Points, noise: Array, cuts: Cuts, vague: bool = False

@@ -181,6 +181,33 @@ def test_a_family_agrees_with_a_glm(data, family):
     plt.close("all")
 
 
+def test_student_t_ignores_outliers_that_move_least_squares(data):
+    line = 1 + 0.5 * data["z"]
+    frame = data.assign(y=line + 0.1 * np.random.default_rng(3).normal(size=N))
+    frame["y"] += 8 * (data["z"].rank() > N - 5)
+    assert np.polyfit(frame["z"], frame["y"], 1)[0] > 1
+    slope = fit("y ~ z", frame, "student_t").coefficients("z")
+    assert slope["lower"] < 0.5 < slope["upper"] < 0.55
+
+
+def test_a_likelihood_function_agrees_with_a_glm(data):
+    y = np.random.default_rng(4).binomial(1, stats.norm.cdf(data["z"] - 2))
+    probit = sm.families.Binomial(sm.families.links.Probit())
+    glm = sm.GLM(y, sm.add_constant(data["z"].to_numpy()), probit).fit()
+    post = fit("y ~ z", data.assign(y=y), lambda f: pm.Bernoulli.dist(pm.math.invprobit(f)))
+    slope = post.coefficients("z")
+    assert abs(slope["mean"].item() - glm.params[1]) < 0.4 * glm.bse[1]
+    assert slope["sd"].item() == pytest.approx(glm.bse[1], rel=0.2)
+
+
+def test_explain_offers_splines_for_a_sum_of_materns_over_columns():
+    X, terms = np.random.default_rng(0).random((1500, 2)), ([0], [1], [0])
+    a, b, twin = (pm.gp.cov.Matern52(2, 0.3, active_dims=each) for each in terms)
+    advice = pmgp.ConjugateGP(cov_func=a + b).explain(X)
+    assert advice.startswith("dense") and "cov.Spline" in advice and "HilbertSpace" in advice
+    assert "Spline" not in pmgp.ConjugateGP(cov_func=a + twin, solver="dense").explain(X)
+
+
 def test_priors_are_listed_and_replaced_and_missing_rows_are_left_out(data):
     frame, shared = data.assign(y=data["y"].where(data["x"] < 0.9)), pm.HalfNormal.dist(2)
     with pm.Model() as model, pytest.warns(pmgp.MissingDataWarning):
@@ -205,6 +232,8 @@ def test_priors_are_listed_and_replaced_and_missing_rows_are_left_out(data):
         ("y ~ s(x)", {}, {"priors": {"sd": 1}}, r"Use some of .*s\(x\)_sd"),
         ("y ~ s(x)", {}, {"priors": {"sigma": -1}}, "0 or more"),
         ("y ~ s(x)", {}, {"solver": "kronecker"}, "kronecker"),
+        ("y ~ s(x)", {}, {"family": lambda f: 2 * f}, "likelihood"),
+        ("y ~ s(x)", {}, {"family": lambda f: pm.Normal.dist(f, float("wide"))}, "wide"),
         ("y ~ 1", {}, {}, "nothing varies"),
     ],
 )

@@ -123,6 +123,30 @@ def test_many_groups_are_a_term_by_group():
     assert found == pytest.approx(exact + stats.norm.logpdf(0))
 
 
+@pytest.mark.parametrize("separates", [True, False])
+def test_a_basis_on_each_axis_of_a_grid_takes_the_kronecker_solver(separates):
+    rng = np.random.default_rng(1)
+    left, right, y = (rng.normal(size=shape) for shape in ((25, 13), (20, 12), (25, 20)))
+    rows, columns = np.arange(13)[:, None] / 13, np.arange(12) / 12
+    with pm.Model() as model:
+        a = pm.LogNormal("a")
+        scales = a**rows * a**-columns if separates else a ** (rows * columns)
+        pm.Normal("y", a * (left @ (z(13, 12) * scales) @ right.T), 0.5, observed=y)
+        assert ("kronecker solver" in pmgp.explain()) == separates
+    sds = np.exp(0.7 * (1 + (rows - columns if separates else rows * columns))).ravel()
+    features = np.kron(left, right) * sds
+    exact = stats.multivariate_normal(cov=features @ features.T + 0.25 * np.eye(500))
+    found = target_of(model).smooth_log_density(np.array([[0.7]]))
+    assert found == pytest.approx(exact.logpdf(y.ravel()) + stats.norm.logpdf(0.7))
+
+
+def test_an_estimate_that_is_all_rounding_is_not_believed():
+    with pm.Model() as model:
+        pm.Poisson("y", pt.exp(pm.LogNormal("a") * (B @ z(4))), observed=G + 1)
+    found = target_of(model).evaluate(np.array([[0.0]] * 9 + [[45.0]] * 9), np.arange(18))[0]
+    assert np.isfinite(found[:9]).all() and found[9:].max() < found[:9].min() - 100
+
+
 LEFT = {
     "feeds both other and y": lambda f: (pm.Normal("other", f, observed=Y), f)[1],
     "feeds both y and wall": lambda f: (pm.Potential("wall", -(f**4).sum()), f)[1],

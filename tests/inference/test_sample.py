@@ -207,6 +207,27 @@ def test_other_likelihoods_stay_exact(family, sampler, monkeypatch):
     assert_follows(idata.posterior["effects"][..., 0], eta, np.log(first + 1e-300))
 
 
+@pytest.mark.parametrize("moves_them", [False, True])
+def test_sites_are_fixed_only_where_a_parameter_hardly_moves_them(moves_them, monkeypatch):
+    """The rows are many, and the one weight has a posterior that quadrature gives."""
+    rng, fixed = np.random.default_rng(5), []
+    x = rng.normal(3 if moves_them else -0.3, 1, 1200)
+    y = rng.poisson(np.exp(0.3 * x + 1))
+    fit = MarginalPosterior.fit_sites
+    monkeypatch.setattr(
+        MarginalPosterior, "fit_sites", lambda *a: (fixed.append(a[0].has_fixed_sites), fit(*a))
+    )
+    with pm.Model() as model:
+        slope, rate = pm.Normal("slope"), pm.Gamma("rate", 3, 1)
+        pm.Poisson("y", rate * pt.exp(slope * x), observed=y)
+    idata, grid = sample(model, 500), np.linspace(0.2, 0.4, 2000)
+    # The rate's gamma prior is conjugate.
+    exposure = np.exp(np.outer(grid, x)).sum(axis=1)
+    log_density = grid * (x @ y) - (3 + y.sum()) * np.log(1 + exposure) - grid**2 / 2
+    assert_follows(idata.posterior["slope"], grid, log_density)
+    assert any(fixed) and fixed[-1] != moves_them
+
+
 def test_a_weight_that_feeds_a_potential_is_sampled_with_it():
     with pm.Model() as model:
         weight = pm.Normal("weight")

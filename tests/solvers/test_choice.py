@@ -12,7 +12,9 @@ from scipy import interpolate, optimize
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import pmgp
+from pmgp.algebra.points import Points
 from pmgp.errors import TooLargeError
+from pmgp.graphs.evaluator import Evaluator
 from pmgp.jit import lapack
 from pmgp.jit.lapack import Blocks
 from pmgp.solvers import costs
@@ -222,3 +224,23 @@ def test_an_evenly_spaced_axis_splits_in_two_and_matches_the_oracle(size, ls, mo
     assert post.log_evidence() == pytest.approx(oracle.log_evidence(), rel=1e-10)
     assert_allclose(post.covariance(X[:5] + 0.1), oracle.predict(X[:5] + 0.1)[1], atol=1e-10)
     assert set(sizes) == {3, 16, size - 16}
+
+
+@pytest.mark.parametrize("has_rat_quad", [True, False])
+def test_a_kernel_that_is_dense_anyway_has_one_plan_for_all_lengthscales(has_rat_quad):
+    """Each new plan would be recorded afresh, at twenty times the cost of a gradient."""
+    t, plans = np.sort(np.random.default_rng(0).uniform(0, 30, 400))[:, None], set()
+    with pm.Model() as model:
+        kernel = pm.gp.cov.Periodic(1, 1.0, pm.LogNormal("ls")) * pm.gp.cov.Matern12(1, 20.0)
+        gp = pmgp.ConjugateGP(
+            cov_func=kernel + pm.gp.cov.RatQuad(1, 1, 2) if has_rat_quad else kernel
+        )
+        gp.marginal_likelihood("y", t, np.sin(6 * t[:, 0]), 0.3)
+    planner = gp._regression.options.planner(evaluations=10_000)
+    for ls in (0.03, 0.05, 0.3, 1, 30):
+        slots = Evaluator(gp._regression.prior.slots, {model["ls"]: ls})()
+        plans.add(planner.choice(Points(slots, planner.form.roles), np.array([0.09])).plan)
+    if has_rat_quad:
+        assert len(plans) <= 2 and {plan.name for plan in plans} == {"dense"}
+    else:
+        assert {plan.name for plan in plans} == {"dense", "state_space"}

@@ -130,6 +130,7 @@ class _ScalarDensity(Density):
         self._checked, self._unchecked = rebuilt(formulas, stand_ins, verbatim)
         self._in_f = [without_support_tests(self._unchecked, self._symbols[0])]
         self.key = formula_digest(self._checked, self._symbols)
+        self._ops: dict[tuple[TensorType, ...], _WithPartials] = {}
 
     def _derivative(self, order: int) -> Expression:
         while len(self._in_f) <= order:
@@ -150,13 +151,17 @@ class _ScalarDensity(Density):
         return ElementwiseProgram([f, *adjoints, *parameters], gradients)
 
     def graph(self, f: TensorVariable, parameters: Tensors) -> TensorVariable:
-        own = [each.type() for each in (f, *parameters)]
+        if (types := tuple(each.type for each in (f, *parameters))) not in self._ops:
+            self._ops[types] = self._op([each() for each in types])
+        return self._ops[types](f, *parameters)[0]
+
+    def _op(self, own: Tensors) -> _WithPartials:
         partials = (derivative(self._in_f[0], each) for each in self._symbols)
         vectors = dict(zip(map(wrapped, self._symbols), map(wrapped, own), strict=True))
         graphs = as_tensors(rebuilt([self._checked, *partials], vectors, verbatim))
         # Each inlining multiplies the stack traces of a constant output, until memory runs out.
         graphs = [pt.second(own[0], x) if x.owner is None else x for x in graphs]
-        return _WithPartials(own, graphs, inline=True)(f, *parameters)[0]
+        return _WithPartials(list(own), graphs, inline=True)
 
 
 class _WithPartials(OpFromGraph):

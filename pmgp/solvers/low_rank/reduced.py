@@ -18,9 +18,10 @@ import numpy as np
 from pmgp.algebra.features import FeatureProduct, Loadings, basis_of
 from pmgp.algebra.form import KernelTerm, leaves_of
 from pmgp.algebra.points import Gradient, Points, Target
-from pmgp.errors import Declined
+from pmgp.errors import Declined, InvalidKernelError
 from pmgp.jit import lapack
-from pmgp.jit.arrays import is_varying, log_sum
+from pmgp.jit.arrays import all_finite, is_varying, log_sum, read_only
+from pmgp.jit.recording import cannot_change, recording_by
 from pmgp.solvers import costs
 from pmgp.solvers.low_rank.solver import LowRank, LowRankPlan, sd_of
 from pmgp.solvers.seam import Plan, PlanRequest, Score, Shortcut, Solver, Spread, explained
@@ -49,19 +50,28 @@ class ReducedPlan(LowRankPlan):
         self.seconds = costs.reduced(self.count)
         self.memory = 8.0 * self.count * (2 * len(request.points) + 4 * self.count)
         points, kept = request.points, self.slots if request.data_may_change else []
-        self._seen = points.index, {slot: points.values[slot].copy() for slot in kept}
+        held = {slot: points.values[slot] for slot in kept}
+        self._seen = points.index, {k: x if cannot_change(x) else x.copy() for k, x in held.items()}
+        self._basis: Array | None = None
         self._gram: tuple[Array, Array] | None = None
         self._last: tuple[Array, _Sums] | None = None
 
     def fits(self, points: Points, noise: Array) -> bool:
         index, values = self._seen
         same_rows = index is points.index or np.array_equal(index, points.index)  # type: ignore[arg-type]
-        same_basis = all(np.array_equal(points.values[slot], x) for slot, x in values.items())
+        pairs = ((points.values[slot], x) for slot, x in values.items())
+        same_basis = all(now is x or np.array_equal(now, x) for now, x in pairs)
         return len(noise) == 1 and same_rows and same_basis
 
     def basis(self, points: Points) -> Array:
-        parts = [basis_of(term.leaves, points, self.harmonics) for term in self.own]
-        return parts[0] if len(parts) == 1 else np.hstack(parts)
+        if self._basis is None:
+            # `fits` has checked whatever the basis reads, so a recording may take it as constant.
+            with recording_by(None):
+                parts = [
+                    basis_of(term.leaves, points.peeked(), self.harmonics) for term in self.own
+                ]
+            self._basis = read_only(np.hstack(parts))
+        return self._basis
 
     def gram(self, points: Points) -> tuple[Array, Array]:
         """Return ΦᵀΦ, and the sum of Φ's rows."""
@@ -119,6 +129,8 @@ class Reduced(Shortcut):
         )
         A = A if is_varying(A) else self.points.number.copy(A)
         A[diagonal] = self.variances = A[diagonal] + 1.0
+        if not all_finite(self.variances):
+            raise InvalidKernelError("The covariance holds NaN or infinity.")
         sound = self.blocks.factor(A) and np.all(A[diagonal] ** 2 * _MOST_LOSS > self.variances)
         return A if sound else None
 
