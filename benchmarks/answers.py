@@ -50,15 +50,15 @@ def groups(likelihood: str, how: str) -> None:
         pm.Poisson("y", pm.math.exp(eta), observed=rng.poisson(np.exp(truth)))
 
 
-def _gallery() -> dict[str, object]:
+def gallery() -> dict[str, object]:
     path = os.environ.get("PMGP_GALLERY")
     return runpy.run_path(path)["MODELS"] if path else {}
 
 
-def _builder(name: str, side: str) -> Callable[[], object]:
+def builder(name: str, side: str) -> Callable[[], object]:
     if name in ("normal", "counts"):
         return partial(groups, name, side)
-    entry = _gallery()[name]
+    entry = gallery()[name]
     ports = entry.cls.lstrip("0123456789 ").replace(",", " ").split()[0] in _PORTED
     return partial(entry.build, "word" if side == "pmgp" and ports else "pm")
 
@@ -71,7 +71,7 @@ def _least_ess(posterior: object, model: pm.Model) -> float:
     return min(float(np.min(array_stats().ess(each, 0, 1))) for each in small)
 
 
-def _scaled_nuts(model: pm.Model, budget: float, tune: int = _TUNE) -> tuple[float, str]:
+def scaled_nuts(model: pm.Model, budget: float, tune: int = _TUNE) -> tuple[float, str]:
     """Time one chain of `pm.sample`'s default sampler, and scale it to two that reach the ESS."""
     start = time.process_time()
     import nutpie
@@ -99,20 +99,20 @@ def _scaled_nuts(model: pm.Model, budget: float, tune: int = _TUNE) -> tuple[flo
 
 def measure(name: str, side: str, budget: float) -> tuple[float, str]:
     with pm.Model() as model:
-        _builder(name, side)()
+        builder(name, side)()
     if side == "pm":
-        return _scaled_nuts(model, budget)
+        return scaled_nuts(model, budget)
 
     # Any run of NUTS inside pmgp.sample is cut short and scaled up, just as the peer's is.
     def in_the_place_of_nuts(*_: object, model: pm.Model | None = None, **options: object) -> None:
         before, own = time.process_time() - start, pm.modelcontext(model)
-        seconds, how = _scaled_nuts(own, budget, options.get("tune") or _TUNE)
+        seconds, how = scaled_nuts(own, budget, options.get("tune") or _TUNE)
         raise _Measured(before + seconds, f"NUTS {how}".strip())
 
     start = time.process_time()
     try:
         with mock.patch.object(pm, "sample", in_the_place_of_nuts):
-            trace = pmgp.sample(model=model, chains=2, random_seed=1, progressbar=False)
+            trace = pmgp.sample(750, model=model, chains=2, random_seed=1, progressbar=False)
     except _Measured as measured:
         return measured.args
     return (time.process_time() - start) * max(400 / _least_ess(trace.posterior, model), 1), ""
@@ -144,7 +144,7 @@ def hsgp_with_groups() -> Iterator[Row]:
 
 def whole_gallery() -> Iterator[Row]:
     rows = []
-    for name in _gallery():
+    for name in gallery():
         rows.append(_row(name, name, 0.9))
         yield rows[-1]
     if rows:
@@ -154,7 +154,7 @@ def whole_gallery() -> Iterator[Row]:
 
 
 def empty_cache() -> Iterator[Row]:
-    for name in list(_gallery())[:1]:
+    for name in list(gallery())[:1]:
         found = []
         for side in ("pmgp", "pm"):
             with tempfile.TemporaryDirectory() as folder:

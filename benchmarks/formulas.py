@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,7 @@ import pymc as pm
 from scipy import special
 
 import pmgp
+from benchmarks.answers import scaled_nuts
 from benchmarks.harness import Row, speed_up
 from pmgp.posterior.arviz import array_stats
 from pmgp.posterior.execution import Execution
@@ -72,28 +74,63 @@ def fitted(
     return gp.posterior(trace, progressbar=False), min(array_stats().ess(x, 0, 1) for x in scalars)
 
 
-def _timed(
-    work: str, formula: str, frame: pd.DataFrame, family: str, r: str, target: float | None
-) -> Iterator[Row]:
+def _to_the_effects(formula: str, frame: pd.DataFrame, family: str) -> tuple[pmgp.Posterior, float]:
+    """Return the posterior, and the CPU seconds to its effects with an ESS of 400."""
     start = time.process_time()
-    post, ess = fitted(formula, frame, family, 350)
-    effects(post, None, 0.95, True, None, Execution())
-    ours = (time.process_time() - start) * max(400 / ess, 1)
+    post, ess = fitted(formula, frame, family, 375)
+    effects(post, None, 0.95, True, None, Execution(progressbar=False))
+    return post, (time.process_time() - start) * max(400 / ess, 1)
+
+
+def _beside_mgcv(
+    work: str, ours: float, frame: pd.DataFrame, r: str, target: float
+) -> Iterator[Row]:
     for call, least in (("gam({}, method='REML')", target), ("bam({}, discrete=TRUE)", None)):
         [theirs] = in_r(frame, f"cat(sum(system.time({call.format(r)})[1:2]))")
         yield speed_up(work, ours, f"mgcv's `{call[:3]}`", theirs, least)
 
 
-def gam_speed() -> Iterator[Row]:
-    rng, cubic = np.random.default_rng(0), FORMULA.replace(")", ", bs='cr')") + ", data=d"
-    for n, target in ((400, None), (100_000, 3)):
-        frame = simulated(n, "normal", rng)
-        yield from _timed(f"{n:,} rows, four smooths", FORMULA, frame, "normal", cubic, target)
+def _edf(post: pmgp.Posterior, term: str) -> float:
+    return post.summary(draws=100, progressbar=False).loc[term, ("edf", "mean")]
+
+
+def gam_against_bambi() -> Iterator[Row]:
+    frame, columns = simulated(400, "normal", np.random.default_rng(0)), [*TRUTHS][:3]
+    ours = _to_the_effects("y ~ " + " + ".join(f"s({x})" for x in columns), frame, "normal")[1]
+    import bambi
+
+    start, hsgp = time.process_time(), pm.gp.HSGP
+    # Bambi 0.21 passes a keyword that PyMC 6.5 has dropped.
+    with mock.patch.object(pm.gp, "HSGP", lambda drop_first=False, **given: hsgp(**given)):
+        terms = " + ".join(f"hsgp({x}, m=20, c=1.5)" for x in columns)
+        (model := bambi.Model(f"y ~ {terms}", frame)).build()
+    theirs = time.process_time() - start + scaled_nuts(model.backend.model, 60)[0]
+    yield speed_up("400 rows, three smooths", ours, "Bambi, without its effects", theirs, 30)
+
+
+def gam_many_rows() -> Iterator[Row]:
+    frame = simulated(100_000, "normal", np.random.default_rng(0))
+    ours, cubic = _to_the_effects(FORMULA, frame, "normal")[1], FORMULA.replace(")", ", bs='cr')")
+    yield from _beside_mgcv("100,000 rows, four smooths", ours, frame, f"{cubic}, data=d", 3)
+
+
+def gam_chicago() -> Iterator[Row]:
     if path := os.environ.get("PMGP_CHICAGO"):
         formula = "death ~ s(time, k=200) + s(pm10median) + s(o3median) + s(tmpd)"
         frame = pd.read_csv(path).dropna(subset=["pm10median", "o3median", "tmpd"])
-        r = f"{formula}, data=d, family=nb()"
-        yield from _timed("Chicago", formula, frame, "negative_binomial", r, 1)
+        post, ours = _to_the_effects(formula, frame, "negative_binomial")
+        yield from _beside_mgcv("Chicago", ours, frame, f"{formula}, data=d, family=nb()", 1)
+        edf = _edf(post, "s(time)")
+        yield Row(
+            "Its s(time)", f"edf {edf:.1f}", "off mgcv's 105 by", abs(edf / 105 - 1), at_most=0.1
+        )
+
+
+def gam_on_noise() -> Iterator[Row]:
+    rng = np.random.default_rng(0)
+    frames = (pd.DataFrame({"x": rng.random(400), "y": rng.normal(size=400)}) for _ in range(100))
+    edf = np.mean([_edf(fitted("y ~ s(x)", each, "normal", 100)[0], "s(x)") for each in frames])
+    yield Row("A smooth of 400 rows of noise", "mean edf in 100 simulations", "", edf, at_most=2)
 
 
 def gam_coverage() -> Iterator[Row]:
