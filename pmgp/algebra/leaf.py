@@ -14,7 +14,9 @@ from pmgp.algebra.atoms import Atom
 from pmgp.algebra.lines import ExpPolynomial, LineKernel
 from pmgp.algebra.pairs import PairList
 from pmgp.algebra.points import Gradient, LeafSlots, Points
-from pmgp.errors import Declined
+from pmgp.errors import Declined, InvalidKernelError
+from pmgp.jit.arrays import all_between
+from pmgp.sparse.adjacency import Adjacency
 
 Array = np.ndarray
 
@@ -115,6 +117,11 @@ class Leaf(LeafSlots, ABC):
     def by_axis(self) -> list[Leaf]:
         """Return it as a product of leaves that share no column."""
         return [self]
+
+    @property
+    def adjacency(self) -> Adjacency | None:
+        """The map, if it is `Areas`."""
+        return None
 
     # Derivatives
 
@@ -222,3 +229,10 @@ class Leaf(LeafSlots, ABC):
 
     def at_lags(self, points: Points, column: int, lags: Array) -> Array:
         raise Declined(f"{self.name} is not stationary.")
+
+
+def share_of(leaf: Leaf, points: Points) -> Any:
+    """Return the spatial share of an `Areas`."""
+    if not all_between(share := leaf.scalar(points, "share"), -1e-300, np.nextafter(1.0, 2.0)):
+        raise InvalidKernelError("Areas has a share that is not from 0 to 1. Give it a Beta prior.")
+    return share

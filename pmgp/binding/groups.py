@@ -13,7 +13,8 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors
 
 from pmgp.binding.functions import graph_makers, trial_rows, value_at
-from pmgp.cov import ByGroup
+from pmgp.cov import Areas, ByGroup
+from pmgp.cov.areas import settle_labels
 from pmgp.cov.columns import group_means, reads_any_column
 from pmgp.data.columns import Encoding
 from pmgp.data.labels import axis_labels, covers, label_index, same_labels, seen_labels, some_of
@@ -50,6 +51,8 @@ class GroupBinder:
     def bind(self, unit: pd.Timedelta | None) -> Encoding:
         places = sorted(self.structure.index_columns())
         seen = {place: seen_labels(self.table.columns[place].dropna()) for place in places}
+        for each in (x for x in self.structure.groupings if isinstance(x.kernel, Areas)):
+            settle_labels(each.kernel, self.table.columns[each.column], self._name(each.column))
         encoding = Encoding.learn(self.table, unit, seen)
         rows = trial_rows(encoding.encode("X", self.table).values) if places else np.empty(0)
         for place in places:
@@ -101,7 +104,7 @@ class GroupBinder:
         column, name = self.table.columns[place], self._name(place)
         numeric = kind_of(seen) == "numbers"
         exact = numeric and np.abs(seen.to_numpy(float)).max() < LARGEST_EXACT
-        outputs = any(not isinstance(each.kernel, ByGroup) for each in groupings)
+        outputs = any(not isinstance(each.kernel, ByGroup | Areas) for each in groupings)
         sizes = {len(typical(array)) for each in groupings for array in each.indexed.values()}
         stated = [label_index(x) for g in groupings if (x := getattr(g.kernel, "labels", None))]
         own = self._own_labels(groupings, seen)

@@ -1,6 +1,7 @@
 """Covariance functions that PyMC lacks. Each works wherever a PyMC kernel does."""
 
 from pmgp.cov.approximations import HilbertSpace, InducingPoints
+from pmgp.cov.areas import Areas
 from pmgp.cov.brownian import Brownian, IntegratedBrownian
 from pmgp.cov.by_group import ByGroup
 from pmgp.cov.change_point import ChangePoint
@@ -16,6 +17,7 @@ from pmgp.cov.term import Term
 from pmgp.cov.validity import KernelCheck, check
 
 __all__ = [
+    "Areas",
     "Brownian",
     "ByGroup",
     "ChangePoint",

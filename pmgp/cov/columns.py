@@ -11,6 +11,7 @@ from pymc.gp import mean as stock_mean
 from pymc.gp.cov import BaseCovariance
 from pymc.gp.mean import Mean
 
+from pmgp.cov.areas import Areas
 from pmgp.cov.by_group import ByGroup, SizedByGroup
 from pmgp.cov.change_point import ChangePoint
 from pmgp.cov.group_means import GroupMeans
@@ -39,6 +40,8 @@ def keys_of(kernel: BaseCovariance) -> list[ColumnKey]:
     """Return the columns that this kernel itself names."""
     if isinstance(kernel, Term):
         return kernel.columns or []
+    if isinstance(kernel, Areas):
+        return [kernel.column]
     key = kernel.dim if isinstance(kernel, ChangePoint) else None
     key = kernel.group_dim if isinstance(kernel, ByGroup) else key
     return [key] if isinstance(key, str) else []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from pmgp.formulas.basis_size import knots_wanted
 from pmgp.formulas.covariates import Covariates
 from pmgp.formulas.families import Response, family_name
 from pmgp.formulas.kernels import Kernels
-from pmgp.formulas.parsing import INTERCEPT, parse
+from pmgp.formulas.parsing import AREAS, INTERCEPT, parse
 from pmgp.formulas.priors import Priors, Value, check_given, valid_name
 from pmgp.gp import ConjugateGP, LatentGP
 from pmgp.likelihoods.outcome import Outcome, read_data
@@ -29,6 +29,7 @@ def gam(
     family: str | Callable[..., Any] = "normal",
     *,
     trials: str | ArrayLike | None = None,
+    edges: Any = None,
     priors: Mapping[str, Value] | None = None,
     solver: Requested = "auto",
     time_unit: Any = None,
@@ -41,7 +42,8 @@ def gam(
     ----------
     formula
         Such as `"y ~ s(x) + group + (1 | site)"`. The terms are `x`, `a:b`, `a*b`, `s(x)` with
-        `k=`, `period=` or `by=`, `te(a, b)`, `gp(a, b)` with `by=`, `(1 + x | g)` and `offset(x)`.
+        `k=`, `period=` or `by=`, `te(a, b)`, `gp(a, b)` with `by=`, `areas(g)`, `(1 + x | g)` and
+        `offset(x)`.
     data
         A data frame or a dict of columns. The response may have missing values.
     family
@@ -50,6 +52,9 @@ def gam(
         distribution, as in `LatentGP.observe`.
     trials
         For "binomial": a column's name, a number, or one for each row.
+    edges
+        For `areas(g)`: the pairs of labels that touch, as in `pmgp.cov.Areas`, or a dict of those
+        by column. To include areas without rows, make the column categorical.
     priors
         By name: a number, a distribution such as `pm.HalfNormal.dist(2)`, or a model's variable.
     solver
@@ -68,6 +73,9 @@ def gam(
     model, (name, terms), kind = pm.modelcontext(None), parse(formula), family_name(family)
     if not any(each.columns or each.by for each in terms if each.kind != "offset"):
         raise ValueError(f"formula is {formula!r}, so nothing varies. Add a term, such as s(x).")
+    if edges is not None and not any(each.kind == AREAS for each in terms):
+        raise ValueError("edges is for a term such as areas(county). Add one, or leave it out.")
+    edges = list(edges) if isinstance(edges, Iterator) else edges
     time_unit = "D" if time_unit is None else time_unit
     covariates = Covariates(data, terms, time_unit)
     y = numbers(f"Column {name!r} of data", covariates.column(name))
@@ -79,7 +87,7 @@ def gam(
     by_row, splines = None if trials is None else {"trials": counts}, dict[Any, Any]()
 
     def build(own: Priors) -> tuple[Any, Any]:
-        kernel = Kernels(terms, covariates, response.scale, wanted, own, splines).total()
+        kernel = Kernels(terms, covariates, response.scale, wanted, own, splines, edges).total()
         level = own.fixed("Intercept_mean", response.level) if INTERCEPT in terms else 0.0
         mean = sum(map(Offset, offsets), pm.gp.mean.Constant(level))
         options = {"mean_func": mean, "cov_func": kernel, "solver": solver, "time_unit": time_unit}
@@ -90,7 +98,7 @@ def gam(
     # A trial finds any fault before the user's model is touched.
     with pm.Model(model=None) as trial:
         gp = build(defaults := Priors({}))[0]
-        if not method_of(solver).is_automatic:
+        if edges is not None or not method_of(solver).is_automatic:
             gp.explain(covariates.frame)
         if not kind:
             Outcome.of(family, read_data(by_row, len(y), None, "data"), len(y)).rows  # noqa: B018

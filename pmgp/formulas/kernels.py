@@ -6,17 +6,18 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.gp.cov import BaseCovariance, Constant, Linear, Matern32
 
-from pmgp.cov import ByGroup, Features, Fourier, Spline, Term
+from pmgp.cov import Areas, ByGroup, Features, Fourier, Spline, Term
 from pmgp.cov.spline import MOST_KNOTS
 from pmgp.formulas.basis_size import FEWEST_KNOTS
 from pmgp.formulas.covariates import Covariates
-from pmgp.formulas.parsing import INTERCEPT, FormulaTerm
+from pmgp.formulas.parsing import AREAS, INTERCEPT, FormulaTerm
 from pmgp.formulas.priors import Priors, Value
 from pmgp.search.lengthscale import lengthscale_prior
 
@@ -38,10 +39,11 @@ class Kernels:
     wanted: Mapping[FormulaTerm, int]
     priors: Priors
     splines: dict[tuple[str, int], BaseCovariance]  # those made so far, by column and size
+    edges: Any = None
 
     def total(self) -> BaseCovariance:
         make = {"product": self._product, "group": self._group, "s": self._smooth}
-        make |= {"te": self._tensor, "gp": self._field}
+        make |= {"te": self._tensor, "gp": self._field, AREAS: self._areas}
         summands = [
             Term(kernel, name=term.name)
             for term in self.terms
@@ -177,6 +179,15 @@ class Kernels:
             if not self._has("s", name):
                 parts += [spline * variance, *[line * wide] * (not self._has("product", name))]
         return parts
+
+    def _areas(self, term: FormulaTerm) -> list[BaseCovariance]:
+        [name] = term.columns
+        edges = self.edges.get(name) if isinstance(self.edges, Mapping) else self.edges
+        if edges is None:
+            raise ValueError(f"{term.name} needs the pairs of labels that touch. Pass edges=.")
+        sd = self.priors.spread(f"{term.name}_sd", self.scale)
+        share = self.priors.random(f"{term.name}_share", pm.Beta, alpha=1, beta=1)
+        return [Areas(edges, name, share) * sd**2]
 
     def _field(self, term: FormulaTerm) -> list[BaseCovariance]:
         if term.by is not None and self.covariates.frame[term.by].is_unique:

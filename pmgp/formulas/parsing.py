@@ -11,16 +11,18 @@ from formulae import expr
 from formulae.parser import ParseError, Parser
 from formulae.scanner import ScanError, Scanner
 
+AREAS = "areas"
 # Each function's fewest and most columns, and its options.
 _FUNCTIONS = {
     "s": (1, 1, ("k", "period", "by")),
     "te": (2, 2, ("k",)),
     "gp": (1, 20, ("by",)),
+    AREAS: (1, 1, ()),
     "offset": (1, 1, ()),
 }
 _HOW = (
-    "A term is x, a:b, a*b, s(x), te(a, b), gp(a, b), (1 + x | g) or offset(x). Work out anything "
-    "else as a column beforehand, and put an odd name in backticks."
+    "A term is x, a:b, a*b, s(x), te(a, b), gp(a, b), areas(g), (1 + x | g) or offset(x). Work out "
+    "anything else as a column beforehand, and put an odd name in backticks."
 )
 
 
@@ -169,8 +171,8 @@ def _call(node: Any) -> FormulaTerm:
     term = FormulaTerm(kind, columns, **options)
     if not fewest <= len(columns) <= most or len(set(term.reads)) < len(term.reads):
         raise ValueError(
-            f"formula has {term.name}. Give s(…) and offset(…) one column, te(…) two and gp(…) up "
-            "to 20, and name none twice."
+            f"formula has {term.name}. Give s(…), areas(…) and offset(…) one column, te(…) two and "
+            "gp(…) up to 20, and name none twice."
         )
     return term
 

@@ -12,13 +12,11 @@ from pmgp.conditioning.likelihood import without_jitter
 from pmgp.graphs.formula import Formula, Gradients, Map, Shape
 from pmgp.jit.arrays import DOUBLE, contiguous, dot
 from pmgp.solvers.options import PlannerOptions, kept_planner
-from pmgp.solvers.seam import Score, Solver
+from pmgp.solvers.seam import NEXT_TO_NONE, Score, Solver
 
 Array = np.ndarray
 
 _FIRST_SLOT = 2
-# Nested solvers scale some columns by the root of `replicates`, and later divide by it.
-_NEXT_TO_NONE = 1e-100
 
 
 def score_difference(
@@ -30,8 +28,8 @@ def score_difference(
     """
     first, second = Gradient(points, slots), Gradient(points, slots)
     scores = (
-        solver.score(p[:, None], replicates + _NEXT_TO_NONE, first),
-        solver.score(q[:, None], _NEXT_TO_NONE, second),
+        solver.score(p[:, None], replicates + NEXT_TO_NONE, first),
+        solver.score(q[:, None], NEXT_TO_NONE, second),
     )
     return *scores, {slot: first.slots[slot] - second.slots[slot] for slot in slots}
 

@@ -19,6 +19,9 @@ from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.points import distinct, keys_of
 from pmgp.errors import Declined
 from pmgp.solvers import costs
+from pmgp.solvers.areas.root import AreasRootPlan
+from pmgp.solvers.areas.root import draw as draw_areas
+from pmgp.solvers.areas.solver import AreasPlan
 from pmgp.solvers.banded.solver import BandedPlan
 from pmgp.solvers.banded.solver import draw as draw_bumps
 from pmgp.solvers.dense.draws import draw as draw_dense
@@ -59,7 +62,9 @@ def _cheapest(
     plans: list[Plan] = []
     declined = {}
     if request.in_turn:
-        names, tie = tuple(name for name in names if name not in ("kronecker", "toeplitz")), False
+        names, tie = tuple(x for x in names if x not in ("kronecker", "toeplitz", "areas")), False
+    if not leaves_of(terms, lambda leaf: leaf.adjacency):
+        names = tuple(name for name in names if name != "areas")
     for name in names if terms else ("state_space",):
         # Looking for a lattice takes passes over all the rows, so only where one could win.
         least = costs.toeplitz(len(request.points), 0)[0]
@@ -127,6 +132,15 @@ def _banded(terms: Terms, request: PlanRequest, forced: bool) -> Plan:
     if leaves_of(terms, GROUPS):
         raise Declined("ByGroup is the grouped solver's, which runs a band for each group.")
     return BandedPlan(terms, request)
+
+
+def _areas(terms: Terms, request: PlanRequest, forced: bool) -> Plan:
+    if len(terms) > 1 or not (leaves := leaves_of(terms, lambda leaf: leaf.adjacency)):
+        raise Declined("It takes one multiple of Areas, under any terms of low rank.")
+    repeats = DistinctInputs(leaves, request)
+    if len(repeats.first) == len(request.points):
+        return AreasPlan(terms, request)
+    return TiedPlan(terms, request, partial(AreasPlan, terms), repeats)
 
 
 def _latent_values(term: KernelTerm, request: PlanRequest) -> tuple[float, DistinctInputs | None]:
@@ -281,6 +295,7 @@ _EXACT = {
         _Exact("state_space", _state_space, takes_any_rows=True),
         _Exact("banded", _banded, takes_any_rows=True),
         _Exact("grouped", _grouped),
+        _Exact("areas", _areas, takes_any_rows=True),
         _Exact("low_rank", _low_rank),
         _Exact("kronecker", lambda terms, x, _: kronecker_plan(terms, x), takes_sites=False),
         _Exact("toeplitz", lambda terms, x, _: toeplitz_plan(terms, x), takes_sites=False),
@@ -300,9 +315,9 @@ REFERENCE, FILTER = _EXACT["dense"], _EXACT["state_space"]
 # What `explain()` may suggest, with their default settings.
 APPROXIMATIONS = (VecchiaMethod(Vecchia(), AUTOMATIC),)
 # Each returns prior draws (n, count), or raises `Declined`. The first that applies is the quickest.
-DRAWS_OF_ONE_TERM = draw_bumps, draw_weights, draw_state, draw_grid, draw_series
+DRAWS_OF_ONE_TERM = draw_areas, draw_bumps, draw_weights, draw_state, draw_grid, draw_series
 DRAW_OF_ANY_TERMS = draw_dense
-_ROOTS = WeightsRootPlan, StateSpaceRootPlan, GridRootPlan, CholeskyRootPlan
+_ROOTS = WeightsRootPlan, AreasRootPlan, StateSpaceRootPlan, GridRootPlan, CholeskyRootPlan
 
 
 def method_of(solver: Requested) -> Method:

@@ -136,6 +136,11 @@ def vecchia(n: int, neighbors: int, leaves: Iterable[Leaf]) -> Cost:
     return 4 * REPLAYED + n * row, n * 4 * PASS * size
 
 
+def areas(nodes: int, entries: int, pairs: int) -> Cost:
+    column = PASS * (3 * entries + 60 * nodes)
+    return 4 * REPLAYED + 3 * PASS * pairs + 20 * PASS * entries + 4 * column, column
+
+
 def elimination(nodes: int, listed: float) -> Cost:
     """An incomplete factor whose nodes each list that many others, and conjugate gradients."""
     column = 25 * PASS * nodes * (listed + 10)

@@ -32,6 +32,8 @@ PIVOT_FLOOR = 1e-13
 # How many times a variance may exceed what the data leave of it, for six digits to hold: in
 # doubles, and in double-doubles.
 DOUBLE_LOSS, EXTENDED_LOSS = 1e8, 1e20
+# The `replicates` of a score with no determinant. Nested solvers divide by its root.
+NEXT_TO_NONE = 1e-100
 _LONG_SECONDS = 3.0
 MORE_NOISE = (
     "It has room for doubles while sigma, or the sd that a likelihood leaves for one row, is over "

@@ -21,6 +21,7 @@ from pmgp.algebra.form import NOISE, Form, KernelTerm
 from pmgp.algebra.leaf import ARRAY, Leaf
 from pmgp.algebra.points import Role
 from pmgp.cov.approximations import Approximation
+from pmgp.cov.areas import encoded
 from pmgp.cov.by_group import ByGroup, SizedByGroup
 from pmgp.cov.columns import group_means, uses_names
 from pmgp.cov.group_means import GroupMeans
@@ -33,6 +34,7 @@ from pmgp.graphs.internals import factors_of, with_exact_distances
 from pmgp.graphs.interpreter import fixed_value
 from pmgp.graphs.tensors import as_tensor
 from pmgp.structure.leaves import KIND_OF
+from pmgp.structure.leaves.areas import AreasLeaf
 from pmgp.structure.leaves.dot_product import DotProduct, GroupAmplitude, WeightedProduct
 from pmgp.structure.leaves.opaque import Opaque
 from pmgp.structure.leaves.same_group import SameGroup
@@ -248,6 +250,8 @@ class _Reader:
             )
         if kind is cov.ChangePoint:
             return self._change_point(kernel, view)
+        if kind is cov.Areas:
+            return self._areas(kernel, view)
         if kind is cov.Rotated:
             return self._rotated(kernel, view.select(kernel.active_dims))
         if kind in (ByGroup, SizedByGroup):
@@ -289,6 +293,19 @@ class _Reader:
                 [self._features(kernel, share, along.sources), self.visit(own, view)]
             )
         return products
+
+    def _areas(self, kernel: cov.Areas, view: View) -> _Sum | None:
+        if view.warps or not kernel.places:
+            return None
+        [place], borders = view.select(kernel.places).columns, None
+        self.groupings.append(Grouping(kernel, place, {}, {}))
+        if (
+            self.encoding is not None
+            and (column := self.encoding.columns[place]).labels is not None
+        ):
+            borders = encoded(kernel, column.labels, column.codes)
+        share = (self.parameter(kernel.share),)
+        return [_Product((AreasLeaf("Areas", (place,), 0, share, 1, borders=borders),))]
 
     def _rotated(self, kernel: cov.Rotated, view: View) -> _Sum | None:
         plane = View(tuple(int(i == kernel.active_dims[1]) for i in range(kernel.input_dim)))

@@ -33,7 +33,7 @@ class White:
 
 @dataclass(frozen=True)
 class Grouping:
-    """A column of X that a `ByGroup` or a `Coregion` reads."""
+    """A column of X that a `ByGroup`, a `Coregion` or an `Areas` reads."""
 
     kernel: Any
     column: int

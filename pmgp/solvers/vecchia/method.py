@@ -81,10 +81,14 @@ class VecchiaMethod(Method):
             raise error(f"solver=pmgp.Vecchia {_LACKS[ability]}")
 
     def approximated(self, terms: Terms) -> Terms:
-        """All are, but for finite features and effects by group. A layout lists its own."""
+        """All are, but for features and effects by group or by area. A layout lists its own."""
         if isinstance(self.setting, Layout):
             return tuple(x for x in terms if any(x.index == own.term for own in self.setting.own))
-        return tuple(t for t in terms if not all(x.is_finite or x.splits_groups for x in t.leaves))
+        return tuple(
+            t
+            for t in terms
+            if not all(x.is_finite or x.splits_groups or x.adjacency for x in t.leaves)
+        )
 
     def settled(self, terms: Terms, points: Callable[[], Points]) -> Layout:
         # This comes before any value is asked for, as that of an opaque kernel is n × n.

@@ -28,7 +28,7 @@ from pmgp.jit.recording import stop_recording
 from pmgp.solvers import costs
 from pmgp.solvers.memory import has_room
 from pmgp.solvers.root import ROUNDING_JITTER
-from pmgp.solvers.seam import Plan, PlanRequest, Score, Solver, Spread, like_noise
+from pmgp.solvers.seam import NEXT_TO_NONE, Plan, PlanRequest, Score, Solver, Spread, like_noise
 from pmgp.solvers.vecchia.field import Field
 from pmgp.solvers.vecchia.metric import Terms, at_typical_values, embedding_of
 from pmgp.solvers.vecchia.new_points import block_size, error_covariance, refuse_derivatives
@@ -208,7 +208,8 @@ class Fields(Solver):
         return self.W[:, 0]
 
     def score(self, R: Array, replicates: float, gradient: Gradient) -> Score:
-        (diagonal, of_determinant), lists = self._slopes, self.stack.pattern.lists
+        lists, none = self.stack.pattern.lists, (0.0, Conditionals(*map(np.zeros_like, self.prior)))
+        diagonal, of_determinant = self._slopes if replicates > NEXT_TO_NONE else none
         by_weights, by_variances = (-0.5 * replicates * each for each in of_determinant)
         quadratic, solved = np.empty(R.shape[1]), np.empty(R.shape)
         for some, x, left, errors in self._parts(R):

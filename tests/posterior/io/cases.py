@@ -181,6 +181,12 @@ def rotated():
     return Case(fixed(C.Add(parts), X), Xnew, parts=parts)
 
 
+def areas():
+    parts = cov.Areas([(0, 1), (1, 2), (3, 2)], 1, 0.7, range(5)), cov.Term(rough(), 0)
+    X, Xnew = (np.column_stack([each, np.arange(len(each)) % 5]) for each in (T, NEW))
+    return Case(fixed(C.Add(parts), X), Xnew, parts=parts)
+
+
 def approximations():
     parts = (
         cov.HilbertSpace(C.ExpQuad(1, ls=1.0), 6, (-3, 8)),
@@ -312,6 +318,7 @@ CASES = OLD | {
     "terms": terms,
     "spline": spline,
     "rotated": rotated,
+    "areas": areas,
     "change_point": change_point,
     "free_y": free_y,
     "noise_matrix": lambda: Case(fixed(rough(), sigma=0.04 * (np.eye(9) + 0.5)), options={}),

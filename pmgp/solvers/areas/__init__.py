@@ -1,0 +1,1 @@
+"""A field on areas, by an exact sparse factor."""
