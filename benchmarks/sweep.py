@@ -1,7 +1,8 @@
 """Every public call on a posterior, for each class, on a table that nothing was tuned for.
 
 The rows are shuffled, with tied dates, text labels, a covariate and some missing values of y.
-`python -m benchmarks.sweep 2000 200` runs one number of rows and of draws.
+`python -m benchmarks.sweep 2000 200` runs one number of rows and of draws, and any names of calls
+after those run alone.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import pickle
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,11 +55,11 @@ def _gp(kind: type, data: pd.DataFrame) -> Any:
     return gp
 
 
-def _calls(gp: Any, trace: xr.Dataset, n: int) -> dict[str, Callable[[], Any]]:
+def _calls(gp: Any, trace: xr.Dataset) -> dict[str, Callable[[], Any]]:
     post, new, late = gp.posterior(trace), _table(200, 1), _table(3, 2)
     week, end = pd.Timedelta("7D"), _START + pd.Timedelta(days=_DAYS)
     limits = {"lower": new["date"][:12], "upper": new["date"][:12] + 4 * week}
-    trend = post.component("date")
+    trend, seen = post.component("date"), int(post.data.count())
     return {
         "posterior": lambda: gp.posterior(trace),
         "repr and explain": lambda: (repr(post), post.explain()),
@@ -87,7 +88,7 @@ def _calls(gp: Any, trace: xr.Dataset, n: int) -> dict[str, Callable[[], Any]]:
         "loo": lambda: pmgp.loo(post),
         "loo_residuals": lambda: pmgp.loo_residuals(post),
         "loo by group": lambda: pmgp.loo(post, groups="shop"),
-        "one_step_scores": lambda: pmgp.one_step_scores(post, "date", min_observations=n - 50),
+        "one_step_scores": lambda: pmgp.one_step_scores(post, "date", min_observations=seen - 20),
         "backtest": lambda: pmgp.backtest(post, [end - 2 * week, end - week], week),
         "update": lambda: post.update(late, late["y"]),
         "compare_fixed": lambda: pmgp.compare_fixed(post, new),
@@ -104,7 +105,7 @@ def _seconds(call: Callable[[], Any]) -> str:
     return duration(time.process_time() - start)
 
 
-def at_size(n: int, count: int) -> Iterator[Row]:
+def at_size(n: int, count: int, names: Sequence[str] = ()) -> Iterator[Row]:
     data, rng = _table(n, 0), np.random.default_rng(0)
     data["y"] = data["y"].where(rng.random(n) > 0.02)
     centres = {"eta": 0.5, "ell": 150, "tau": 0.2, "sigma": 1.8}
@@ -117,11 +118,11 @@ def at_size(n: int, count: int) -> Iterator[Row]:
     laplace = _gp(pmgp.LaplaceGP, data)
     f = laplace.posterior(trace).draw(data, random_seed=1, progressbar=False).to_numpy()
     every = [
-        _calls(_gp(pmgp.ConjugateGP, data), trace, n),
-        _calls(laplace, trace, n),
-        _calls(_gp(pmgp.LatentGP, data), trace.assign(y_f=(("chain", "draw", "row"), f)), n),
+        _calls(_gp(pmgp.ConjugateGP, data), trace),
+        _calls(laplace, trace),
+        _calls(_gp(pmgp.LatentGP, data), trace.assign(y_f=(("chain", "draw", "row"), f))),
     ]
-    for name in every[0]:
+    for name in names or every[0]:
         work = f"`{name}`, {n:,} rows, {count:,} draws: conjugate, Laplace, latent"
         yield Row(work, ", ".join(_seconds(each[name]) for each in every))
 
@@ -133,5 +134,5 @@ def sweep() -> Iterator[Row]:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    for row in at_size(*map(int, sys.argv[1:])):
+    for row in at_size(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]):
         print(row, flush=True)

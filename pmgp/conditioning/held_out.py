@@ -23,6 +23,8 @@ Array = np.ndarray
 # A diagonal entry of K⁻¹ that cancellation has cut to this share is computed again.
 _CANCELLED = 1e-5
 _NONE = np.zeros(1)
+# Measured costs: of one entry of a group's block of K⁻¹, and of predicting a group by a refit.
+_SECONDS_AN_ENTRY, _REFIT_SECONDS, _GRADIENTS_A_REFIT = 1e-7, 3e-3, 5
 
 
 class HeldOut(NamedTuple):
@@ -222,11 +224,10 @@ def leave_groups_out(conditioned: Conditioned, group_of: Array, omitted: Array =
         R, labels, whole = system.batch.residuals, group_of[system.rows()], system.evidence[0]
         order = np.argsort(labels, kind="stable")
         groups = np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
-        # A large group's block costs its size cubed, which is more than fitting the rest again.
+        # A large group's block costs more than fitting the rest again.
+        refit = _REFIT_SECONDS + _GRADIENTS_A_REFIT * system.plan.seconds
         most = (
-            (1e12 * system.plan.seconds) ** (1 / 3)
-            if system.plan.is_linear and groups[1:]
-            else np.inf
+            (refit / _SECONDS_AN_ENTRY) ** 0.5 if system.plan.is_linear and groups[1:] else np.inf
         )
         small, large = [x for x in groups if len(x) <= most], [x for x in groups if len(x) > most]
         require_memory(

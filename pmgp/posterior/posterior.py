@@ -413,7 +413,7 @@ class Posterior:
             The posterior probability between `lower` and `upper`.
         draws, random_seed
             The least number of curves, spread evenly over the hyperparameter draws, and their
-            seed. By default there are 20,000, falling to 1,000 for the largest grids, and where
+            seed. By default there are 10,000, falling to 1,000 for the largest grids, and where
             the hyperparameter draws are costly they are thinned, to 200 at the least.
 
         Examples
@@ -740,10 +740,10 @@ class Posterior:
         query, coordinates = intervals.query(
             fit, self._quantity, lower, upper, dim, at, breaks, execution
         )
-        mean, sd = query.moments()
         if prob is None:
+            mean, sd = query.moments()
             return results.dataset(fit, coordinates, mean=mean, sd=sd)
-        _, low, high = query.band(prob)
+        mean, sd, low, high = query.summary(prob)
         attrs = {"prob": float(prob)}
         return results.dataset(fit, coordinates, attrs, mean=mean, sd=sd, lower=low, upper=high)
 

@@ -60,7 +60,12 @@ class Quantity:
 
     def terms(self, structure: Structure) -> tuple[KernelTerm, ...]:
         """Return the kernel terms that it sums."""
-        own = (term for term in structure.form.terms if term.summand in self.summands)
+        own = [term for term in structure.form.terms if term.summand in self.summands]
+        if self.is_contrast:
+            # A term that does not read the contrasted columns cancels.
+            first = self.settings[0][1]
+            varied = {c for _, setting in self.settings for c in first if setting[c] != first[c]}
+            own = [t for t in own if any(varied.intersection(x.columns) for x in t.leaves)]
         # Centring removes a constant whole, and a vague one would leave its rounding behind.
         return tuple(t for t in own if t.leaves or t.summand == NOISE or not self.centred)
 

@@ -55,6 +55,14 @@ def interval(
     return lower, upper
 
 
+def summary(prob: float, means: Array, scales: Array, df: Array) -> Array:
+    """Return the mean, sd, lower and upper (4, k, m), given (count, k, m) and df (count, k)."""
+    within = np.mean(scales**2 * standard_variance(df)[..., None], axis=0)
+    ends = [interval(prob, means[:, r], scales[:, r], df[:, r]) for r in range(means.shape[1])]
+    sd = np.sqrt(within + means.var(axis=0))
+    return np.array([means.mean(axis=0), sd, *np.swapaxes(ends, 0, 1)])
+
+
 def _solve(p: float, means: Array, scales: Array, df: Array, weights: Array | None) -> Array:
     found = np.full(means.shape[1], np.nan)
     if len(means) > 1 and np.isinf(df).all():

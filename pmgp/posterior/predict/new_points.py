@@ -15,6 +15,7 @@ from pmgp.binding.functions import mean_at
 from pmgp.conditioning.centring import average_of, row_weights
 from pmgp.conditioning.conditioned import Conditioned
 from pmgp.conditioning.products import rows_as_new_points
+from pmgp.data.aliases import Seed
 from pmgp.graphs.evaluator import Evaluator
 from pmgp.posterior.fit import Fit
 from pmgp.posterior.predict.at_inputs import AtInputs
@@ -162,6 +163,22 @@ class NewPoints:
         else:
             draws = list(conditioned.draw(at.points, self.selections, fresh, count, rng))
         return [self.shared.combine(x + mean) for x, mean in zip(draws, at.means, strict=True)]
+
+    def draws_from_moments(
+        self, conditioned: Conditioned, draw: int, count: int, seed: Seed
+    ) -> list[Array]:
+        """Return the first quantity's joint draws from its covariance, at no cost in data rows."""
+        rng, found = np.random.default_rng(seed), self.moments(conditioned, self(draw), True)
+        draws = np.empty((count, *found.mean.shape))
+        for own, mean, covariance, df in zip(draws.swapaxes(0, 1), *found, strict=True):
+            # On the scale of correlations, a narrow point keeps its digits beside a wide one.
+            sds = np.sqrt(np.diag(covariance).clip(0))
+            inverse = np.divide(1, sds, out=np.zeros_like(sds), where=sds > 0)
+            variances, axes = np.linalg.eigh((inverse[:, None] * covariance * inverse).clip(-1, 1))
+            root = np.sqrt(variances.clip(0))[:, None] * axes.T * sds
+            size = 1.0 if np.isinf(df) else np.sqrt(df / rng.chisquare(df, (count, 1)))
+            own[...] = mean + size * (rng.standard_normal(own.shape) @ root)
+        return [draws]
 
     def _centred_draws(
         self,

@@ -26,6 +26,8 @@ Array = np.ndarray
 _HELD_ENTRIES = 2**23
 # A contrast takes the whole covariance of its block.
 _CONTRAST_BLOCK = 128
+# Many curves at up to this many points come from their covariance.
+_MOST_FACTORED = 1000
 
 
 def generator(seed: Seed) -> np.random.Generator:
@@ -147,6 +149,13 @@ class Query:
             del means, scales, parts
         return mean, lower, upper, *others
 
+    def summary(self, prob: float) -> tuple[Array, ...]:
+        """Return the mixture's mean, sd and central interval from one pass, each (k, m)."""
+        found = np.empty((4, self.fit.k, len(self.X)))
+        for rows, means, scales, df in self.parts():
+            found[..., rows] = mixture.summary(prob, means, scales, df)
+        return tuple(found)
+
     def draws(self, per_chain: int, seed: Seed) -> Iterator[Sequence[Array]]:
         """Yield joint draws, chain by chain, some at a time: each quantity's (some, k, m).
 
@@ -160,7 +169,14 @@ class Query:
         """Yield these many joint draws for each hyperparameter draw, `held` values at a time."""
         fit, points = self.fit, NewPoints(self.fit, self.quantities, self.X, True, self.noise)
         entries = len(self.quantities) * fit.k * points.size
-        most = max(held // (fit.k * fit.n + entries), 1)
+        # A pathwise draw goes through all the data, as a column of the covariance does.
+        by_moments = (
+            len(self.quantities) == 1
+            and fit.planner.method.is_exact
+            and points.size <= min(max(counts) / 2, fit.n / 4, _MOST_FACTORED)
+            and points.size <= fit.choice.plan.block_size(fit.n)
+        )
+        most = max(held // (fit.k * fit.n * (not by_moments) + entries), 1)
         sizes = [
             (draw, min(most, count - done))
             for draw, count in enumerate(counts)
@@ -168,7 +184,9 @@ class Query:
         ]
         root = int(generator(seed).integers(2**63))
         tasks = [(*size, (root, number)) for number, size in enumerate(sizes)]
-        job = ArrayJob(points.draws, [points])
+        job: PerDraw[Sequence[Array]] = (
+            points.draws_from_moments if by_moments else ArrayJob(points.draws, [points])
+        )
         return fit.map(job, tasks, self.execution, entries * sizes[0][1])
 
     def all_draws(self, per_chain: int, seed: Seed) -> Array:

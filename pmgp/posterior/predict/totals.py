@@ -38,7 +38,7 @@ _EXACT_ENTRIES, _EXACT_ENTRIES_IN_ALL = 2**23, 2**30
 # Under a transform, the mean is found by quadrature if this few normals make up the mixtures.
 _MOST_QUADRATURES = 2**21
 # By default the curves hold about this many values in all, within these counts.
-_VALUES, _FEWEST_CURVES, _MOST_CURVES = 1e8, 1000, 20_000
+_VALUES, _FEWEST_CURVES, _MOST_CURVES = 1e8, 1000, 10_000
 # Hyperparameter draws are thinned to take about this long, but never to fewer than this.
 _SECONDS, _FEWEST_DRAWS = 20.0, 200
 _HELD_ENTRIES = 2**23
@@ -166,14 +166,7 @@ class Totals:
             job = ArrayJob(partial(_weighted, points, weights.toarray()), [points])
             each = fit.each_draw(job, query.execution, fit.k * points.size**2)
             means, spreads, df = map(np.array, zip(*each, strict=True))
-            spreads = np.maximum(spreads, 0.0)
-            variance = np.mean(spreads * mixture.standard_variance(df)[..., None], axis=0)
-            ends = [
-                mixture.interval(self.prob, means[:, r], np.sqrt(spreads[:, r]), df[:, r])
-                for r in range(fit.k)
-            ]
-            sd = np.sqrt(variance + means.var(axis=0))
-            found.append([means.mean(axis=0), sd, *np.swapaxes(ends, 0, 1)])
+            found.append(mixture.summary(self.prob, means, np.sqrt(spreads.clip(0)), df))
         return np.concatenate(found, axis=-1)
 
     @property

@@ -101,8 +101,7 @@ def summary(
 ) -> xr.Dataset:
     [(quantity, X, coordinates)] = _as_points(fit, within, [part])
     query = Query(fit, [quantity], X, execution=execution)
-    mean, lower, upper = query.band(prob)
-    arrays = {"mean": mean, "sd": query.moments()[1], "lower": lower, "upper": upper}
+    arrays = dict(zip(("mean", "sd", "lower", "upper"), query.summary(prob), strict=True))
     result = {name: _label(fit, values, coordinates) for name, values in arrays.items()}
     if covariance:
         both = coordinates | {f"other_{name}": labels for name, labels in coordinates.items()}
