@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from numba.core import caching, serialize
+from numba.core.runtime import rtsys
 
 _DIGEST_BYTES = 32
 
@@ -51,6 +52,12 @@ class _Cache(caching.FunctionCache):
         super().__init__(function)
         stamp = self._impl.locator.get_source_stamp(), caching.numba.__version__
         self._cache_file = _Files(self.cache_path, self._impl.filename_base, stamp)
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # Numba's own first sets up its whole compiler, which takes longer than a small fit. Code
+        # that hashes nothing needs only the runtime.
+        rtsys.initialize(context)
+        return self._load_overload(signature, context)
 
     def save_overload(self, signature: Any, data: Any) -> None:
         with suppress(OSError):
