@@ -17,6 +17,7 @@ import xarray as xr
 import pmgp
 from benchmarks.answers import builder, gallery
 from benchmarks.harness import Row
+from pmgp.graphs.interpreter import interpret
 from pmgp.posterior.arviz import array_stats
 
 # Of each variable, this many evenly spaced entries are compared.
@@ -42,9 +43,14 @@ def z_scores(ours: xr.DataTree, theirs: xr.DataTree) -> Iterator[tuple[float, st
 
 def _density_gap(ours: pm.Model, theirs: pm.Model) -> float:
     """Return the largest relative gap between two log densities, near the initial point."""
-    rng, start, functions = np.random.default_rng(0), ours.initial_point(), [ours, theirs]
+    rng, start = np.random.default_rng(0), ours.initial_point()
     points = [{k: x + rng.normal(0, 0.01, x.shape) for k, x in start.items()} for _ in range(5)]
-    a, b = (np.array(list(map(x.compile_logp(mode="FAST_COMPILE"), points))) for x in functions)
+
+    def densities(model: pm.Model) -> np.ndarray:
+        function = interpret(model.value_vars, model.logp())
+        return np.array([function(*(each[x.name] for x in model.value_vars)) for each in points])
+
+    a, b = densities(ours), densities(theirs)
     return float(np.max(np.abs(a / b - 1)))
 
 
@@ -57,9 +63,8 @@ def gallery_agreement() -> Iterator[Row]:
         account = pmgp.explain(ours)
         if "Integrated out" not in account and "independence" not in account:
             # Then pm.sample itself runs, so equal densities give equal posteriors.
-            yield Row(
-                name, "pm.sample runs", "relative gap in log density", _density_gap(ours, theirs)
-            )
+            gap = _density_gap(ours, theirs)
+            yield Row(name, "pm.sample runs", f"log densities differ by {gap:.0e} of theirs")
             continue
         options = {"chains": 2, "cores": 1, "random_seed": 1, "progressbar": False}
         found = pmgp.sample(model=ours, **options).posterior

@@ -20,7 +20,7 @@ from pmgp.algebra.form import KernelTerm, leaves_of
 from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.errors import Declined, InvalidKernelError
 from pmgp.jit import lapack
-from pmgp.jit.arrays import all_finite, is_varying, log_sum, read_only
+from pmgp.jit.arrays import DOUBLE, all_finite, is_varying, log_sum, read_only
 from pmgp.jit.recording import cannot_change, recording_by
 from pmgp.solvers import costs
 from pmgp.solvers.low_rank.solver import LowRank, LowRankPlan, sd_of
@@ -216,14 +216,19 @@ class Reduced(Shortcut):
         # A prediction needs no quadratic form, and its own error goes as the root of the loss.
         if (fitted := self._fit(R, most_loss=_MOST_LOSS**2)) is None or self.factor is None:
             return self.general.predict(R, target, spread)
-        own, cuts = self.plan.own, self.plan.harmonics
-        features = np.hstack(
-            [
-                Loadings(term.leaves, target.points, self.points, cuts).values
-                * (sd * (term.index in target.terms))
-                for term, sd in zip(own, self.sds, strict=True)
-            ]
+        m, start, cuts = len(target.points), 0, self.plan.harmonics
+        mean = DOUBLE.zeros((m, R.shape[1]))
+        features = DOUBLE.zeros((self.plan.count, 0 if spread == "none" else m))
+        for term, product, sd in zip(self.plan.own, self.products, self.sds, strict=True):
+            own = slice(start, start := start + product.series.shape[2])
+            if term.index in target.terms:
+                values = Loadings(term.leaves, target.points, self.points, cuts).values
+                mean += values @ (fitted.z[own] * sd)
+                if spread != "none":
+                    features[own] = values.T * sd
+        if spread == "none":
+            return mean, np.zeros(())
+        white = self.blocks.solve(self.factor, features).T
+        return mean, explained(white, spread) + self.plan.beyond_the_data(
+            self.points, target, spread
         )
-        white = features if spread == "none" else self.blocks.solve(self.factor, features.T).T
-        unseen = 0.0 if spread == "none" else self.plan.beyond_the_data(self.points, target, spread)
-        return features @ fitted.z, explained(white, spread) + unseen
