@@ -38,6 +38,15 @@ ONE_THREAD = {
     "emulators": ["expected_improvement", "calibration_coverage"],
     "sweep": ["sweep"],
     "maps": ["against_gpboost", "vecchia_million", "vecchia_error", "satellite_fixed"],
+    "fields": [
+        "field_error",
+        "counts_against_gpboost",
+        "presence_against_gpboost",
+        "counts_million",
+        "ozone_stations",
+        "cod",
+    ],
+    "areas": ["scotland", "areas_against_icar"],
 }
 TWO_THREADS = {
     "sampling": ["band", "first_draw", "against_hsgp", "million_sampled"],
@@ -58,6 +67,7 @@ LIMIT_SECONDS = {
     "million_sampled": 1200,
     "groups_sampled": 1800,
     "choice": 1200,
+    "areas_against_icar": 1800,
     "sweep": 3600,
     "whole_gallery": 7200,
     "sample_calibration": 3600,

@@ -49,6 +49,12 @@ def cost(work: str, ours: float, name: str, base: float, limit: float | None = N
     return Row(work, duration(ours), f"{name}: {duration(base)}", ours / base, at_most=limit)
 
 
+def limited(work: str, value: float, limit: float | None, unit: str = "") -> Row:
+    if limit is None:
+        return Row(work, f"{value:.4g}{unit}")
+    return Row(work, f"{value:.4g}{unit}", f"the limit: {limit}{unit}", value / limit, at_most=1)
+
+
 def once(work: Callable[[], Any]) -> tuple[float, Any]:
     start = time.perf_counter()
     result = work()

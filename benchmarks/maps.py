@@ -15,7 +15,16 @@ import pymc as pm
 from scipy import stats
 
 import pmgp
-from benchmarks.harness import Row, best_times, cost, duration, gradient_call, once, positive
+from benchmarks.harness import (
+    Row,
+    best_times,
+    cost,
+    duration,
+    gradient_call,
+    limited,
+    once,
+    positive,
+)
 from benchmarks.sampling import peak_memory
 
 C = pm.gp.cov
@@ -98,19 +107,13 @@ def vecchia_error() -> Iterator[Row]:
         wider = float(abs(ours["sd"] / theirs["sd"] - 1).max())
         strays = abs(draws.std("draw") / ours["sd"] - 1)
         work, held = f"`{kind.__name__}`, `sigma={sigma}`", kind is not C.ExpQuad
-        yield _limited(f"{work}: means off, in exact sds (rms)", shift, 0.1 if held else None)
-        yield _limited("The same: sds off, at most", wider, 0.03 if held else None)
+        yield limited(f"{work}: means off, in exact sds (rms)", shift, 0.1 if held else None)
+        yield limited("The same: sds off, at most", wider, 0.03 if held else None)
         yield Row(
             f"The same: sds of {count:,} joint draws off the pointwise ones",
             f"{np.sqrt((strays**2).mean()):.1%} (rms), {strays.max():.1%} at most",
             f"chance: {(2 * count) ** -0.5:.1%} (rms)",
         )
-
-
-def _limited(work: str, value: float, limit: float | None, unit: str = "") -> Row:
-    if limit is None:
-        return Row(work, f"{value:.4g}{unit}")
-    return Row(work, f"{value:.4g}{unit}", f"the limit: {limit}{unit}", value / limit, at_most=1)
 
 
 class Cells(NamedTuple):
@@ -151,8 +154,8 @@ def satellite_fixed() -> Iterator[Row]:
         return scores(gp.condition(*train, sigma=0.1, progressbar=False), test)
 
     seconds, (rmse, crps, held) = once(work)
-    yield _limited("Satellite, fixed hyperparameters: read, set up and predict", seconds, 60, " s")
-    yield _limited("The same: RMSE", rmse, 1.66)
+    yield limited("Satellite, fixed hyperparameters: read, set up and predict", seconds, 60, " s")
+    yield limited("The same: RMSE", rmse, 1.66)
     yield Row("The same: CRPS", f"{crps:.3f}")
     yield Row("The same: coverage", f"{held:.1%}", "95%", held / 0.95, 0.92 / 0.95)
     yield Row("The same", f"{held:.1%}", "95%", held / 0.95, at_most=0.97 / 0.95)
@@ -191,7 +194,7 @@ def satellite_map() -> Iterator[Row]:
         seconds, post = once(lambda parts=parts: fit(parts))
         fitted.append((post.log_evidence(), name, post))
         work = f"Satellite, MAP of {name} (log evidence {fitted[-1][0]:,.0f})"
-        yield _limited(work, seconds, 120, " s")
+        yield limited(work, seconds, 120, " s")
     _, name, post = max(fitted, key=lambda each: each[0])
     rmse, crps, held = scores(post, test)
     yield Row(f"{name} on the test cells", f"RMSE {rmse:.3f}, CRPS {crps:.3f}, coverage {held:.1%}")
@@ -213,4 +216,4 @@ def satellite_sampled() -> Iterator[Row]:
     work = "Satellite, 20,000 cells, NUTS, 2 × (200 + 300) draws"
     work += f", {time.process_time():.0f} s of CPU"
     yield Row(work, duration(seconds), "the limit: 600 s", seconds / 600, at_most=1)
-    yield _limited("The same: largest R-hat", worst, 1.05)
+    yield limited("The same: largest R-hat", worst, 1.05)
