@@ -70,7 +70,9 @@ def scotland() -> Iterator[Row]:
     for kind in (pmgp.LatentGP, pmgp.LaplaceGP):
         with bym2(kind, data, edges) as model:
             idata = pmgp.sample(2000, chains=2, **QUIET)
-        line = model.gp.posterior(idata, progressbar=False).coefficients(model.line)
+        line = model.gp.posterior(idata, progressbar=False).coefficients(
+            model.line, progressbar=False
+        )
         found = dict(
             zip(("b0", "b1"), zip(line["mean"].values, line["sd"].values, strict=True), strict=True)
         )

@@ -1,4 +1,4 @@
-"""`Vecchia` under likelihoods and on sums of fields: beside the exact solver, GPBoost and real data.
+"""`Vecchia` under likelihoods and on sums: beside the exact solver and GPBoost, and on real data.
 
 PMGP_DATA names a folder with `pcod.csv`, `pcod_grid.csv` and `ny_ozone.csv`. docs/maps.md has their
 sources.

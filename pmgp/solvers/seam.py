@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -140,6 +140,10 @@ class Solver(ABC):
     @abstractmethod
     def whiten(self, R: Array) -> tuple[Array, float]:
         """Return W, linear in R, with WᵀW = RᵀK⁻¹R; and log det K."""
+
+    def expect(self, R: Array, white: Callable[[], Array]) -> Array:
+        """Return R, which comes next. A solver that iterates may take its `whiten` from `white`."""
+        return R
 
     def evidence(self, R: Array) -> tuple[Array, float]:
         """Return the diagonal of RᵀK⁻¹R, and log det K."""

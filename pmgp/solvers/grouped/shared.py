@@ -88,9 +88,9 @@ class Shared(WoodburySolver):
     def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
         own, k, white = target.among(self.own), R.shape[1], self.inner.whiten(R)[0]
         cross = matrix(own, target.points, self.distinct) @ self.reduction.T.T
-        columns = R - self.load(self.fit(white)[0])
-        if spread != "none":
-            columns = np.hstack([columns, self.load(self.identity)])
+        columns = self._less(
+            R, white, self.fit(white)[0], None if spread == "none" else self.identity
+        )
         inner, variances = self.inner.predict(columns, target, spread)
         means = inner[:, :k] + as_doubles(cross @ self.exact_Q) @ (
             self._rotated(white) / self.total

@@ -146,16 +146,23 @@ class WoodburySolver(Solver):
         mean, penalty = self.fit(white)
         return np.vstack([white - self.white @ mean, penalty]), self.log_determinant
 
-    def _residuals(self, R: Array) -> Array:
-        return R - self.load(self.fit(self.inner.whiten(R)[0])[0])
+    def _less(self, R: Array, white: Array, mean: Array, V: Array | None = None) -> Array:
+        """Return the columns R − Z · mean and any Z V, for the inner solver's whitening of R."""
+        left = R - self.load(mean)
+
+        def whitened() -> Array:
+            return np.hstack([white - self.white @ mean, *([] if V is None else [self.white @ V])])
+
+        return self.inner.expect(left if V is None else self._columns(left, V), whitened)
 
     def solve(self, R: Array) -> Array:
-        return self.inner.solve(self._residuals(R))
+        white = self.inner.whiten(R)[0]
+        return self.inner.solve(self._less(R, white, self.fit(white)[0]))
 
     def score(self, R: Array, replicates: float, gradient: Gradient) -> Score:
         k, white = R.shape[1], self.inner.whiten(R)[0]
         mean, penalty = self.fit(white)
-        columns = self._columns(R - self.load(mean), math.sqrt(replicates) * self.V)
+        columns = self._less(R, white, mean, math.sqrt(replicates) * self.V)
         gradient.in_values = "rows"  # `pull` reads it.
         inner = self.inner.score(columns, replicates, gradient)
         self.pull(white, mean, replicates, inner.by_values, gradient)
@@ -167,7 +174,7 @@ class WoodburySolver(Solver):
 
     def _correction(self) -> Array:
         """Return U with K⁻¹ = B⁻¹ − U Uᵀ."""
-        return self.inner.solve(self.load(self.V))
+        return self.inner.solve(self.inner.expect(self.load(self.V), lambda: self.white @ self.V))
 
     def precision_diagonal(self) -> Array:
         removed = explained(self._correction(), "diagonal")
@@ -304,10 +311,9 @@ class LowRank(WoodburySolver):
         return self._features(self._loadings(target.points), target.among(self.own)) - through_inner
 
     def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
-        k, mean = R.shape[1], self.fit(self.inner.whiten(R)[0])[0]
-        columns = R - self.Z @ mean
-        if spread != "none":
-            columns = np.hstack([columns, self.Z])
+        k, white = R.shape[1], self.inner.whiten(R)[0]
+        mean = self.fit(white)[0]
+        columns = self._less(R, white, mean, None if spread == "none" else np.eye(len(mean)))
         inner, variances = self.inner.predict(columns, target, spread)
         features = self._unexplained(target, np.zeros(()))
         if spread != "none":

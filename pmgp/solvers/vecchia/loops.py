@@ -229,11 +229,11 @@ def add_transposed(members: Array, weights: Array, values: Array, table: Array) 
 def solve(order: Array, members: Array, weights: Array, table: Array) -> None:
     """Overwrite the table with A⁻¹ · table. In this `order`, A is a lower triangle."""
     for i in order:
-        for c in range(table.shape[1]):
-            total = table[i, c]
-            for j in range(members.shape[1] - 1):
-                total -= weights[i, j] * table[members[i, j], c]
-            table[i, c] = total
+        own = table[i]
+        for j in range(members.shape[1] - 1):
+            weight, other = weights[i, j], table[members[i, j]]
+            for c in range(own.size):
+                own[c] -= weight * other[c]
 
 
 @Compiled

@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from pmgp.algebra.features import width
 from pmgp.algebra.form import GROUPS, KernelTerm, leaves_of
 from pmgp.algebra.points import Points
 from pmgp.errors import Declined, InvalidKernelError
@@ -210,20 +211,27 @@ class VecchiaMethod(Method):
         elif not request.noise.min() > 0:
             layout = self._on_y(terms, layout)
         inner = (_on_f if layout.on_f else _on_y)(local, layout, request)
-        return Choice(_with_exact(tuple(x for x in terms if x not in local), inner, request))
+        exact = tuple(term for term in terms if term not in local)
+        return Choice(_with_exact(exact, inner, request, iterates=layout.on_f))
 
 
 def _rounded(values: Array | float) -> tuple[float, ...]:
     return tuple(float(f"{each:.3g}") for each in np.ravel(values))
 
 
-def _with_exact(exact: Terms, inner: Plan, request: PlanRequest) -> Plan:
+def _is_few(term: KernelTerm, request: PlanRequest) -> bool:
+    return has_weights(term) and width(term.leaves, request.points, {}) <= _FEW_EFFECTS
+
+
+def _with_exact(exact: Terms, inner: Plan, request: PlanRequest, iterates: bool) -> Plan:
     if not exact:
         return inner
     if any(request.points.scale(term) < 0 for term in exact):
         raise InvalidKernelError("A term has a negative scale, so Vecchia cannot keep it exact.")
     plan, count = inner, 0
-    for term in (each for each in exact if not each.is_finite):
+    # Each layer on top solves again, so where solves are costly, a few groups are features too.
+    featured = [term for term in exact if term.is_finite or (iterates and _is_few(term, request))]
+    for term in (each for each in exact if each not in featured):
         groups = _repeats((term,), request)
         if len(groups.first) > max(len(request.points) / 2, _FEW_EFFECTS):
             raise Declined(
@@ -231,10 +239,10 @@ def _with_exact(exact: Terms, inner: Plan, request: PlanRequest) -> Plan:
                 "a few groups can stay exact."
             )
         plan, count = SharedPlan((term,), groups, plan), count + len(groups.first)
-    if finite := tuple(term for term in exact if term.is_finite):
-        check_series(finite, request)
-        plan = featured = LowRankPlan(finite, plan, request)
-        count += featured.count
+    if featured:
+        check_series(tuple(featured), request)
+        plan = top = LowRankPlan(tuple(featured), plan, request)
+        count += top.count
     plan.name, plan.detail = inner.name, f"{inner.detail}, {count:,} exact feature(s)"
     return plan
 

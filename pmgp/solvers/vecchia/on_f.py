@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import hashlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from weakref import WeakValueDictionary
@@ -41,7 +41,7 @@ from pmgp.sparse.elimination import Conditionals, Factor
 Array = np.ndarray
 
 # A solve stops when its error, in posterior sds, is this share of the whitened data.
-_TOLERANCE, _MOST_STEPS = 1e-9, 300
+_TOLERANCE, _MOST_STEPS = 1e-7, 300
 # Patterns to try in turn, as multiples of the narrowest.
 _WIDTHS = 1.0, 1.7, 3.0
 # Where f itself is given, the pattern is that for noise of this share of the variance.
@@ -125,6 +125,7 @@ class Fields(Solver):
             raise NotPositiveDefiniteError("Some observations have no noise.")
         self.plan, self.W = plan, np.broadcast_to(1 / noise, len(points))[:, None]
         self._latest: tuple[Points | None, dict[Field, Regressions]] = None, {}
+        self._expected: tuple[Array, Callable[[], Array]] | None = None
         memo = points.memo
         for width in (each for each in plan.widths if each > above):
             if width > plan.widths[0] and not has_room(plan.memory_at(width)):
@@ -145,7 +146,7 @@ class Fields(Solver):
         return self.factor.log_determinant + log_sum(self.noise) * (self.rows / len(self.noise))
 
     def _times_prior(self, x: Array, added: Array) -> tuple[Array, Array]:
-        """Return Q x + `added`, and the prior's standardised errors D^(−1/2) A x."""
+        """Return Q x + `added`, and the prior's errors A x."""
         errors = np.empty_like(x)
         loops.times_precision(self.stack.pattern.lists, *self.prior, x, errors, added)
         return added, errors
@@ -170,10 +171,21 @@ class Fields(Solver):
             pull -= length * product
         raise NotPositiveDefiniteError("Conjugate gradients did not converge.")
 
+    def expect(self, R: Array, white: Callable[[], Array]) -> Array:
+        self._expected = R, white
+        return R
+
     def _means(self, R: Array) -> Iterator[tuple[slice, Array]]:
         """Yield some columns, and the nodes' posterior means for them, which may be padded."""
+        expected, self._expected = self._expected, None
+        errors = expected[1]()[self.rows :] if expected and expected[0] is R else None
         for some in _batches(R.shape[1]):
-            yield some, self._solved(_padded(R[:, some]))
+            if errors is None:
+                x = self._solved(_padded(R[:, some]))
+            else:
+                x = _padded(errors[:, some] * np.sqrt(self.prior.variances)[:, None])
+                loops.solve(self.stack.pattern.lists, self.prior.weights, x)
+            yield some, x
 
     def _parts(self, R: Array) -> Iterator[tuple[slice, Array, Array, Array]]:
         """Yield some columns, the means x, the residuals R − Z x and the prior's errors A x."""
