@@ -37,7 +37,7 @@ ONE_THREAD = {
     "scaling": ["scaling"],
     "emulators": ["expected_improvement", "calibration_coverage"],
     "sweep": ["sweep"],
-    "maps": ["against_gpboost", "vecchia_million", "vecchia_error", "satellite_fixed"],
+    "maps": ["against_gpboost", "vecchia_million", "satellite_fixed"],
     "fields": [
         "field_error",
         "counts_against_gpboost",

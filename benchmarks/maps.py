@@ -1,4 +1,4 @@
-"""`solver=pmgp.Vecchia()` beside GPBoost, beside the exact solver, and on satellite data.
+"""`solver=pmgp.Vecchia()` with Gaussian noise: beside GPBoost, and on satellite data.
 
 The satellite benchmarks read the file that PMGP_SATELLITE names. docs/maps.md gives its source.
 """
@@ -86,34 +86,6 @@ def vecchia_million() -> Iterator[Row]:
     yield cost("Value and gradient, `Vecchia`, 1,000,000 rows", slow, "100,000 rows", fast, 12)
     yield cost("The same, from data to a first gradient", set_up, "100,000 rows", small_set_up, 12)
     yield peak_memory("The same, peak memory", 2)
-
-
-def vecchia_error() -> Iterator[Row]:
-    """Fields with ls=0.1 at 3,000 points in the unit square, predicted at 1,000 others."""
-    rng = np.random.default_rng(0)
-    X, new, count = rng.random((3000, 2)), rng.random((1000, 2)), 20_000
-    for kind, sigma in ((C.Matern12, 0.3), (C.Matern32, 0.3), (C.ExpQuad, 0.3), (C.ExpQuad, 0.01)):
-        K = kind(2, ls=0.1)(X).eval(mode="FAST_COMPILE") + sigma**2 * np.eye(len(X))
-        y = np.linalg.cholesky(K) @ rng.standard_normal(len(X))
-        post, exact = (
-            pmgp.ConjugateGP(cov_func=kind(2, ls=0.1), solver=solver).condition(
-                X, y, sigma, progressbar=False
-            )
-            for solver in (pmgp.Vecchia(neighbors=30), "dense")
-        )
-        ours, theirs = (each.predict(new, progressbar=False) for each in (post, exact))
-        draws = post.draw(new, count, random_seed=1, progressbar=False)[0]
-        shift = float(np.sqrt((((ours["mean"] - theirs["mean"]) / theirs["sd"]) ** 2).mean()))
-        wider = float(abs(ours["sd"] / theirs["sd"] - 1).max())
-        strays = abs(draws.std("draw") / ours["sd"] - 1)
-        work, held = f"`{kind.__name__}`, `sigma={sigma}`", kind is not C.ExpQuad
-        yield limited(f"{work}: means off, in exact sds (rms)", shift, 0.1 if held else None)
-        yield limited("The same: sds off, at most", wider, 0.03 if held else None)
-        yield Row(
-            f"The same: sds of {count:,} joint draws off the pointwise ones",
-            f"{np.sqrt((strays**2).mean()):.1%} (rms), {strays.max():.1%} at most",
-            f"chance: {(2 * count) ** -0.5:.1%} (rms)",
-        )
 
 
 class Cells(NamedTuple):

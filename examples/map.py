@@ -44,9 +44,7 @@ with pm.Model():
     eta, ell = pm.LogNormal("eta", 0, 1), pm.LogNormal("ell", np.log(10), 1)
     field = eta**2 * pm.gp.cov.Matern32(2, ls=ell)
     trend = pmgp.cov.Features(2, None, weight_cov=0.1**2, names=["east", "north"])
-    gp = pmgp.ConjugateGP(
-        cov_func=field + trend + pm.gp.cov.Constant(30**2), solver=pmgp.Vecchia(neighbors=30)
-    )
+    gp = pmgp.ConjugateGP(cov_func=field + trend + pm.gp.cov.Constant(30**2), solver=pmgp.Vecchia())
     gp.marginal_likelihood("y", X, y, sigma=pm.HalfNormal("sigma", 1))
     print(gp.explain())
     # So many rows tie eta to ell, and this mass matrix follows that ridge in fewer steps.

@@ -101,8 +101,8 @@ class ConjugateGP(GP, pm.gp.Marginal):
     mean_func, cov_func
         Any PyMC mean function and covariance function.
     solver
-        "auto", or one of "state_space", "banded", "low_rank", "grouped", "toeplitz", "kronecker"
-        and "dense". Naming one that cannot apply raises an error with its reason.
+        "auto", or one of "state_space", "banded", "low_rank", "grouped", "areas", "toeplitz",
+        "kronecker" and "dense". Naming one that cannot apply raises an error with its reason.
         `pmgp.Vecchia()` approximates, for many scattered points.
     time_unit
         The unit that dates and durations in `X` are counted in, such as "D". Dates count from

@@ -151,7 +151,7 @@ def test_a_formulas_fields_are_integrated_out_and_agree_with_the_exact_ones():
     fixed = {
         f"gp(east, north{by})_{x}_ls": 0.4 for x in ("east", "north") for by in ("", ", by=year")
     }
-    fixed["gp(east, north, by=year)_sd"] = 0.5
+    fixed |= {"gp(east, north)_sd": 0.8, "gp(east, north, by=year)_sd": 0.5}
     for solver in ("auto", pmgp.Vecchia(20)):
         with pm.Model():
             formula = "y ~ depth + gp(east, north) + gp(east, north, by=year)"
