@@ -48,7 +48,7 @@ def with_icar(data: pd.DataFrame, edges: np.ndarray) -> pm.Model:
     inverse = np.linalg.inv(np.diag(W.sum(axis=0)) - W + 1 / len(W)) - 1 / len(W)
     with pm.Model() as model:
         sd, share, b = (
-            pm.HalfNormal("sd", 5),
+            pm.HalfNormal("sd", 5, initval=0.5),
             pm.Beta("share", 0.5, 0.5),
             pm.Normal("b", 0, 5, shape=2),
         )

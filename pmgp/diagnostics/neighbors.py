@@ -107,7 +107,8 @@ def check_neighbors(
     patch
         How many rows the exact solver gets: those nearest to the middle of `Xnew`.
     fixed
-        The hyperparameters to check at. By default they are the mean of the draws.
+        The hyperparameters to check at. By default they are the mean of the draws, or for a
+        `LatentGP` the last draw.
 
     Examples
     --------

@@ -147,7 +147,7 @@ def test_it_says_when_no_number_of_neighbours_will_do():
 
 
 def test_a_formulas_fields_are_integrated_out_and_agree_with_the_exact_ones():
-    rows, found = DATA[:60].assign(y=COUNTS[:60]), []
+    rows, found = DATA[:60].assign(y=F[:60]), []
     fixed = {
         f"gp(east, north{by})_{x}_ls": 0.4 for x in ("east", "north") for by in ("", ", by=year")
     }
@@ -155,10 +155,10 @@ def test_a_formulas_fields_are_integrated_out_and_agree_with_the_exact_ones():
     for solver in ("auto", pmgp.Vecchia(20)):
         with pm.Model():
             formula = "y ~ depth + gp(east, north) + gp(east, north, by=year)"
-            gp = pmgp.gam(formula, rows, "poisson", priors=fixed, solver=solver)
+            gp = pmgp.gam(formula, rows, lambda f: pm.Normal.dist(f, 0.5), priors=fixed, solver=solver)
             assert ("on the vecchia solver" in pmgp.explain()) == (solver != "auto")
             idata = pmgp.sample(150, chains=2, random_seed=1, **QUIET)
         found.append(idata.posterior["y_f"])
-    assert gp.posterior(idata).component("gp(east, north)").predict(NEW)["sd"].min() > 0
+    assert pmgp.check_neighbors(gp.posterior(idata.isel(draw=slice(9))), NEW).suffice
     summaries = [{"mean": x.mean(["chain", "draw"]), "sd": x.std(["chain", "draw"])} for x in found]
     assert_close(*summaries, 0.2, 0.15)

@@ -26,6 +26,8 @@ Array = np.ndarray
 _MOST_POINTS = 2000
 # Points beyond this share of a patch's radius would have their neighbours cut off by its edge.
 _INNER = 0.7
+# A row with this share of the mean weight says nothing.
+_LEAST_WEIGHT = 1e-6
 
 
 class NeighbourErrors:
@@ -38,17 +40,27 @@ class NeighbourErrors:
                 f"post is from the {post.solver} solver, which is exact and has no neighbors. "
                 "Pass a posterior from solver=pmgp.Vecchia()."
             )
-        self.fit = access.at_point(post, fixed)._fit
-        whole, self.data = summands.whole(self.fit.regression), self.fit.first
-        X = new_inputs.encode(self.fit, [whole], Xnew).values
-        self.new: Points = NewPoints(self.fit, [whole], X, False).at(0)[0]
+        is_sampled = post._fit.regression.observation.f is not None
+        if is_sampled and fixed is not None:
+            raise ValueError("A LatentGP is checked at its last draw. Leave out fixed=.")
+        self.fit = fit = (post if is_sampled else access.at_point(post, fixed))._fit
+        whole, draw = summands.whole(fit.regression), fit.draws.count - 1
+        X = new_inputs.encode(fit, [whole], Xnew).values
+        self.new: Points = NewPoints(fit, [whole], X, False).at(draw)[0]
+        self.data, self.slack = fit.observations(draw), fit.planner.slack
+        if weights := fit.regression.observation.row_weights(fit.regression, fit.draws):
+            # Sites around this draw of f, as wide as the likelihood's, stand for the data.
+            W = abs(weights(draw))
+            S = 1 / np.maximum(W, _LEAST_WEIGHT * W.mean())
+            y = self.data.y + np.sqrt(S) * np.random.default_rng(0).standard_normal(len(S))
+            self.data, self.slack = replace(self.data, y=y, noise=self.data.noise + S), 1.0
         self.terms = self.fit.structure.form.terms
         self.layout = self.method.layout(self.terms, self.data.points)
 
     def _discrepancy(self, better: Requested, data: Observations, places: Array) -> Discrepancy:
         if len(places) > _MOST_POINTS:
             places = np.random.default_rng(0).choice(places, _MOST_POINTS, replace=False)
-        form, given = self.fit.structure.form, (data, self.new.take(places), self.fit.planner.slack)
+        form, given = self.fit.structure.form, (data, self.new.take(places), self.slack)
         ours, theirs = (Results(form, each, *given) for each in (self.layout, better))
         return worst(list(ours.against(theirs)))
 

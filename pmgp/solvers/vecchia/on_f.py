@@ -41,7 +41,7 @@ from pmgp.sparse.elimination import Conditionals, Factor
 Array = np.ndarray
 
 # A solve stops when its error, in posterior sds, is this share of the whitened data.
-_TOLERANCE, _MOST_STEPS = 1e-7, 300
+_TOLERANCE, _MOST_STEPS = 1e-8, 300
 # Patterns to try in turn, as multiples of the narrowest.
 _WIDTHS = 1.0, 1.7, 3.0
 # Where f itself is given, the pattern is that for noise of this share of the variance.
