@@ -155,7 +155,9 @@ def test_a_formulas_fields_are_integrated_out_and_agree_with_the_exact_ones():
     for solver in ("auto", pmgp.Vecchia(20)):
         with pm.Model():
             formula = "y ~ depth + gp(east, north) + gp(east, north, by=year)"
-            gp = pmgp.gam(formula, rows, lambda f: pm.Normal.dist(f, 0.5), priors=fixed, solver=solver)
+            gp = pmgp.gam(
+                formula, rows, lambda f: pm.Normal.dist(f, 0.5), priors=fixed, solver=solver
+            )
             assert ("on the vecchia solver" in pmgp.explain()) == (solver != "auto")
             idata = pmgp.sample(150, chains=2, random_seed=1, **QUIET)
         found.append(idata.posterior["y_f"])

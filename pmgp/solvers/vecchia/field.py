@@ -9,7 +9,7 @@ from pmgp.errors import InvalidKernelError
 from pmgp.jit.arrays import DOUBLE
 from pmgp.solvers.memory import require_memory
 from pmgp.solvers.vecchia.metric import Embedding, LagKernel, Terms, check_applies
-from pmgp.solvers.vecchia.neighbours import MORE_NEIGHBOURS, neighbours_of
+from pmgp.solvers.vecchia.neighbours import neighbours_of
 from pmgp.solvers.vecchia.sweep import BlockBatch, BlockPass, Regressions, memory_of
 
 Array = np.ndarray
@@ -72,10 +72,10 @@ class Field:
         if not gradient.wanted.isdisjoint(sweep.kernel.parameters):
             self.pull_jitter(sweep.run(body, {"by_noise": 1}, (), gradient)["by_noise"], gradient)
 
-    def at(self, points: Points, new: Points) -> Regressions:
+    def at(self, points: Points, new: Points, count: int) -> Regressions:
         """Regress each new point on the field's nearest points."""
         kernel = LagKernel(self.terms, points)
-        members = self.near.around(self.embedding(new), MORE_NEIGHBOURS * self.neighbors)
+        members = self.near.around(self.embedding(new), count)
         inputs, noise = np.vstack([self._inputs, kernel.inputs(new)]), self._noise(points, len(new))
         # At one of the field's own points, nothing is left of the variance.
         floors = self.jitter / 2, -np.inf

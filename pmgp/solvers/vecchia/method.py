@@ -279,7 +279,7 @@ def _on_y(terms: Terms, layout: Layout, request: PlanRequest) -> Plan:
     nearest = partial(
         ObservationsPlan,
         terms,
-        neighbors=layout.count,
+        layout=layout,
         embedding=embedding_of(terms, layout, request.points),
         for_parts=partial(_on_f, terms, layout),
     )

@@ -18,8 +18,6 @@ Array = np.ndarray
 
 # Members come in whole multiples of this many rows, which is the most that a batch has.
 MOST_BATCH_ROWS = 256
-# A new point has this many times the neighbours of a row.
-MORE_NEIGHBOURS = 2
 # A model's value, its gradient and its posteriors each make a plan. They share the latest searches.
 _KEPT_SEARCHES, _KEPT_BYTES = 8, 2**28
 

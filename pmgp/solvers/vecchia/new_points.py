@@ -9,7 +9,6 @@ from pmgp.algebra.covariance import matrix
 from pmgp.algebra.points import Points, Target
 from pmgp.solvers.seam import BLOCK_ENTRIES
 from pmgp.solvers.vecchia.metric import Terms
-from pmgp.solvers.vecchia.neighbours import MORE_NEIGHBOURS
 from pmgp.solvers.vecchia.sweep import Regressions
 
 Array = np.ndarray
@@ -19,7 +18,7 @@ _HELD_WEIGHTS = 2**23
 
 
 def block_size(neighbors: int) -> int:
-    return max(_HELD_WEIGHTS // (MORE_NEIGHBOURS * neighbors), 1)
+    return max(_HELD_WEIGHTS // neighbors, 1)
 
 
 def refuse_derivatives(target: Target) -> None:

@@ -70,6 +70,7 @@ class FieldsPlan(Plan):
         self.seconds, self.column_seconds = costs.elimination(self.size, self.widths[0])
         self.seconds += sum(2 * costs.vecchia(n, self.count, leaves_of(x))[0] for x, _ in parts)
         self.memory = self.memory_at(self.widths[0])
+        self.new_count = parts[0][1].new_count
         self._stacks: dict[int, Stack] = {}
 
     def memory_at(self, listed: int) -> float:
@@ -109,7 +110,7 @@ class FieldsPlan(Plan):
         return all(np.array_equal(points.peeked().values[x], self.points.values[x]) for x in slots)
 
     def block_size(self, n: int) -> int:
-        return block_size(self.neighbors * len(self.parts))
+        return block_size(self.new_count * len(self.parts))
 
     def solver(self, points: Points, noise: Array) -> Solver:
         stop_recording("Conjugate gradients run in NumPy.")
@@ -249,7 +250,7 @@ class Fields(Solver):
                     "Ask for them together, or put one in pmgp.cov.HilbertSpace."
                 )
             if field not in self._latest[1]:
-                self._latest[1][field] = field.at(self.points, target.points)
+                self._latest[1][field] = field.at(self.points, target.points, self.plan.new_count)
         return {field: self._latest[1][field] for field in fields}
 
     def _weights(self, found: dict[Field, Regressions]) -> sparse.csr_array:

@@ -20,13 +20,14 @@ from pmgp.solvers import costs
 from pmgp.solvers.seam import DOUBLE_LOSS, Plan, PlanRequest, Score, Solver, Spread
 from pmgp.solvers.vecchia import loops
 from pmgp.solvers.vecchia.metric import Embedding, LagKernel
-from pmgp.solvers.vecchia.neighbours import MORE_NEIGHBOURS, Neighbours, neighbours_of
+from pmgp.solvers.vecchia.neighbours import Neighbours, neighbours_of
 from pmgp.solvers.vecchia.new_points import (
     block_size,
     error_covariance,
     on_rows,
     refuse_derivatives,
 )
+from pmgp.solvers.vecchia.option import Layout
 from pmgp.solvers.vecchia.sweep import BlockBatch, BlockPass, Regressions, memory_of, padded_table
 
 Array = np.ndarray
@@ -42,10 +43,11 @@ class ObservationsPlan(Plan):
         self,
         terms: tuple[KernelTerm, ...],
         request: PlanRequest,
-        neighbors: int,
+        layout: Layout,
         embedding: Embedding,
         for_parts: Callable[[PlanRequest], Plan],
     ) -> None:
+        neighbors, self.new_count = layout.count, layout.new_count
         self.terms, self.neighbors, self.in_turn = terms, neighbors, request.in_turn
         self.given = LagKernel(terms, request.points).inputs(request.points)
         self.embedding, self.coordinates = embedding, embedding(request.points)
@@ -72,7 +74,7 @@ class ObservationsPlan(Plan):
         )
 
     def block_size(self, n: int) -> int:
-        return block_size(self.neighbors)
+        return block_size(self.new_count)
 
     def solver(self, points: Points, noise: Array) -> Solver:
         return _Observations(self, points, noise)
@@ -187,8 +189,7 @@ class _Observations(Solver):
         own = None if target.among(self.terms) == self.terms else target.terms
         new, latest = self.kernel.inputs(target.points), self._latest
         if latest is None or latest[1] != own or not np.array_equal(latest[0], new):
-            count = MORE_NEIGHBOURS * self.plan.neighbors
-            members = self.near.around(self.plan.embedding(target.points), count)
+            members = self.near.around(self.plan.embedding(target.points), self.plan.new_count)
             inputs = np.vstack([self.plan.inputs, new])
             noise = np.vstack([self.noises, np.zeros((len(new), 1))])
             # With no noise, nothing is left of the variance at the data.

@@ -12,6 +12,7 @@ from scipy import linalg
 
 # A metric that is stretched this much from the one that suits the kernel is worth replacing.
 _STRETCH = 2.0
+_FEWEST_FOR_NEW_POINTS = 60
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,8 @@ class Vecchia:
     ----------
     neighbors
         How many inputs each is conditioned on. A new point is conditioned on twice as many. By
-        default there are enough for these data, and a warning says if no number will do.
+        default there are enough for these data, with 60 or more for a new point, and a warning says
+        if no number will do.
     scales
         What to divide each column by before nearest neighbours are sought: one number for each
         column that the stationary kernels read, after any warp. Only their ratios matter. By
@@ -108,6 +110,11 @@ class Layout(Vecchia):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return object.__new__, (Layout,), vars(self)
+
+    @property
+    def new_count(self) -> int:
+        """The neighbours of a new point. In a gap of the data it needs more than any row does."""
+        return max(2 * self.count, 0 if self.neighbors else _FEWEST_FOR_NEW_POINTS)
 
     def is_far_from(self, other: Layout) -> bool:
         pairs = ((x.metric, y.metric) for x, y in zip(self.own, other.own, strict=True))
