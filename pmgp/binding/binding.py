@@ -20,6 +20,7 @@ from pmgp.algebra.validity import CLEARLY_NEGATIVE, check_shapes
 from pmgp.binding.functions import UserFunctions, mean_summands
 from pmgp.binding.groups import GroupBinder, check_positions
 from pmgp.binding.regression import Regression, tensor_table
+from pmgp.cov.areas import Areas
 from pmgp.cov.arguments import parameter
 from pmgp.cov.columns import count_dates, least_width, locate, named_columns
 from pmgp.data.columns import Encoding, default_names
@@ -365,6 +366,10 @@ def made_up_inputs(cov_func: Any, n: int = 1000, means: Any = ()) -> Any:
     rng = np.random.default_rng(0)
     X = pd.DataFrame(rng.uniform(size=(n, width)), columns=names or None)
     for grouping in structure.groupings:
+        if isinstance(kernel := grouping.kernel, Areas):
+            areas = kernel.labels or list(dict.fromkeys(x for pair in kernel.edges for x in pair))
+            X.isetitem(grouping.column, pd.Categorical.from_codes(np.arange(n) % len(areas), areas))
+            continue
         sizes = [len(typical(each)) for each in grouping.indexed.values()]
         X.iloc[:, grouping.column] = rng.integers(min(sizes, default=10), size=n)
-    return X if names else X.to_numpy()
+    return X if names or (X.dtypes == "category").any() else X.to_numpy()

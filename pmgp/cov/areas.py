@@ -80,11 +80,12 @@ class Areas(Covariance):
 
     def _codes(self, X: TensorLike) -> TensorVariable:
         """Return each row's area as a number: its label, or else its place in `labels`."""
-        if not (isinstance(X, pd.DataFrame) and self.column in X and self._order() is not None):
+        order = self._order()
+        if order is None or not (isinstance(X, pd.DataFrame) and self.column in X):
             return take_columns(X, [self.column], self.places)[:, 0]
         given = label_index(X[self.column])
-        _require(given, self._order(), "X has", "labels", "add it to labels")
-        return as_tensor("X", places_of(given, self._order()))
+        _require(given, order, "X has", "labels", "add it to labels")
+        return as_tensor("X", places_of(given, order))
 
     def _order(self) -> pd.Index | None:
         if kind_of(ends := self._ends()) == "numbers":
@@ -97,7 +98,7 @@ class Areas(Covariance):
         adjacency, keys = adjacency_of(codes.reshape(-1, 2)), np.unique(codes)
         nodes = adjacency.nodes_of(keys)[0]
         smooth = pt.constant(np.pad(adjacency.covariance[np.ix_(nodes, nodes)], (0, 1)))
-        i, j = (positions(each, keys) for each in (first, second))
+        i, j = (positions(each, keys.tolist()) for each in (first, second))
         share = nan_unless((self.share >= 0) & (self.share <= 1), self.share)
         return share * smooth[i, j] + pt.eq(first, second) * (1 - share * (i < len(keys)))
 

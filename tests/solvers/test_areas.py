@@ -112,6 +112,11 @@ def test_a_formula_takes_areas_without_rows_as_categories():
     assert_allclose(post.predict(EVERY)["mean"], prior[:, ROWS] @ weights, **TIGHT)
 
 
+def test_it_explains_itself_with_no_data():
+    for kernel in (Areas(NAMED, "area", labels=LABELS), Areas(EDGES, 0)):
+        assert " solver (" in pmgp.ConjugateGP(cov_func=kernel, solver="areas").explain()
+
+
 def test_bad_input_is_refused_by_name():
     def fit(*arguments, **options):
         kernel = Areas(*arguments, **options)
