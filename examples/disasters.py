@@ -14,7 +14,7 @@ import pymc as pm
 
 import pmgp
 
-DRAWS, TUNE = (100, 100) if os.environ.get("PMGP_QUICK") else (2000, 1000)
+DRAWS = 200 if os.environ.get("PMGP_QUICK") else 2000
 BY_DECADE = """4541043406 3340263354 5314415534 2522342132 2111130010 1100310322
 0111010100 0210001102 3311211112 3300014000 1000001001 01"""
 
@@ -28,7 +28,7 @@ def fit(kind):
         mean = pm.gp.mean.Constant(pm.Normal("level", 0, 1))
         gp = kind(mean_func=mean, cov_func=eta**2 * pm.gp.cov.Matern32(1, ell))
         gp.observe("disasters", years, disasters, lambda f: pm.Poisson.dist(pm.math.exp(f)))
-        return gp.posterior(pm.sample(DRAWS, tune=TUNE, chains=2, random_seed=1, target_accept=0.9))
+        return gp.posterior(pmgp.sample(DRAWS, random_seed=1))
 
 
 quick, exact = fit(pmgp.LaplaceGP), fit(pmgp.LatentGP)

@@ -15,7 +15,7 @@ from statsmodels.datasets import co2
 import pmgp
 
 QUICK = bool(os.environ.get("PMGP_QUICK"))
-DRAWS, TUNE = (60, 100) if QUICK else (2000, 1000)
+DRAWS = 200 if QUICK else 500
 
 ppm = co2.load_pandas().data["co2"].dropna()
 cov = pm.gp.cov
@@ -28,10 +28,7 @@ with pm.Model():
         cov_func=trend_sd**2 * cov.Matern52(1, ls=trend_years),
     )
 
-    season_sd = pm.LogNormal("season_sd", [0.7, -0.5], 0.7)
-    drift_years = pm.LogNormal("drift_years", 6, 1)
-    waves = season_sd[0] ** 2 * cov.Cosine(1, ls=1) + season_sd[1] ** 2 * cov.Cosine(1, ls=0.5)
-    season = pmgp.ConjugateGP(cov_func=cov.Matern12(1, ls=drift_years) * waves)
+    season = pmgp.ConjugateGP(cov_func=pmgp.cov.Fourier(1, period=1, harmonics=4, variances=4))
 
     # Years such as El Niño's, and weeks of weather.
     short_sd = pm.LogNormal("short_sd", [-0.7, -1.2], 0.7)
@@ -44,11 +41,9 @@ with pm.Model():
     sigma = pm.LogNormal("sigma", -1.6, 0.25)
     gp.marginal_likelihood("co2", X=ppm.index, y=ppm, sigma=sigma, time_unit="365.25D")
     print(gp.explain())
-    idata = pm.sample(DRAWS, tune=TUNE, chains=2, target_accept=0.9, random_seed=1958)
+    idata = pmgp.sample(DRAWS, random_seed=1958)
 
 print(az.summary(idata))
-worst = max(each.max().item() for each in az.rhat(idata).data_vars.values())
-print(f"Largest R-hat {worst:.3f}, {idata.sample_stats['diverging'].sum().item()} divergences.")
 
 post = gp.posterior(idata)
 recent = pd.date_range("1992-01-01", ppm.index[-1] + pd.DateOffset(years=10), freq="14D")
@@ -60,7 +55,7 @@ print(
 )
 
 # A thinned trace is plenty for a picture.
-thinned = gp.posterior(idata.isel(draw=slice(None, None, 10)))
+thinned = gp.posterior(idata.isel(draw=slice(None, None, 5)))
 months = pd.date_range(ppm.index[0], ppm.index[-1], freq="MS")
 parts = {"trend (ppm)": trend, "season (ppm)": season, "short term (ppm)": short}
 # The data fix only the level of the sum, so each part is shown about its own average.
@@ -68,10 +63,6 @@ components = {
     name: thinned.component(part, center=True).band(months) for name, part in parts.items()
 }
 growth = thinned.component([trend, years]).derivative().band(months)
-
-checks = recent[::12]
-report = pmgp.compare_bands(post, post.draw(checks, random_seed=1), checks)
-print(report)
 
 figures = Path("figures")
 figures.mkdir(exist_ok=True)
@@ -89,5 +80,4 @@ pmgp.plot_band(growth, ax)
 ax.set(xlabel="", ylabel="ppm a year", title="Growth rate, without the seasons and the weather")
 ax.figure.savefig(figures / "mauna_loa_growth.png", dpi=110)
 
-pmgp.plot_comparison(report)[0].figure.savefig(figures / "mauna_loa_comparison.png", dpi=110)
-print(f"Saved four figures in {figures}/.")
+print(f"Saved three figures in {figures}/.")

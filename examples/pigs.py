@@ -1,7 +1,7 @@
 """Growth curves of 72 pigs: one shared curve, and a smooth deviation for each pig.
 
 The data are from Lauridsen, Højsgaard and Sørensen (1999), as statsmodels ships them for its
-tests. Every curve is integrated out, so NUTS sees five numbers.
+tests. Every curve is integrated out, so five numbers are sampled.
 """
 
 import os
@@ -17,7 +17,7 @@ import pmgp
 from pmgp.cov import ByGroup, Term
 
 QUICK = bool(os.environ.get("PMGP_QUICK"))
-DRAWS, TUNE = (50, 100) if QUICK else (1000, 500)
+DRAWS = 200 if QUICK else 1000
 
 pigs = pd.read_csv(files("statsmodels.regression.tests.results") / "dietox.csv")
 X = pigs[["Time", "Pig"]].rename(columns={"Time": "week", "Pig": "pig"})
@@ -33,7 +33,7 @@ with pm.Model():
     gp = pmgp.ConjugateGP(mean_func=pm.gp.mean.Constant(60), cov_func=shared + ByGroup(own, "pig"))
     gp.marginal_likelihood("weight", X, pigs["Weight"], sigma=pm.HalfNormal("sigma", 3))
     print(gp.explain())
-    idata = pm.sample(DRAWS, tune=TUNE, chains=2, random_seed=1)
+    idata = pmgp.sample(DRAWS, random_seed=1)
 
 print(az.summary(idata))
 post = gp.posterior(idata.isel(draw=slice(None, None, 5)))

@@ -32,17 +32,18 @@ def kernel():
 with pm.Model():
     gp = pmgp.ConjugateGP(cov_func=kernel())
     gp.marginal_likelihood("y", X=X, y=y, sigma=sigma)
-    conjugate = None if QUICK else pm.sample(**SAMPLING)
+    conjugate = None if QUICK else pmgp.sample(**SAMPLING)
 
 with pm.Model():
     f = pm.gp.Latent(cov_func=kernel()).prior("f", X=X)
     pm.Normal("y", f, sigma, observed=y)
+    # PyMC's own NUTS makes this check independent of pmgp.
     latent = pm.sample(**SAMPLING)
 
 with pm.Model():
     f = pm.gp.HSGP(m=[8], c=1.5, cov_func=kernel()).prior("f", X=X)
     pm.Normal("y", f, sigma, observed=y)
-    hsgp = pm.sample(**SAMPLING)
+    hsgp = pmgp.sample(**SAMPLING)
 
 post = gp.posterior(conjugate)
 reports = {

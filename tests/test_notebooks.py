@@ -6,6 +6,8 @@ import matplotlib.pyplot as plt
 import pymc as pm
 import pytest
 
+import pmgp
+
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "examples" / "notebooks").glob("*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 # Sizes that only make the stored figures finer.
@@ -43,11 +45,11 @@ def test_it_runs_with_short_chains_and_draws_each_stored_figure(path, tmp_path, 
         shown[-1].canvas.draw()
         plt.close("all")
 
-    def sample(draws, tune, **options):
-        return real_sample(draws // 8, tune=min(tune, 150), **options)
+    def shortened(sample, share):
+        return lambda draws, **options: sample(draws // share, **options | {"tune": 150})
 
-    real_sample = pm.sample
-    monkeypatch.setattr(pm, "sample", sample)
+    monkeypatch.setattr(pm, "sample", shortened(pm.sample, 8))
+    monkeypatch.setattr(pmgp, "sample", shortened(pmgp.sample, 2))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(plt, "show", show)
     namespace = {"__name__": "__main__"}
