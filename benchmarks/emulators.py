@@ -69,9 +69,14 @@ def calibration_coverage(simulations: int = 100) -> Iterator[Row]:
         mean, covariance = post.as_tensor({"x0": times, "x1": rate}, draws=20)
         measured = pm.Data("measured", np.zeros(8))
         pm.MvNormal("z", mean, covariance + 0.02**2 * np.eye(8), observed=measured)
-    compiled, covered, errors = nutpie.compile_pymc_model(model), 0, []
+    rates, start = np.linspace(0.35, 1.95, 33), pytensor.shared(np.float64(1))
+    scan = post.predict(pm.math.cartesian(times, rates))["mean"].to_numpy().reshape(8, -1).T
+    compiled = nutpie.compile_pymc_model(model, initial_points={"rate": start})
+    covered, errors = 0, []
     for seed, truth in enumerate(rng.uniform(0.3, 2, simulations)):
-        own = compiled.with_data(measured=rng.normal(_simulator(times, truth), 0.02))
+        values = rng.normal(_simulator(times, truth), 0.02)
+        start.set_value(rates[np.sum((scan - values) ** 2, axis=1).argmin()])
+        own = compiled.with_data(measured=values)
         trace = nutpie.sample(own, draws=500, tune=200, chains=1, seed=seed, progress_bar=False)
         draws = trace.posterior["rate"].to_numpy()
         covered += np.quantile(draws, 0.025) < truth < np.quantile(draws, 0.975)

@@ -123,7 +123,16 @@ def settle_labels(kernel: Areas, column: pd.Series, name: str) -> None:
 
 def encoded(kernel: Areas, labels: pd.Index, codes: np.ndarray) -> Adjacency:
     """Return its map, with each of these labels as its code."""
-    return adjacency_of(codes[places_of(kernel._ends(), labels)].reshape(-1, 2))
+    return adjacency_of(_coded_edges(kernel, labels, codes))
+
+
+def numbered(kernel: Areas, labels: pd.Index, codes: np.ndarray) -> Areas:
+    """Return the same kernel on one column that holds these labels' codes."""
+    return Areas(_coded_edges(kernel, labels, codes), 0, kernel.share)
+
+
+def _coded_edges(kernel: Areas, labels: pd.Index, codes: np.ndarray) -> np.ndarray:
+    return codes[places_of(kernel._ends(), labels)].reshape(-1, 2)
 
 
 def _pairs(edges: Iterable[tuple[Hashable, Hashable]] | pd.DataFrame) -> list[tuple[Hashable, ...]]:

@@ -21,12 +21,12 @@ from pmgp.algebra.form import NOISE, Form, KernelTerm
 from pmgp.algebra.leaf import ARRAY, Leaf
 from pmgp.algebra.points import Role
 from pmgp.cov.approximations import Approximation
-from pmgp.cov.areas import encoded
+from pmgp.cov.areas import encoded, numbered
 from pmgp.cov.by_group import ByGroup, SizedByGroup
 from pmgp.cov.columns import group_means, uses_names
 from pmgp.cov.group_means import GroupMeans
 from pmgp.cov.rotated import turned
-from pmgp.data.columns import Encoding
+from pmgp.data.columns import Column, Encoding
 from pmgp.data.labels import covers, label_index, places_of, same_labels, some_of
 from pmgp.data.tables import is_counted
 from pmgp.graphs.evaluator import sources
@@ -164,6 +164,12 @@ def _on_turned(
     X, Xs = (as_tensor("X", each) for each in (X, Xs))
     here, there = (pt.stack(turned(each - Xs[0], angle), axis=1) for each in (X, Xs))
     return inner(here, there, there)
+
+
+def _in_codes(
+    kernel: cov.Areas, column: Column, *inputs: InputMatrix, diag: bool = False
+) -> TensorVariable:
+    return numbered(kernel, column.labels, column.codes)(*inputs, diag=diag)
 
 
 def _keeps_to_its_features(kind: type) -> bool:
@@ -304,8 +310,12 @@ class _Reader:
             and (column := self.encoding.columns[place]).labels is not None
         ):
             borders = encoded(kernel, column.labels, column.codes)
+            in_codes = partial(_in_codes, kernel, column)
         share = (self.parameter(kernel.share),)
-        return [_Product((AreasLeaf("Areas", (place,), 0, share, 1, borders=borders),))]
+        leaf = AreasLeaf("Areas", (place,), 0, share, 1, borders=borders)
+        if borders is not None:
+            self.pairs[leaf] = Pairs(View((place,)), in_codes)
+        return [_Product((leaf,))]
 
     def _rotated(self, kernel: cov.Rotated, view: View) -> _Sum | None:
         plane = View(tuple(int(i == kernel.active_dims[1]) for i in range(kernel.input_dim)))

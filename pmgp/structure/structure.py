@@ -140,14 +140,20 @@ class Structure:
     ) -> TensorVariable:
         """Return the prior variance without the white terms, for each row or as one for all."""
         terms = [term for term in self.form.terms if summands is None or term.summand in summands]
-        return self.variance_of(terms, X, anchor)
+        return self._variance_of(terms, X, anchor)
 
-    def variance_of(
+    def _variance_of(
         self, terms: Collection[KernelTerm], X: InputMatrix, anchor: InputMatrix
     ) -> TensorVariable:
-        """Return the prior variance of these terms, for each row or as one for all."""
         parts = (self._diagonal(self.recipes[t.scale], t.leaves, X, anchor) for t in terms)
         return sum(parts, pt.constant(np.float64(0)))
+
+    def variances(
+        self, terms: Collection[KernelTerm], X: InputMatrix, anchor: InputMatrix
+    ) -> TensorVariable:
+        """Return the diagonal of `covariance`. Unlike in `variance`, each area has its own."""
+        uneven = {leaf: each for leaf, each in self.pairs.items() if not leaf.is_stationary}
+        return replace(self, diagonals={**self.diagonals, **uneven})._variance_of(terms, X, anchor)
 
     def covariance(
         self, terms: Collection[KernelTerm], X: InputMatrix, Xs: InputMatrix, anchor: InputMatrix
@@ -171,7 +177,7 @@ class Structure:
         self, X: InputMatrix, terms: Collection[KernelTerm] | None = None
     ) -> TensorVariable:
         """Return the prior variance of these terms, or of all, averaged over the rows of X."""
-        return self.variance_of(self.form.terms if terms is None else terms, X, X).mean()
+        return self._variance_of(self.form.terms if terms is None else terms, X, X).mean()
 
     def goes_by_row(self, summands: Collection[int]) -> bool:
         """Whether one of these summands is white noise given for each row of the data."""

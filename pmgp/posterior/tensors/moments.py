@@ -77,6 +77,10 @@ def moments(
     found = fit.map(job, [(each,) for each in draws], execution, fit.n ** (1 + has_matrix))
     known = _Constants(*map(_stacked, zip(*found, strict=True)))
     mean, cross, spread = _at_draws(fit, quantity, X, diag, draws)
+    if is_single := has_matrix and fit.regression.y.ndim == 1:
+        # With fewer axes there is less to compile.
+        known = _Constants(*(each[:, 0] for each in known))
+        mean, cross, spread = (each[:, 0] for each in (mean, cross, spread))
     if quantity.is_centred:
         shared = (cross * known.rows).sum(axis=-1) - (known.product * known.rows).sum(axis=-1) / 2
         spread -= 2 * shared if diag else shared[..., None] + shared[..., None, :]
@@ -93,7 +97,7 @@ def moments(
         spread = (spread - left @ right.mT) * known.factor[..., None]
         spread = (spread + spread.mT) / 2 + steps[..., None] * steps[..., None, :]
     spread = spread.mean(axis=0)
-    return (mean, spread) if fit.regression.y.ndim == 2 else (mean[0], spread[0])
+    return (mean, spread) if is_single or fit.regression.y.ndim == 2 else (mean[0], spread[0])
 
 
 def _check(fit: Fit, quantity: Quantity) -> None:
@@ -148,9 +152,9 @@ def _stacked(arrays: tuple[Array, ...]) -> Array:
 
 def _times(cross: TensorVariable, matrices: Array) -> TensorVariable:
     """A single matrix makes one plain product, which is far quicker than a batch of them."""
-    if matrices.shape[:2] != (1, 1):
+    if matrices.size > (n := matrices.shape[-1]) ** 2:
         return cross @ matrices
-    return (cross.reshape((-1, matrices.shape[-1])) @ matrices[0, 0]).reshape(cross.shape, ndim=4)
+    return (cross.reshape((-1, n)) @ matrices.reshape(n, n)).reshape(cross.shape, ndim=cross.ndim)
 
 
 def _prior(fit: Fit, quantity: Quantity, X: TensorVariable, diag: bool) -> _Prior:
@@ -170,7 +174,7 @@ def _prior(fit: Fit, quantity: Quantity, X: TensorVariable, diag: bool) -> _Prio
             whites.append(omitted_graph(regression, min(part.summands), own, fit.has_data))
     white = sum(whites, 0 * ones)
     if diag and len(copies) == 1:
-        spread = structure.variance_of(terms, copies[0][1], data) + white
+        spread = structure.variances(terms, copies[0][1], data) + white
     else:
         pairs = [(a * b, x, y) for a, x in copies for b, y in copies]
         spread = sum(sign * structure.covariance(terms, x, y, data) for sign, x, y in pairs)
