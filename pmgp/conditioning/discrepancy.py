@@ -73,6 +73,12 @@ class Results:
             self._moments[terms] = means, np.sqrt(variances * self._conditioned.scale[0][:, None])
         return self._moments[terms]
 
+    @property
+    def variance(self) -> float:
+        """The mean variance of f at the new points, before any `scale_prior` factor."""
+        sds = self.moments(frozenset(term.index for term in self.planner.form.terms))[1]
+        return float(np.mean(sds**2 / self._conditioned.scale[0][:, None]))
+
     def against(self, better: Results) -> Iterator[Discrepancy]:
         """Yield the discrepancy of f, and then that of each of several approximated summands."""
         terms = [term for term in self.planner.form.terms if term.summand != NOISE]

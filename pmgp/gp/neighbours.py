@@ -153,6 +153,11 @@ def _close_enough(
         least = _LEAST_NOISE * sum(map(data.points.scale, method.approximated(form.terms)))
         kept = on_rows(replace(data, noise=np.maximum(data.noise, least)), np.arange(held, n))
         exact.append(Results(form, REFERENCE.setting, kept, data.points.take(np.arange(held))))
+    # Where the noise is above what the data leave of f's variance, distant rows still count. On y
+    # the errors would then be alike over wide regions, and add up in a total.
+    if np.median(problems[0].noise) > exact[0].variance:
+        candidates = method.candidates(form.terms, problems[0], is_gaussian=False)
+        best = candidates[0][0], best[1]
     for setting, allowed in candidates:
         shares = np.zeros(3)
         with suppress(TooLargeError, *FAILURES):
