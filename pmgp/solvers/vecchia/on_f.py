@@ -221,9 +221,12 @@ class Fields(Solver):
         return self.W[:, 0]
 
     def score(self, R: Array, replicates: float, gradient: Gradient) -> Score:
-        lists, none = self.stack.pattern.lists, (0.0, Conditionals(*map(np.zeros_like, self.prior)))
-        diagonal, of_determinant = self._slopes if replicates > NEXT_TO_NONE else none
-        by_weights, by_variances = (-0.5 * replicates * each for each in of_determinant)
+        lists, diagonal = self.stack.pattern.lists, np.zeros(1)
+        by_weights, by_variances = map(np.zeros_like, self.prior)
+        if replicates > NEXT_TO_NONE:
+            diagonal, of_determinant = self._slopes
+            for total, own in zip((by_weights, by_variances), of_determinant, strict=True):
+                np.multiply(own, -0.5 * replicates, out=total[: len(own)])
         quadratic, solved = np.empty(R.shape[1]), np.empty(R.shape)
         for some, x, left, errors in self._parts(R):
             solved[:, some], by_errors = self.W * left, errors / -self.prior.variances[:, None]
