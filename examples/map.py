@@ -1,7 +1,8 @@
 """A map with its uncertainty, from 20,000 simulated readings of temperature on an island.
 
 Temperature falls to the north and varies from place to place. Most readings come from around
-towns, and none from the east. NUTS sees three numbers: the field and the trend are integrated out.
+towns, and none from the east. The field and the trend are integrated out, which leaves three
+numbers to sample.
 """
 
 import os
@@ -15,7 +16,7 @@ import pymc as pm
 import pmgp
 
 QUICK = bool(os.environ.get("PMGP_QUICK"))
-ROWS, DRAWS, TUNE, CELLS = (1000, 40, 60, 40) if QUICK else (20_000, 200, 150, 250)
+ROWS, DRAWS, CELLS = (1000, 100, 40) if QUICK else (20_000, 200, 250)
 rng = np.random.default_rng(1)
 
 
@@ -47,8 +48,7 @@ with pm.Model():
     gp = pmgp.ConjugateGP(cov_func=field + trend + pm.gp.cov.Constant(30**2), solver=pmgp.Vecchia())
     gp.marginal_likelihood("y", X, y, sigma=pm.HalfNormal("sigma", 1))
     print(gp.explain())
-    # So many rows tie eta to ell, and this mass matrix follows that ridge in fewer steps.
-    idata = pm.sample(DRAWS, tune=TUNE, chains=2, nuts={"adaptation": "low_rank"}, random_seed=1)
+    idata = pmgp.sample(DRAWS, random_seed=1)
 
 print(az.summary(idata))
 post = gp.posterior(idata.isel(draw=slice(None, None, 10)))
