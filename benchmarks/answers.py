@@ -30,7 +30,7 @@ from benchmarks.harness import Row, speed_up
 from pmgp.posterior.arviz import array_stats
 
 # The longest that NUTS runs, and its draws in that run.
-_BUDGET_SECONDS, _TUNE, _DRAWS = 25, 400, 600
+_BUDGET_SECONDS, _TUNE, _DRAWS = 15, 400, 600
 # Larger variables are latent values, and not hyperparameters.
 _LARGEST_HYPERPARAMETER = 12
 _PORTED = "Marginal", "Latent", "MarginalKron", "LatentKron"
