@@ -102,8 +102,11 @@ def gam_against_bambi() -> Iterator[Row]:
     start, hsgp = time.process_time(), pm.gp.HSGP
     # Bambi 0.21 passes a keyword that PyMC 6.5 has dropped.
     with mock.patch.object(pm.gp, "HSGP", lambda drop_first=False, **given: hsgp(**given)):
-        terms = " + ".join(f"hsgp({x}, m=20, c=1.5)" for x in columns)
-        (model := bambi.Model(f"y ~ {terms}", frame)).build()
+        terms = {f"hsgp({x}, m=20, c=1.5)": f"curve_{x}" for x in columns}
+        model = bambi.Model(f"y ~ {' + '.join(terms)}", frame)
+        # nutpie would split these names at their commas.
+        model.set_alias(terms)
+        model.build()
     theirs = time.process_time() - start + scaled_nuts(model.backend.model, 60)[0]
     yield speed_up("400 rows, three smooths", ours, "Bambi, without its effects", theirs, 30)
 
