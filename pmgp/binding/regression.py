@@ -12,6 +12,7 @@ import pandas as pd
 import pytensor.tensor as pt
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import toposort
 from pytensor.tensor import TensorVariable
 
 from pmgp.algebra.points import Role
@@ -42,6 +43,15 @@ def tensor_table(name: str, X: Variable, model: Any, values: Array | None = None
     names = axis_labels(model, X)[1] if X.ndim == 2 else None
     table = read_table(name, values if names is None else pd.DataFrame(values, columns=names))
     return table._replace(framed=False)
+
+
+def _is_plain_arithmetic(graph: Variable) -> bool:
+    """Whether a compiled copy, as at new inputs, is sure to give the same features.
+
+    One that factors a matrix is not: rounding can turn an eigenvector round.
+    """
+    homes = (type(getattr(x.op, "core_op", x.op)).__module__ for x in toposort([graph]))
+    return all(home.startswith("pytensor.") and "linalg" not in home for home in homes)
 
 
 @dataclass(frozen=True)
@@ -90,7 +100,8 @@ class Regression:
         mean, slots = mean_at(self.means, self.X), self.structure.slots(self.X)
         # Fixed features are worked out here once, and not by each check, sampler and posterior.
         for slot, role in enumerate(self.structure.form.roles):
-            if slot and role is Role.ROWS and (values := fixed_value(slots[slot])) is not None:
+            is_plain = slot and role is Role.ROWS and _is_plain_arithmetic(slots[slot])
+            if is_plain and (values := fixed_value(slots[slot])) is not None:
                 slots[slot] = pt.constant(read_only(np.array(values, order="C")))
         return EvidenceInputs(y, mean, noise, self.scale_prior, slots)
 

@@ -187,6 +187,6 @@ def pilot_sites(
     # The search waits until a sampler needs it, unless it may fail and so has an error to give.
     y, mean, *parameters = at_initial_point([inputs.y, inputs.mean, *inputs.parameters], model)
     at_mean = likelihood.expansion(np.broadcast_to(mean[0], y.shape), *parameters)
-    if not np.isfinite(sum(at_mean)).all():
+    if not all(np.isfinite(each).all() for each in at_mean):
         pilot.values(*Evaluator([as_tensor("data", x) for x in (inputs.y, *data)])())
     return PilotSites(*pilot(inputs.y, *data))
