@@ -15,7 +15,6 @@ from pytensor.graph.traversal import ancestors, walk
 
 from pmgp.binding.fitted_data import fitted_data
 from pmgp.binding.log_density import RecordedDensity
-from pmgp.binding.normals_alone import NormalsAlone
 from pmgp.binding.recorded import Recorded, reads_data, shaped
 from pmgp.binding.regression import Regression
 from pmgp.data.traces import Trace, is_trace
@@ -59,6 +58,10 @@ class Draws:
     @property
     def count(self) -> int:
         return len(self.chains) * len(self.draws)
+
+    def evenly_spaced(self, count: int) -> list[int]:
+        """Return the numbers of `count` draws, each in the middle of an equal share of them all."""
+        return [(2 * i + 1) * self.count // (2 * count) for i in range(count)]
 
     def spread(self, per_chain: int) -> list[int]:
         """Return how many curves each draw makes, to spread `per_chain` evenly over a chain."""
@@ -215,15 +218,15 @@ def _read_trace(
     held = Recorded(regression, trace.draws.data_vars, trace.constants)
     wanted = _variables(graphs, held, "source", trace.constants)
     used = set(ancestors(graphs, blockers=wanted))
-    alone = [] if regression.model is None else NormalsAlone(regression.model, held).fs
+    likelihood = regression.likelihood
+    density = RecordedDensity(regression, trace, held) if likelihood else None
+    alone = density.alone.fs if density else []
     # How many normals these have depends on the version that drew them.
     waiting = [x for x in wanted if any(x.name == f"{f.name}_rotated_" for f in alone if f in used)]
     drawn = {x: held.drawn(x) for x in wanted if x.name in held.draws and x not in waiting}
     fixed = {each: held.fixed(each) for each in wanted if each.name not in held.draws}
-    likelihood = regression.likelihood
     if fitted and likelihood and not likelihood.observed and likelihood.name in held.draws:
         drawn[regression.y] = held.drawn(regression.y, likelihood.name)
-    density = RecordedDensity(regression, trace, held) if likelihood else None
     if fitted and density:
         fixed |= fitted_data(regression, trace, held, density, fixed, drawn)
     is_earlier = density.has_earlier_jitter if density else None

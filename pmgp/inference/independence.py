@@ -115,14 +115,15 @@ class ProposalFit:
                 variance = own @ (draws - own @ draws) ** 2 + 1e-200
                 target.fit_sites(place, weights @ points, own @ draws, variance)
 
-        if len(self.used) == 1 and target.has_costly_sites:
-            # Fixed sites would fail first in the tails, so these points reach well into them.
-            order, least = np.argsort(found.log_density), found.log_density.max() - 6 - self.size
-            target.has_fixed_sites, tried = True, order[found.log_density[order] > least][::3]
+        # Fixed sites would fail first in the tails, so these points reach well into them.
+        order, least = np.argsort(found.log_density), found.log_density.max() - 6 - self.size
+        tried = order[found.log_density[order] > least][::3]
+        if len(self.used) == 1 and target.has_costly_sites and len(tried) > 10:
+            target.has_fixed_sites = True
             fit()
             changes = target.evaluate(points[tried], seeds[tried])[0] - found.log_density[tried]
             with np.errstate(invalid="ignore"):
-                target.has_fixed_sites = len(tried) > 10 and bool(np.ptp(changes) < _MOST_CHANGE)
+                target.has_fixed_sites = bool(np.ptp(changes) < _MOST_CHANGE)
             if target.has_fixed_sites:
                 return
         fit()

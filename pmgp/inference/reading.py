@@ -95,8 +95,8 @@ def read(parameters: Parameters, left: Mapping[Variable, str] | None = None) -> 
             normals[variable] = parameters.folder.input(variable.name, np.zeros(form.shape))
             graphs[variable] = form.value(normals[variable])
     while True:
-        for variable in filter(shaped_law, left):
-            raise Declined(f"{variable.name} stays in the sampler: {left[variable]}")
+        if stuck := [each for each in left if shaped_law(each)]:
+            raise Declined(f"{stuck[0].name} stays in the sampler: {left[stuck[0]]}")
         if not normals:
             return ModelReading(parameters, parameters.folder, left=left)
         folder = parameters.replacing({each: graphs[each] for each in normals})

@@ -94,7 +94,7 @@ class Fit:
         if job is None:
             return None
         count = min(self.draws.count, _JUDGED_DRAWS, -(-_JUDGED_ROWS // self.n))
-        tasks = [((2 * i + 1) * self.draws.count // (2 * count),) for i in range(count)]
+        tasks = [(draw,) for draw in self.draws.evenly_spaced(count)]
         return Accuracy.of(self.run(job, tasks)[0])
 
     @property

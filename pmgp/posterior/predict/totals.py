@@ -188,7 +188,7 @@ class Totals:
         else:
             used = min(count, asked)
         used, counts = min(used, asked), np.zeros(count, int)
-        counts[(2 * np.arange(used) + 1) * count // (2 * used)] = -(-asked // used)
+        counts[fit.draws.evenly_spaced(used)] = -(-asked // used)
         return counts
 
     def _simulated(self, counts: Array, rng: np.random.Generator) -> Array:

@@ -63,7 +63,7 @@ def moments(
     """Return the mixture's mean and its variances or covariance, from at most `most` draws."""
     _check(fit, quantity)
     count = min(most, fit.draws.count)
-    draws = ((2 * np.arange(count) + 1) * fit.draws.count // (2 * count)).tolist()
+    draws = fit.draws.evenly_spaced(count)
     plan = fit.choice.plan
     has_matrix = plan.is_dense or count * fit.n**2 <= _MOST_ENTRIES
     require_memory(

@@ -313,7 +313,13 @@ class LowRank(WoodburySolver):
     def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
         k, white = R.shape[1], self.inner.whiten(R)[0]
         mean = self.fit(white)[0]
-        columns = self._less(R, white, mean, None if spread == "none" else np.eye(len(mean)))
+        if spread == "none":
+            columns = self._less(R, white, mean)
+        else:
+            columns = self.inner.expect(
+                np.hstack([R - self.Z @ mean, self.Z]),
+                lambda: np.hstack([white - self.white @ mean, self.white]),
+            )
         inner, variances = self.inner.predict(columns, target, spread)
         features = self._unexplained(target, np.zeros(()))
         if spread != "none":
