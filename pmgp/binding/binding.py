@@ -268,7 +268,9 @@ def _check_covariance(matrix: Array) -> None:
 
 def _settled(solver: Requested, structure: Structure, X: np.ndarray, model: Any) -> Requested:
     """Return the solver with its defaults from the initial point, which all results share."""
-    method, form = method_of(solver), structure.form
+    method, form = method_of(solver).approximation, structure.form
+    if method is None:
+        return solver
 
     def points() -> Points:
         found = Points(at_initial_point(structure.slots(X), model), form.roles)
@@ -283,7 +285,7 @@ def _settled(solver: Requested, structure: Structure, X: np.ndarray, model: Any)
 
 def solver_without_data(regression: Regression) -> Requested:
     """Return the solver as the initial point alone settles it."""
-    if (method := regression.options.method).is_exact:
+    if (method := regression.options.method.approximation) is None:
         return regression.solver
     form, slots = regression.structure.form, regression.prior.slots
     points = Points(at_initial_point(slots, regression.model), form.roles)

@@ -71,7 +71,7 @@ class RecordedDensity:
         if own is False:
             return False
         whole = self._has_the_density(data)
-        if whole is False and not self.options.method.is_exact:
+        if whole is False and self.options.method.approximation:
             whole = self._has_the_earlier_neighbours(data)
         self._has_met = whole is True
         is_doubtful = whole is False or (whole is None and self.alone.by_count(data))
@@ -307,7 +307,7 @@ class RecordedDensity:
             elif transform is not None and variable in self._sampled:
                 inputs = law.owner.inputs
                 graph += transform.log_jac_det(transform.forward(value, *inputs), *inputs).sum()
-        if not self.options.method.is_exact:
+        if self.options.method.approximation:
             graph, slack = with_solver([graph, slack], self.options)
         if missing := unknowns([graph], values):
             raise LookupError(missing)

@@ -21,18 +21,18 @@ _SUFFIX = "_neighbors"
 
 def record_solver(regression: Regression) -> None:
     """Add it to the model in context, once the regression has its place there."""
-    if record := regression.options.method.record():
+    if (method := regression.options.method.approximation) and (record := method.record()):
         constant = pt.constant(np.frombuffer(record, np.uint8).copy(), regression.name + _SUFFIX)
         pm.modelcontext(None).register_data_var(constant)
 
 
 def with_recorded_solver(regression: Regression, source: Any) -> Regression:
     """Return it with the source's neighbours, which other data or another machine may not give."""
-    if regression.options.method.is_exact or not is_trace(source):
+    if not ((method := regression.options.method.approximation) and is_trace(source)):
         return regression
     if (held := Trace.of(source).held("constant_data").get(regression.name + _SUFFIX)) is None:
         return regression
-    solver = regression.options.method.from_record(held.to_numpy().astype(np.uint8).tobytes())
+    solver = method.from_record(held.to_numpy().astype(np.uint8).tobytes())
     if solver == regression.solver:
         return regression
     return regression.observed_by(regression.observation, solver=solver)

@@ -39,7 +39,7 @@ def average_of(conditioned: Conditioned, selection: frozenset[int]) -> Average:
     terms = tuple(x for x in conditioned.terms if x.index in selection and x.summand != NOISE)
     if isinstance(conditioned, Unconditioned):
         return _PriorAverage(conditioned, terms)
-    if (method := conditioned.planner.method).is_exact:
+    if (method := conditioned.planner.method.approximation) is None:
         return Average(conditioned, terms)
     return (_ApproximatedAverage if method.approximated(terms) else _ExactAverage)(
         conditioned, terms

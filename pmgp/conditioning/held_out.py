@@ -14,6 +14,7 @@ from pmgp.conditioning.conditioned import BatchSolver, Conditioned
 from pmgp.conditioning.products import rows_as_new_points, sibling
 from pmgp.errors import Declined, InvalidKernelError
 from pmgp.jit.arrays import DOUBLE, pinned
+from pmgp.jit.recording import stop_recording
 from pmgp.solvers.memory import require_memory
 from pmgp.solvers.observations import Batch
 from pmgp.solvers.seam import BLOCK_ENTRIES, Forecast, Plan, Solver
@@ -23,8 +24,10 @@ Array = np.ndarray
 # A diagonal entry of K⁻¹ that cancellation has cut to this share is computed again.
 _CANCELLED = 1e-5
 _NONE = np.zeros(1)
+# A recording of refits holds some hundred doubles for each of their rows.
+MOST_RECORDED_ROWS = 300_000
 # Measured costs: of one entry of a group's block of K⁻¹, and of predicting a group by a refit.
-_SECONDS_AN_ENTRY, _REFIT_SECONDS, _GRADIENTS_A_REFIT = 1e-7, 3e-3, 5
+_SECONDS_AN_ENTRY, _REFIT_SECONDS, _GRADIENTS_A_REFIT = 5e-8, 3e-3, 2
 
 
 class HeldOut(NamedTuple):
@@ -188,11 +191,10 @@ def by_refitting(system: BatchSolver, kept: Array, rows: Array) -> Forecast:
     """Predict some of a batch's `rows` from its `kept` rows, by solving again with those alone."""
     batch = system.batch
     fewer = system if len(kept) == len(batch.points) else _on_rows(system, kept, batch.noise)
-    errors, variances = batch.residuals[rows], np.broadcast_to(batch.noise, len(batch.points))[rows]
-    terms, size = (
-        frozenset(term.index for term in system.planner.form.terms),
-        fewer.plan.block_size(len(kept)),
-    )
+    terms = frozenset(term.index for term in system.planner.form.terms)
+    errors, variances = DOUBLE.copy(batch.residuals[rows]), DOUBLE.empty(len(rows))
+    variances[:] = batch.noise if len(batch.noise) == 1 else batch.noise[rows]
+    size = fewer.plan.block_size(len(kept))
     for block in (slice(start, start + size) for start in range(0, len(rows), size)):
         target = Target(rows_as_new_points(batch.points).take(rows[block]), terms)
         means, spread = fewer.predict(target, "diagonal")
@@ -205,7 +207,7 @@ def _large_group(system: BatchSolver, rows: Array, omitted: Array) -> _LeftOut:
     """The group's density is the evidence of all the rows over that of the others."""
     every, whole = np.arange(len(omitted)), system
     rest = by_refitting(system, np.setdiff1d(every, rows), rows)
-    if omitted[rows].any():
+    if np.any(omitted[rows] > 0):
         whole = _on_rows(system, every, system.batch.noise + omitted * np.isin(every, rows))
     return _LeftOut(
         rest.errors,
@@ -216,28 +218,37 @@ def _large_group(system: BatchSolver, rows: Array, omitted: Array) -> _LeftOut:
     )
 
 
+def _largest_block(plan: Plan, sizes: Array) -> float:
+    """Return the size past which a group's block of K⁻¹ costs more than fitting the rest again."""
+    if not plan.is_linear or len(sizes) == 1:
+        return np.inf
+    replayed = _GRADIENTS_A_REFIT * plan.seconds
+    refit, can_replay = _REFIT_SECONDS + replayed, len(sizes) * sizes.sum() <= MOST_RECORDED_ROWS
+    if can_replay and replayed < np.minimum(_SECONDS_AN_ENTRY * sizes**2, refit).mean():
+        return 0.0
+    return (refit / _SECONDS_AN_ENTRY) ** 0.5
+
+
 def leave_groups_out(conditioned: Conditioned, group_of: Array, omitted: Array = _NONE) -> HeldOut:
     """Predict each group, numbered from 0, from the others. The density is the group's."""
-    joint = np.full((conditioned.k, group_of.max() + 1), np.nan)
+    joint = DOUBLE.copy(np.full((conditioned.k, group_of.max() + 1), np.nan))
 
     def of_batch(system: BatchSolver) -> tuple[Array, ...]:
-        R, labels, whole = system.batch.residuals, group_of[system.rows()], system.evidence[0]
+        R, labels = system.batch.residuals, group_of[system.rows()]
         order = np.argsort(labels, kind="stable")
         groups = np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
-        # A large group's block costs more than fitting the rest again.
-        refit = _REFIT_SECONDS + _GRADIENTS_A_REFIT * system.plan.seconds
-        most = (
-            (refit / _SECONDS_AN_ENTRY) ** 0.5 if system.plan.is_linear and groups[1:] else np.inf
-        )
+        most = _largest_block(system.plan, np.array([len(rows) for rows in groups]))
         small, large = [x for x in groups if len(x) <= most], [x for x in groups if len(x) > most]
         require_memory(
             24.0 * sum(len(rows) ** 2 for rows in small), "Leaving out groups", "Use smaller ones."
         )
-        extra = _omitted_at(system, omitted)[:, 0]
+        if small or len(large) * len(R) > MOST_RECORDED_ROWS:
+            stop_recording("Blocks stay in NumPy, and so do many refits.")
+        whole, extra = system.evidence[0], _omitted_at(system, omitted)[:, 0]
         found = system.run(partial(_from_blocks, R, small, extra)) if small else []
         found += [_large_group(system, rows, extra) for rows in large]
-        errors, others = np.empty((2, *R.shape))
-        variances, seen = np.empty((2, len(R), 1))
+        errors, others = DOUBLE.empty((2, *R.shape))
+        variances, seen = DOUBLE.empty((len(R), 1)), np.empty((len(R), 1))
         for rows, left in zip(small + large, found, strict=True):
             remaining, rest = whole - left.removed, len(R) - len(rows)
             errors[rows], variances[rows, 0] = left.errors, left.variances

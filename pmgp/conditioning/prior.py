@@ -35,10 +35,10 @@ def draw_prior(
     The first `data` rows may lie on a lattice that the others do not. `densely` asks for one
     factor of all the terms, whatever their structure.
     """
-    method, total = planner.method, DOUBLE.zeros((len(points), count))
+    method, total = planner.method.approximation, DOUBLE.zeros((len(points), count))
     request = PlanRequest(points, np.zeros(1), planner.varying, planner.evaluations, harmonics)
     job = DrawRequest(request, count, rng, data, planner.plans_for_draws)
-    if approximated := method.approximated(terms):
+    if method and (approximated := method.approximated(terms)):
         total += method.draw(method.approximated(planner.form.terms), approximated, job)
         terms = tuple(term for term in terms if term not in approximated)
     if not terms:

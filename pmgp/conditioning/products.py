@@ -84,8 +84,8 @@ def _by_solver(
     """The posterior mean k(at, data) (K + λ)⁻¹ λw is k(at, data) w once λ is far above K."""
     noise = _DOMINANT_NOISE * diagonal((term,), data).sum(keepdims=True) + 1e-100
     batch = Batch(slice(None), None, data, noise, (noise * weights)[:, None])
-    solver, method = "auto", planner.method
-    if method.approximated((term,)):
+    solver, method = "auto", planner.method.approximation
+    if method and method.approximated((term,)):
         solver = method.for_part(planner.form.terms, (term,), data)
     system = BatchSolver(sibling(planner, solver, (term,)), batch)
     if system.plan.is_dense:

@@ -45,7 +45,7 @@ def _colouring_at(
     points: Points, regression: Regression, jitter: Jitter
 ) -> tuple[Colouring, list[TensorVariable]]:
     method = regression.options.method
-    if method.is_exact and not method.takes_any_kernel:
+    if not method.approximation and not method.takes_any_kernel:
         # It is the posterior that will need this solver, and that is too late to refuse it.
         regression.options.planner().choice(points, np.ones(1))
     try:

@@ -124,7 +124,8 @@ def as_constants(
 class Evaluator:
     """Evaluates `outputs` for one draw at a time. What no draw changes is computed once.
 
-    `fixed` gives some variables one value, and `drawn` gives others one for each draw.
+    `fixed` gives some variables one value, and `drawn` gives others one for each draw. Results are
+    kept for later calls until they fill `room` bytes.
     """
 
     def __init__(
@@ -132,6 +133,7 @@ class Evaluator:
         outputs: Sequence[Variable],
         fixed: Mapping[Variable, ArrayLike] | None = None,
         drawn: Mapping[Variable, Array] | None = None,
+        room: int = 0,
     ) -> None:
         self._arguments = list(outputs), dict(fixed or {}), dict(drawn or {})
         outputs, fixed, drawn = self._arguments
@@ -163,6 +165,7 @@ class Evaluator:
             self._graph = list(inputs.values()), graphs
             self._function = interpret(*self._graph)
         self._calls, self._last = 0, threading.local()
+        self._room, self._kept = room, dict[int, list[Array]]()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Evaluator, self._arguments
@@ -196,9 +199,14 @@ class Evaluator:
         return [np.broadcast_to(*each).copy() for each in zip(found, shapes, strict=True)]
 
     def _one_draw(self, draw: int) -> list[Array]:
-        if getattr(self._last, "draw", None) != (draw := self.original(draw)):
+        if (draw := self.original(draw)) in self._kept:
+            return self._kept[draw]
+        if getattr(self._last, "draw", None) != draw:
             values = self._function(*(each[draw, ...] for each in self._draws))
             self._last.draw, self._last.values = draw, list(map(np.asarray, values))
+            if self._room > 0:
+                self._kept[draw] = [np.array(each) for each in values]
+                self._room -= sum(each.nbytes for each in self._kept[draw])
         return self._last.values
 
     def __call__(self, draw: int = 0) -> list[Array]:

@@ -303,6 +303,8 @@ class Traced(Varying, NDArrayOperatorsMixin):
             return function(self._array, *arguments[1:], **options)
         if function in _VIEWS and arguments and arguments[0] is self:
             return self.view_as(function(self.array, *arguments[1:], **options))
+        if function is np.einsum and len(arguments) == 2 and arguments[0] == "kii->ki":
+            return self.view_as(np.einsum(arguments[0], self.array, **options))
         if function not in _FUNCTIONS or not arguments:
             raise NotRecordable(f"{function.__name__} is not known.")
         return _record(function, _FUNCTIONS[function], *arguments, **options)

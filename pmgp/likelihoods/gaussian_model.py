@@ -38,10 +38,10 @@ class GaussianModel(ObservationModel):
     def leave_out(
         self, problem: Problem, values: Values, omitted: Omitted, group_of: Array | None = None
     ) -> DrawJob[Sequence[Array]]:
-        if group_of is None:
-            return ArrayJob(partial(_predicted, held_out.leave_one_out), [OneArray(omitted)])
-        by_group = partial(held_out.leave_groups_out, group_of=group_of)
-        return lambda conditioned, draw: _predicted(by_group, conditioned, [omitted(draw)])
+        predict: Callable[..., held_out.HeldOut] = held_out.leave_one_out
+        if group_of is not None:
+            predict = partial(held_out.leave_groups_out, group_of=group_of)
+        return ArrayJob(partial(_predicted, predict), [OneArray(omitted)])
 
     def one_step(
         self, problem: Problem, values: Values, omitted: Omitted, times: Array, skipped: int = 0

@@ -55,6 +55,7 @@ class LaplaceModel(RefittedModel):
 
     outcome: Outcome
     attrs: ClassVar[dict[str, str]] = {"approximation": "Laplace"}
+    room_for_sites = 2**27
 
     def _sites(self, problem: Problem) -> Sites:
         formula = LaplaceSites(problem.options, self.outcome.rows)

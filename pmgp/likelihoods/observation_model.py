@@ -90,6 +90,8 @@ class ObservationModel(ABC):
     f: TensorVariable | None = None
     # Whether y is f plus the noise of the regression itself, and so on the scale of f.
     noise_is_additive: ClassVar[bool] = False
+    # The bytes in which a posterior keeps its draws' sites, if they are costly to find again.
+    room_for_sites: ClassVar[int] = 0
     # How many draws a backtest takes by default, if not all.
     backtest_draws: ClassVar[int | None] = None
     # What every result carries in its attributes.

@@ -16,6 +16,7 @@ import numpy as np
 from pmgp.algebra.covariance import diagonal
 from pmgp.algebra.points import Points, Target
 from pmgp.conditioning.conditioned import BatchSolver, Conditioned
+from pmgp.conditioning.held_out import MOST_RECORDED_ROWS
 from pmgp.conditioning.products import rows_as_new_points
 from pmgp.graphs.evaluator import Evaluator
 from pmgp.jit.replayed import Replayed
@@ -32,9 +33,6 @@ from pmgp.solvers.observations import Batch
 from pmgp.solvers.planner import Planner
 
 Array = np.ndarray
-
-# A recording holds some hundred doubles for each row.
-_MOST_RECORDED_ROWS = 300_000
 
 
 class Fold(NamedTuple):
@@ -63,7 +61,7 @@ def replayed_folds(
     refit: Callable[..., Sequence[Array]], folds: Sequence[Fold], varying: Sequence[int], calls: int
 ) -> list[Replayed]:
     """Return `refit(fold, *arrays)` for each fold. Each has its own recording, if all fit."""
-    fit_in_memory = sum(len(fold.kept) for fold in folds) <= _MOST_RECORDED_ROWS
+    fit_in_memory = sum(len(fold.kept) for fold in folds) <= MOST_RECORDED_ROWS
     return [Replayed(partial(refit, fold), varying, calls * fit_in_memory) for fold in folds]
 
 

@@ -56,7 +56,8 @@ class Fit:
 
     def __init__(self, regression: Regression, draws: Draws) -> None:
         self.regression, self.draws, self.structure = regression, draws, regression.structure
-        self.data = Evaluator(regression.graphs, draws.fixed, draws.drawn)
+        room = regression.observation.room_for_sites
+        self.data = Evaluator(regression.graphs, draws.fixed, draws.drawn, room)
         moves = EvidenceInputs.of([i in self.data.varying for i in range(len(regression.graphs))])
         self.varying = frozenset(slot for slot, moving in enumerate(moves.slots) if moving)
         self.planner = Planner(

@@ -94,8 +94,11 @@ class Quantity:
         """Return Σⱼ weightⱼ · valuesⱼ over the copies of X that `stack` made."""
         if len(self.settings) == 1:
             return values
-        copies = zip(self.settings, np.split(values, len(self.settings), axis), strict=True)
-        return np.sum([weight * copy for (weight, _), copy in copies], axis=0)
+        values, m = np.moveaxis(values, axis, 0), values.shape[axis] // len(self.settings)
+        terms = (
+            weight * values[j * m : (j + 1) * m] for j, (weight, _) in enumerate(self.settings)
+        )
+        return np.moveaxis(sum(terms, next(terms)), 0, axis)
 
 
 def white_at(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ import numpy as np
 from pmgp.algebra.form import KernelTerm
 from pmgp.algebra.points import Points
 from pmgp.errors import Declined
+from pmgp.solvers.observations import Observations
 from pmgp.solvers.root import Jitter, RootPlan
 from pmgp.solvers.seam import Plan, PlanRequest
 
@@ -46,12 +47,16 @@ class Method(ABC):
     setting: Any  # what the user passed as `solver=`
     label: str  # the same, as it is typed
     is_automatic = False
-    is_exact = True
     takes_any_rows = False  # whether it applies to any other rows, if it does to these
     takes_any_kernel = False
     uses_bumps = True  # whether it may write `ExpQuad` as a sum of Gaussian bumps
     # What to try if even it does not fit in memory.
     when_too_large = "Use fewer rows, or approximate the kernel with pmgp.cov.InducingPoints."
+
+    @property
+    def approximation(self) -> Approximation | None:
+        """What it offers as an approximation, or None if it is exact."""
+        return None
 
     @abstractmethod
     def choose(self, terms: Terms, request: PlanRequest) -> Choice:
@@ -72,39 +77,61 @@ class Method(ABC):
         """Return the terms that do not stay exact."""
         return ()
 
-    def settled(self, terms: Terms, points: Callable[[], Points]) -> Any:
-        """Return the `setting`, with any default that rests on the kernel's values filled in."""
-        return self.setting
 
-    def layout(self, terms: Terms, points: Points) -> Any:
-        """Return the `setting` in full."""
-        return self.setting
-
-    def without_data(self, terms: Terms, points: Points) -> Any:
-        """Return the `setting` where there are no data to fit it to, as in earlier versions."""
-        return self.setting
-
-    def for_part(self, every: Terms, terms: Terms, points: Points) -> Any:
-        """Return the `setting` that gives some of the terms the same prior on their own."""
-        return self.setting
-
-    def coordinates(self, terms: Terms, data: Points, points: Points) -> Array:
-        """Return the points, (n, p), in coordinates whose distances an approximation goes by."""
-        raise NotImplementedError
-
-    def record(self) -> bytes:
-        """Return what a trace or a file must hold of the `setting`, besides what is `named`."""
-        return b""
-
-    def from_record(self, record: bytes) -> Any:
-        """Return the `setting` of a record, unless that is for another model."""
-        return self.setting
+class Approximation(Method):
+    """A method whose `setting` is filled in from the kernel and the data, and kept with the fit."""
 
     @property
+    def approximation(self) -> Approximation:
+        return self
+
+    @property
+    @abstractmethod
     def named(self) -> Any:
         """The `setting` as the user gave it."""
-        return self.setting
 
+    @abstractmethod
+    def settled(self, terms: Terms, points: Callable[[], Points]) -> Any:
+        """Return the `setting`, with any default that rests on the kernel's values filled in."""
+
+    @abstractmethod
+    def layout(self, terms: Terms, points: Points) -> Any:
+        """Return the `setting` in full."""
+
+    @abstractmethod
+    def layout_at(self, terms: Terms, points: Points, noise: float | None = None) -> Any:
+        """Return the `setting` that suits these parameter values, and this noise variance."""
+
+    @abstractmethod
+    def without_data(self, terms: Terms, points: Points) -> Any:
+        """Return the `setting` where there are no data to fit it to, as in earlier versions."""
+
+    @abstractmethod
+    def quick(self, terms: Terms, on_y: bool) -> Any:
+        """Return a `setting` that is good enough to find the hyperparameters with."""
+
+    @abstractmethod
+    def candidates(
+        self, terms: Terms, data: Observations, is_gaussian: bool
+    ) -> Sequence[tuple[Any, Array]]:
+        """Return settings, the cheapest first, with the shares of the limits that each may have."""
+
+    @abstractmethod
+    def for_part(self, every: Terms, terms: Terms, points: Points) -> Any:
+        """Return the `setting` that gives some of the terms the same prior on their own."""
+
+    @abstractmethod
+    def coordinates(self, terms: Terms, data: Points, points: Points) -> Array:
+        """Return the points, (n, p), in the coordinates whose distances it goes by."""
+
+    @abstractmethod
+    def record(self) -> bytes:
+        """Return what a trace or a file must hold of the `setting`, besides what is `named`."""
+
+    @abstractmethod
+    def from_record(self, record: bytes) -> Any:
+        """Return the `setting` of a record, unless that is for another model."""
+
+    @abstractmethod
     def draw(self, every: Terms, terms: Terms, job: DrawRequest) -> Array:
         """Return prior draws (n, count) of these, among `every` term that is `approximated`."""
-        raise NotImplementedError

@@ -241,7 +241,9 @@ class Solver(ABC):
         """Return prior − removed as doubles. Raise if it `can_extend` and few digits are left."""
         left = prior - removed
         if can_extend and left.ndim and not is_extended(left):
-            before, after = (np.diag(each) if left.ndim == 2 else each for each in (prior, left))
+            before, after = (
+                np.diagonal(each) if left.ndim == 2 else each for each in (prior, left)
+            )
             if np.any(10 * DOUBLE_LOSS * self.points.slack * after < before):
                 raise NotPositiveDefiniteError(
                     "A posterior variance is below the prior's rounding."

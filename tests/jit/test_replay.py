@@ -59,6 +59,7 @@ FORMULAS = {
     "truth values": lambda a, b: a * (a < b) + b * ~(a <= 0) + (a != b),
     "products": lambda a, b: a @ b.T @ a + a @ (a.T @ a) + (b @ b.T) @ b + a @ a[0][:, None],
     "vectors": lambda a, b: a[0] @ b[0] + a[:, 0] @ b + np.einsum("ij,ij->j", a, b),
+    "diagonals": lambda a, b: np.einsum("kii->ki", a[:, :, None] * b[:, None, :]) + a,
     "picking": lambda a, b: np.hstack([a[::-1][[0, -1, 0]], np.tile(b[:1], (3, 2))]).T.reshape(-1),
     "extremes": lambda a, b: a * a.min() + b.T.max() + log_sum(b**2),
     "sums by code": lambda a, b: sums_by(np.arange(len(a)) % 2, a * b, 2),

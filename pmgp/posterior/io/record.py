@@ -31,7 +31,7 @@ from pmgp.posterior.io.matching import LoadedCopies
 from pmgp.posterior.io.variables import build_model, describe_model
 from pmgp.posterior.prior import PriorFit
 from pmgp.posterior.quantity import Quantity
-from pmgp.solvers.choice import method_of
+from pmgp.solvers.choice import Requested, method_of
 from pmgp.solvers.root import Jitter
 from pmgp.structure.reader import read
 
@@ -46,7 +46,7 @@ def describe(fit: Fit, quantity: Quantity) -> Record:
     regression, draws, likelihood = fit.regression, fit.draws, fit.regression.likelihood
     # After loading, nothing would show that a function once gave other values.
     regression.functions.check_unchanged()
-    new_groups = quantity.new_groups
+    new_groups, approximation = quantity.new_groups, regression.options.method.approximation
     return {
         "kernel": fit.structure.cov_func,
         "means": list(regression.means),
@@ -74,8 +74,8 @@ def describe(fit: Fit, quantity: Quantity) -> Record:
             "relative_jitter": regression.relative_jitter,
             "reported_jitter": fit.reported_jitter,
             "scale_prior": regression.scale_prior,
-            "solver": regression.options.method.named,
-            "neighbors": regression.options.method.record(),
+            "solver": approximation.named if approximation else regression.solver,
+            "neighbors": approximation.record() if approximation else b"",
             "link": _describe_observation(regression.observation),
             "is_prior": not fit.has_data,
         },
@@ -202,9 +202,7 @@ def _regression(record: Record, draws: Draws) -> Regression:
         encoding=encoding,
         coordinates=data["coordinates"],
         functions=UserFunctions(structure, means, first(data["X"]), TrialValues(model, ())),
-        solver=method_of(data["solver"]).from_record(x)
-        if (x := data.get("neighbors"))
-        else data["solver"],
+        solver=_solver(data),
         jitter=data["jitter"],
         relative_jitter=data["relative_jitter"],
         rows=data["row_labels"],
@@ -213,6 +211,11 @@ def _regression(record: Record, draws: Draws) -> Regression:
         likelihood=likelihood,
         observation=_observation(data.get("link")),
     )
+
+
+def _solver(data: Record) -> Requested:
+    approximation, record = method_of(data["solver"]).approximation, data.get("neighbors")
+    return approximation.from_record(record) if approximation and record else data["solver"]
 
 
 def _column(held: Record) -> Column:

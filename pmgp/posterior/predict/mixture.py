@@ -57,10 +57,14 @@ def interval(
 
 def summary(prob: float, means: Array, scales: Array, df: Array) -> Array:
     """Return the mean, sd, lower and upper (4, k, m), given (count, k, m) and df (count, k)."""
-    within = np.mean(scales**2 * standard_variance(df)[..., None], axis=0)
     ends = [interval(prob, means[:, r], scales[:, r], df[:, r]) for r in range(means.shape[1])]
-    sd = np.sqrt(within + means.var(axis=0))
-    return np.array([means.mean(axis=0), sd, *np.swapaxes(ends, 0, 1)])
+    mean, variance = moments(means, scales**2 * standard_variance(df)[..., None])
+    return np.array([mean, np.sqrt(variance), *np.swapaxes(ends, 0, 1)])
+
+
+def moments(means: Array, variances: Array) -> tuple[Array, Array]:
+    """Return the mean and the variance of an equal mixture, given those of its components."""
+    return means.mean(axis=0), variances.mean(axis=0) + means.var(axis=0)
 
 
 def _solve(p: float, means: Array, scales: Array, df: Array, weights: Array | None) -> Array:

@@ -98,9 +98,8 @@ class Query:
                 mean[:, rows], variance[:, rows] = _pooled(found)
         else:
             for rows, means, scales, df in self.parts():
-                means, variances = transform.moments(means, scales, df)
-                mean[:, rows] = means.mean(axis=0)
-                variance[:, rows] = variances.mean(axis=0) + means.var(axis=0)
+                own = transform.moments(means, scales, df)
+                mean[:, rows], variance[:, rows] = mixture.moments(*own)
         return mean, np.sqrt(variance)
 
     def mean(self, transform: Transform | None) -> Array:
@@ -172,7 +171,7 @@ class Query:
         # A pathwise draw goes through all the data, as a column of the covariance does.
         by_moments = (
             len(self.quantities) == 1
-            and fit.planner.method.is_exact
+            and not fit.planner.method.approximation
             and points.size <= min(max(counts) / 2, fit.n / 4, _MOST_FACTORED)
             and points.size <= fit.choice.plan.block_size(fit.n)
         )

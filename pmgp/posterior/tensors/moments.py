@@ -106,7 +106,7 @@ def _check(fit: Fit, quantity: Quantity) -> None:
             "as_tensor does not take a derivative's posterior. For the slope of the mean, take "
             "pytensor.grad of the mean from the posterior of f."
         )
-    if not fit.planner.method.is_exact and fit.has_data:
+    if fit.planner.method.approximation and fit.has_data:
         raise ValueError(
             "Under Vecchia a prediction jumps where its neighbours change, so it has no gradient "
             'in X. Use solver="auto", with pmgp.cov.InducingPoints or HilbertSpace for many rows.'

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -34,12 +33,12 @@ class NeighbourErrors:
     def __init__(
         self, post: Posterior, Xnew: TableLike, fixed: Mapping[str, ArrayLike] | None
     ) -> None:
-        self.method: Any = post._fit.planner.method
-        if self.method.is_exact:
+        if (method := post._fit.planner.method.approximation) is None:
             raise ValueError(
                 f"post is from the {post.solver} solver, which is exact and has no neighbors. "
                 "Pass a posterior from solver=pmgp.Vecchia()."
             )
+        self.method = method
         is_sampled = post._fit.regression.observation.f is not None
         if is_sampled and fixed is not None:
             raise ValueError("A LatentGP is checked at its last draw. Leave out fixed=.")
@@ -84,6 +83,7 @@ class NeighbourErrors:
 
     def better_scales(self) -> tuple[float, ...] | None:
         """Return the scales that suit the fitted lengthscales, if those in use are far from it."""
-        method: Any = method_of(replace(self.layout, scales=None))
+        method = method_of(replace(self.layout, scales=None)).approximation
+        assert method is not None
         suited = method.layout_at(self.terms, self.data.points)
         return suited.whole.scales if suited.is_far_from(self.layout) else None

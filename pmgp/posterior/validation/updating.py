@@ -108,7 +108,7 @@ def _fit_by_any_solver(regression: Regression, draws: Draws, earlier: Plan | Non
     except (InvalidKernelError, TooLargeError):
         raise
     except ValueError:
-        if (method := regression.options.method).is_automatic or not method.is_exact:
+        if (method := regression.options.method).is_automatic or method.approximation:
             raise
         return _fit_by_any_solver(replace(regression, solver="auto"), draws)
     return fit

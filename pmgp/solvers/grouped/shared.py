@@ -29,7 +29,9 @@ class SharedPlan(WoodburyPlan):
             repeats,
             extendable(own) and self.count <= MOST_EXTENDED_ROWS,
         )
-        self.can_extend, self.is_linear = inner.can_extend or self.own_can_extend, False
+        self.can_extend = inner.can_extend or self.own_can_extend
+        # Any other kernel would be dense at new inputs.
+        self.is_linear &= all(x.is_finite or x.splits_groups for x in leaves_of(own))
         self.seconds += costs.on_pairs(leaves_of(own), self.count**2)
         self.ample_jitter = max(inner.ample_jitter, len(repeats.codes) / EIGEN_LOSS)
         self.name = "grouped" if leaves_of(inner.terms, GROUPS) else "low_rank"
@@ -51,8 +53,7 @@ class Shared(WoodburySolver):
         self.distinct = (points if self.can_extend else points.in_doubles()).take(
             plan.repeats.first
         )
-        self.identity = np.eye(plan.count)
-        self.white, inner_determinant = self.inner.whiten(self.load(self.identity))
+        self.white, inner_determinant = self.inner.whiten(self.features())
         self.reduction = LeastSquares(self.white, ridge=0.0)
         T, self.P = self.reduction.T, Matrix(self.own, self.distinct)
         self.exact_signal, self.exact_Q = eigen(T @ self.P.values @ T.T)
@@ -63,6 +64,9 @@ class Shared(WoodburySolver):
         self.total = (1 + self.signal)[:, None]
         self.V = self.reduction.solution(self.Q) * np.sqrt(self.signal / (1 + self.signal))
         self.log_determinant = inner_determinant + np.log1p(self.signal).sum()
+
+    def features(self) -> Array:
+        return self.load(np.eye(len(self.distinct)))
 
     def load(self, latent: Array) -> Array:
         return latent.take(self.codes, axis=0)
@@ -88,10 +92,7 @@ class Shared(WoodburySolver):
     def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
         own, k, white = target.among(self.own), R.shape[1], self.inner.whiten(R)[0]
         cross = matrix(own, target.points, self.distinct) @ self.reduction.T.T
-        columns = self._less(
-            R, white, self.fit(white)[0], None if spread == "none" else self.identity
-        )
-        inner, variances = self.inner.predict(columns, target, spread)
+        inner, variances = self.predict_inner(R, white, self.fit(white)[0], target, spread)
         means = inner[:, :k] + as_doubles(cross @ self.exact_Q) @ (
             self._rotated(white) / self.total
         )

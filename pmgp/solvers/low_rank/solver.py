@@ -128,6 +128,10 @@ class WoodburySolver(Solver):
         self.own, self.inner = plan.own, plan.inner.solver(points, noise)
 
     @abstractmethod
+    def features(self) -> Array:
+        """Return Z."""
+
+    @abstractmethod
     def load(self, latent: Array) -> Array:
         """Return Z · latent."""
 
@@ -154,6 +158,21 @@ class WoodburySolver(Solver):
             return np.hstack([white - self.white @ mean, *([] if V is None else [self.white @ V])])
 
         return self.inner.expect(left if V is None else self._columns(left, V), whitened)
+
+    def predict_inner(
+        self, R: Array, white: Array, mean: Array, target: Target, spread: Spread
+    ) -> tuple[Array, Array]:
+        """Return the inner solver's prediction for R − Z · mean, and for Z if there is a spread."""
+        if not target.among(self.inner.terms):
+            width = R.shape[1] + (spread != "none") * len(mean)
+            return np.zeros((len(target.points), width)), np.zeros(())
+        if spread == "none":
+            return self.inner.predict(self._less(R, white, mean), target, spread)
+        columns = self.inner.expect(
+            np.hstack([R - self.load(mean), self.features()]),
+            lambda: np.hstack([white - self.white @ mean, self.white]),
+        )
+        return self.inner.predict(columns, target, spread)
 
     def solve(self, R: Array) -> Array:
         white = self.inner.whiten(R)[0]
@@ -263,7 +282,7 @@ class LowRank(WoodburySolver):
         self.harmonics = plan.harmonics
         self.sds = [sd_of(term, points) for term in self.own]
         self.loadings = self._loadings(points)
-        self.Z = self._features(self.loadings, self.own)
+        self.Z = self._scaled(self.loadings, self.own)
         self.white, inner_determinant = self.inner.whiten(self.Z)
         self.regression = LeastSquares(self.white, ridge=1.0)
         self.V = self.regression.solution(np.eye(plan.count))
@@ -272,9 +291,12 @@ class LowRank(WoodburySolver):
     def _loadings(self, points: Points) -> list[Loadings]:
         return [Loadings(term.leaves, points, self.points, self.harmonics) for term in self.own]
 
-    def _features(self, loadings: list[Loadings], terms: tuple[KernelTerm, ...]) -> Array:
+    def _scaled(self, loadings: list[Loadings], terms: tuple[KernelTerm, ...]) -> Array:
         parts = zip(self.own, loadings, self.sds, strict=True)
         return np.hstack([each.values * (sd if term in terms else 0.0) for term, each, sd in parts])
+
+    def features(self) -> Array:
+        return self.Z
 
     def load(self, latent: Array) -> Array:
         return self.Z @ latent
@@ -308,19 +330,12 @@ class LowRank(WoodburySolver):
 
     def _unexplained(self, target: Target, through_inner: Array) -> Array:
         """Return the target's features less what the inner solver predicts of them."""
-        return self._features(self._loadings(target.points), target.among(self.own)) - through_inner
+        return self._scaled(self._loadings(target.points), target.among(self.own)) - through_inner
 
     def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
         k, white = R.shape[1], self.inner.whiten(R)[0]
         mean = self.fit(white)[0]
-        if spread == "none":
-            columns = self._less(R, white, mean)
-        else:
-            columns = self.inner.expect(
-                np.hstack([R - self.Z @ mean, self.Z]),
-                lambda: np.hstack([white - self.white @ mean, self.white]),
-            )
-        inner, variances = self.inner.predict(columns, target, spread)
+        inner, variances = self.predict_inner(R, white, mean, target, spread)
         features = self._unexplained(target, np.zeros(()))
         if spread != "none":
             variances = variances + explained(

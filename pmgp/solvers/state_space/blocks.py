@@ -7,6 +7,7 @@ import numpy as np
 from pmgp.algebra.integrals import Spans
 from pmgp.algebra.quadrature import unit_gauss
 from pmgp.jit.arrays import as_doubles
+from pmgp.jit.compiled import Compiled
 from pmgp.solvers.state_space.sweep import Sweep
 
 Array = np.ndarray
@@ -27,6 +28,33 @@ def _products(steps: Array, starts: Array, stops: Array, identity: Array) -> Arr
         starts, stops = np.minimum(starts, stops - odd) // 2, (stops - odd) // 2
         steps = steps[1::2] @ steps[: len(steps) - 1 : 2] if (starts < stops).any() else steps
     return late @ early
+
+
+@Compiled
+def _fill_blocks(
+    sizes: Array, ranks: Array, readings: Array, steps: Array, carried: Array, out: Array
+) -> None:
+    """Write the blocks end to end, less their diagonals. Row j of a block is its `ranks[j]`.
+
+    Row i's impulse starts in `carried[i]`, whose last row is scratch. Each later row of the block
+    reads its entry from that impulse, and passes it on.
+    """
+    first, start, moved = 0, 0, carried[-1]
+    for size in sizes:
+        for j in range(first, first + size):
+            for i in range(first, j):
+                entry = readings[j, 0] * carried[i, 0]
+                for a in range(1, moved.size):
+                    entry += readings[j, a] * carried[i, a]
+                out[start + ranks[i] * size + ranks[j]] = entry
+                out[start + ranks[j] * size + ranks[i]] = entry
+                for a in range(moved.size):
+                    moved[a] = steps[j, a, 0] * carried[i, 0]
+                    for b in range(1, moved.size):
+                        moved[a] += steps[j, a, b] * carried[i, b]
+                for a in range(moved.size):
+                    carried[i, a] = moved[a]
+        first, start = first + size, start + size * size
 
 
 def precision_blocks(sweep: Sweep, groups: list[Array]) -> list[Array]:
@@ -50,24 +78,13 @@ def precision_blocks(sweep: Sweep, groups: list[Array]) -> list[Array]:
     after_last[firsts] = places[firsts]
     between = _products(steps, after_last, places, identity[None])
 
-    blocks: list[Array] = [np.zeros(0)] * len(groups)
-    for size in np.unique(sizes):
-        members = np.flatnonzero(sizes == size)
-        lower = np.zeros((len(members), size, size))
-        carried = sweep.zeros(len(members), A.shape[1], size)
-        for j in range(size):
-            rows, arriving = (
-                places[firsts[members] + j],
-                between[firsts[members] + j] @ carried[..., :j],
-            )
-            lower[:, j, :j], lower[:, j, j] = (
-                as_doubles(readings[rows] @ arriving)[:, 0],
-                diagonal[rows] / 2,
-            )
-            carried[..., :j], carried[..., j] = steps[rows] @ arriving, impulses[rows]
-        for member, block in zip(members, lower + lower.mT, strict=True):
-            rank = np.argsort(orders[member])
-            blocks[member] = block[np.ix_(rank, rank)]
+    flat, carried = sweep.zeros(int(sizes @ sizes)), impulses[np.append(places, 0)]
+    readings, steps = (readings[places] @ between)[:, 0].copy(), steps[places] @ between
+    _fill_blocks(sizes, np.concatenate(orders), readings, steps, carried, flat)
+    pieces = np.split(as_doubles(flat), np.cumsum(sizes**2)[:-1])
+    blocks = [each.reshape(size, size) for each, size in zip(pieces, sizes, strict=True)]
+    for block, rows in zip(blocks, groups, strict=True):
+        np.fill_diagonal(block, diagonal[place_of[rows]])
     return blocks
 
 

@@ -205,7 +205,7 @@ class Sweep:
         rest = self.system, self.filtered, self.tails, places, carried, lower
         kalman.covary_rows(self._pattern(False), self._state(size), self._scratch(size), rest)
         lower = as_doubles(lower)
-        return lower + np.tril(lower, -1).T
+        return lower + (lower * np.tri(m, k=-1, dtype=bool)).T
 
     def transitions(self) -> Array:
         """Return A for each row: (n, d, d)."""

@@ -15,7 +15,7 @@ from pmgp.algebra.points import Points
 from pmgp.errors import Declined, InvalidKernelError
 from pmgp.solvers.grouped.shared import SharedPlan
 from pmgp.solvers.low_rank.solver import LowRankPlan, check_series
-from pmgp.solvers.method import Ability, Choice, DrawRequest, Method
+from pmgp.solvers.method import Ability, Approximation, Choice, DrawRequest, Method
 from pmgp.solvers.observations import Observations
 from pmgp.solvers.repeats import DistinctInputs
 from pmgp.solvers.root import Jitter, RootPlan, has_weights
@@ -68,8 +68,8 @@ _LACKS: dict[Ability, str] = {
 }
 
 
-class VecchiaMethod(Method):
-    label, is_exact, takes_any_rows, uses_bumps = "pmgp.Vecchia()", False, True, False
+class VecchiaMethod(Approximation):
+    label, takes_any_rows, uses_bumps = "pmgp.Vecchia()", True, False
     when_too_large = "Use fewer rows, or fewer neighbors."
 
     def __init__(self, setting: Vecchia, exact: Method) -> None:
@@ -97,7 +97,6 @@ class VecchiaMethod(Method):
         return self.setting if isinstance(self.setting, Layout) else self.layout_at(local, points())
 
     def layout_at(self, terms: Terms, points: Points, noise: float | None = None) -> Layout:
-        """Return the layout that suits these values of the parameters, and this noise variance."""
         local, option = self.approximated(terms), self.setting
         axes, count = sorted(axes_of(local)), option.neighbors or _USUAL
         if option.scales is None:
@@ -139,14 +138,12 @@ class VecchiaMethod(Method):
         return self._on_y(terms, self.layout_at(terms, points))
 
     def quick(self, terms: Terms, on_y: bool) -> Layout:
-        """Return a layout that is good enough to find the hyperparameters with."""
         layout = replace(self.setting, count=min(self.setting.count, min(_LADDER)))
         return self._on_y(terms, layout) if on_y else layout
 
     def candidates(
         self, terms: Terms, data: Observations, is_gaussian: bool
     ) -> list[tuple[Layout, Array]]:
-        """Return layouts, the cheapest first, with the shares of the limits that each may have."""
         given, found = self.setting.neighbors, []
         request = PlanRequest(data.points, data.noise, frozenset(), 1, {})
         for count in [given] if given else _LADDER:

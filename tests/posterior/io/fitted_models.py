@@ -1,4 +1,4 @@
-"""Small models of every class, whose traces and saved posteriors are in fits.tar.xz."""
+"""Small models of every class, whose traces and saved posteriors are in the archives here."""
 
 from functools import partial
 
@@ -64,3 +64,29 @@ MODELS = {
     "prior_centred": partial(fed, C.Matern32, 10, reparameterize=False),
     "prior_chosen_jitter": partial(fed, C.ExpQuad, 3, jitter=1e-6 * VARIANCE),
 }
+
+
+# Uneven sites with no ties in their distances, and no random numbers.
+SITES = np.modf(np.outer(np.arange(1, 121) ** 1.5, np.sqrt([2, 3])))[0] * [1, 5]
+HEIGHTS = np.sin(3 * SITES[:, 0]) + 0.5 * np.sin(np.arange(120) ** 2)
+NEW_SITES = SITES[:3] + 0.02
+
+
+def field(gp_class, *options):
+    ls = pm.LogNormal("ls", np.log([0.5, 2]), 0.2)
+    gp = gp_class(
+        cov_func=C.Matern32(2, ls) + 0.1 * C.Matern12(2, 0.2) + 1.0, solver=pmgp.Vecchia(*options)
+    )
+    if gp_class is pmgp.ConjugateGP:
+        gp.marginal_likelihood("y", SITES, HEIGHTS, 0.4)
+    else:
+        pm.Normal("y", gp.prior("f", SITES[:40]), 0.4, observed=HEIGHTS[:40])
+    return gp
+
+
+FIELDS = {
+    "field": partial(field, pmgp.ConjugateGP),
+    "field_with_scales": partial(field, pmgp.ConjugateGP, 8, [1, 2]),
+    "latent_field": partial(field, pmgp.LatentGP, 8),
+}
+ARCHIVES = {"fits": (MODELS, NEW), "vecchia_fits": (FIELDS, NEW_SITES)}

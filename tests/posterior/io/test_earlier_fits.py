@@ -1,4 +1,4 @@
-"""Traces and posteriors from a version whose `LatentGP` had more jitter keep their meaning."""
+"""Traces and posteriors keep their meaning, though the jitter and `Vecchia` have since changed."""
 
 import json
 import re
@@ -13,12 +13,23 @@ from numpy.testing import assert_allclose
 
 import pmgp
 from pmgp.graphs.interpreter import interpret
-from tests.posterior.io.fitted_models import MODELS, NEW, VARIANCE, T, kernel
+from tests.posterior.io.fitted_models import (
+    ARCHIVES,
+    FIELDS,
+    MODELS,
+    NEW,
+    NEW_SITES,
+    VARIANCE,
+    T,
+    kernel,
+)
 
 pytestmark = pytest.mark.filterwarnings("error")
 
-with tarfile.open(Path(__file__).with_name("fits.tar.xz")) as tar:
-    FILES = {member.name: tar.extractfile(member).read() for member in tar}
+FILES = {}
+for archive in ARCHIVES:
+    with tarfile.open(Path(__file__).with_name(f"{archive}.tar.xz")) as tar:
+        FILES |= {member.name: tar.extractfile(member).read() for member in tar}
 # Laplace's results have since moved from the mode to the mean.
 UNCHANGED = [name for name in MODELS if name != "laplace"]
 
@@ -31,7 +42,7 @@ def stored(name):
 
 def rebuilt(name):
     with pm.Model() as model:
-        return MODELS[name](), model
+        return (MODELS | FIELDS)[name](), model
 
 
 def loaded(name, folder):
@@ -39,8 +50,8 @@ def loaded(name, folder):
     return pmgp.load(folder / "old.pkl")
 
 
-def assert_predicts(post, then, jitter=0.0):
-    found = post.predict(NEW)
+def assert_predicts(post, then, jitter=0.0, new=NEW):
+    found = post.predict(new)
     assert_allclose(found["mean"], then["mean"], rtol=1e-8)
     assert_allclose(found["sd"] ** 2, then["sd"] ** 2 + jitter, rtol=1e-8)
 
@@ -149,6 +160,26 @@ def test_an_earlier_trace_predicts_at_inputs_that_are_set():
         )
     found = new.posterior_predictive["f"].mean(("chain", "draw"))
     assert_allclose(found, then["mean"][:2], atol=5 * np.sqrt(1e-6 * VARIANCE / 4))
+
+
+@pytest.mark.parametrize("name", FIELDS)
+def test_a_saved_vecchia_posterior_keeps_its_own_neighbours(name, tmp_path):
+    post = loaded(name, tmp_path)
+    assert_predicts(post, stored(name)[1], new=NEW_SITES)
+    post.save(tmp_path / "again.pkl")
+    assert_predicts(pmgp.load(tmp_path / "again.pkl"), stored(name)[1], new=NEW_SITES)
+
+
+@pytest.mark.parametrize("name", FIELDS)
+def test_a_vecchia_trace_opens_and_one_of_another_model_does_not(name):
+    (trace, then), gp = stored(name), rebuilt(name)[0]
+    found = gp.posterior(trace).predict(NEW_SITES)
+    # The neighbours are now fitted to the data, so the two differ by the approximations' errors.
+    assert np.all(np.abs(found["mean"] - then["mean"]) < 0.3 * then["sd"])
+    assert_allclose(found["sd"], then["sd"], rtol=0.15)
+    trace["posterior"]["ls"] = 1.3 * trace["posterior"]["ls"]
+    with pytest.raises(ValueError, match="does not belong"):
+        gp.posterior(trace)
 
 
 def test_the_files_name_no_path():

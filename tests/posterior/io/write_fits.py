@@ -1,27 +1,29 @@
-"""Writes fits.tar.xz: each model's trace, its saved posterior, and what that predicts.
+"""Writes an archive with each model's trace, its saved posterior, and what that predicts.
 
-It comes from commit bfeecd7, whose `LatentGP` had jitter of 1e-6 of the kernel's variance:
+Both come from commit bfeecd7, whose `LatentGP` had jitter of 1e-6 of the kernel's variance, and
+whose `Vecchia` was on y, with neighbours from the initial point:
 
     git worktree add ../old bfeecd7
-    PYTHONPATH=../old python tests/posterior/io/write_fits.py
+    PYTHONPATH=../old python tests/posterior/io/write_fits.py fits  # or vecchia_fits
 """
 
 import io
 import json
 import os
 import pickle
+import sys
 import tarfile
 from pathlib import Path
 
 
-def main():
+def main(archive):
     # The files are to hold no path of this machine, and PyTensor notes one on every variable.
     os.environ["PYTENSOR_FLAGS"] = "traceback__limit=0,mode=FAST_COMPILE"
     import pymc as pm
-    from fitted_models import MODELS, NEW
+    from fitted_models import ARCHIVES
 
-    files = {}
-    for name, build in MODELS.items():
+    files, (models, new) = {}, ARCHIVES[archive]
+    for name, build in models.items():
         with pm.Model():
             gp = build()
             step = pm.NUTS(max_treedepth=4, early_max_treedepth=4)
@@ -31,11 +33,11 @@ def main():
         groups["sample_stats"] = groups["sample_stats"][["lp", "tree_depth"]]
         record = {
             "trace": {key: group.to_dict() for key, group in groups.items()},
-            "predicted": {key: post.predict(NEW)[key].values.tolist() for key in ("mean", "sd")},
+            "predicted": {key: post.predict(new)[key].values.tolist() for key in ("mean", "sd")},
         }
         files |= {f"{name}.json": json.dumps(record).encode(), f"{name}.pkl": pickle.dumps(post)}
 
-    with tarfile.open(Path(__file__).with_name("fits.tar.xz"), "w:xz") as tar:
+    with tarfile.open(Path(__file__).with_name(f"{archive}.tar.xz"), "w:xz") as tar:
         for name, contents in files.items():
             member = tarfile.TarInfo(name)
             member.size = len(contents)
@@ -43,4 +45,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])
