@@ -14,6 +14,7 @@ on sites that are moved by v = S s.
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,7 +29,7 @@ from pmgp.conditioning.likelihood import plan_for, without_jitter
 from pmgp.errors import InvalidKernelError
 from pmgp.graphs.formula import Formula, Gradients, LogDensity, Shape
 from pmgp.jit.arrays import DOUBLE, all_finite, contiguous, dot, log_sum, pinned
-from pmgp.jit.recording import stop_recording
+from pmgp.jit.recording import is_recording, stop_recording
 from pmgp.likelihoods.mode import Mode, find_mode
 from pmgp.likelihoods.rows import RowLikelihood
 from pmgp.likelihoods.solve import score_difference
@@ -233,6 +234,10 @@ class Sites(NamedTuple):
     evidence_terms: Any
 
 
+# At fixed hyperparameters, a posterior, its accuracy and its evidence all ask for the same sites.
+_LATEST: dict[object, Sites] = {}
+
+
 @dataclass(frozen=True)
 class LaplaceSites(AtTheMode, Formula):
     """The sites, centred on the corrected mean. Rough ones are centred on the mode."""
@@ -241,6 +246,16 @@ class LaplaceSites(AtTheMode, Formula):
         return [*[shapes[0]] * 4, (2,)]
 
     def values(self, *arrays: Array) -> Sequence[Array]:
+        if is_recording():
+            return self._sites(arrays)
+        key = self, *((x.shape, hashlib.sha256(np.ascontiguousarray(x)).digest()) for x in arrays)
+        if (found := _LATEST.get(key)) is None:
+            found = self._sites(arrays)
+            _LATEST.clear()
+            _LATEST[key] = found
+        return [np.array(each) for each in found]
+
+    def _sites(self, arrays: Sequence[Array]) -> Sites:
         at = _AtMode(self, arrays, frozenset())
 
         def corrected(solver: Solver) -> tuple[Array, Array, float]:

@@ -66,13 +66,13 @@ class SampledModel(RefittedModel):
         evaluator = Evaluator(graphs, values.fixed, values.drawn)
         return partial(_left_out, outcome.rows, evaluator, omitted)
 
-    def _transport(self, problem: Problem, values: Values, folds: Sequence[Fold] = ()) -> Transport:
+    def _transport(self, problem: Problem, values: Values) -> Transport:
         outcome = self.require_outcome("Adding or removing rows")
         formula = LaplaceSites(problem.options, outcome.rows, rough=True)
-        return Transport(formula, inputs_at_mean(problem, outcome), values, folds)
+        return Transport(formula, inputs_at_mean(problem, outcome), values)
 
     def refits(self, problem: Problem, values: Values, folds: Sequence[Fold]) -> DrawJob[Refits]:
-        return self._transport(problem, values, folds).refits
+        return self._transport(problem, values).refits(folds)
 
     def with_rows(self, outcome: Outcome | None, n: int) -> SampledModel:
         return replace(self, f=pt.TensorType("float64", (n,))(self.f.name), outcome=outcome)

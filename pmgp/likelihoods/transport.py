@@ -19,6 +19,7 @@ The sites only decide how even those are: good ones leave r nearly flat.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -30,8 +31,9 @@ from pmgp.conditioning.prior import draw_prior
 from pmgp.conditioning.products import rows_as_new_points
 from pmgp.graphs.evaluator import Evaluator
 from pmgp.jit.arrays import DOUBLE, contiguous, log_sum
+from pmgp.jit.replayed import Replayed
 from pmgp.likelihoods.laplace import LaplaceInputs, LaplaceSites, Sites
-from pmgp.likelihoods.observation_model import Extended, Values
+from pmgp.likelihoods.observation_model import DrawJob, Extended, Values
 from pmgp.likelihoods.refits import Fold, Refits, predicted_f, replayed_folds
 from pmgp.solvers.options import kept_planner
 from pmgp.solvers.seam import Solver
@@ -65,20 +67,13 @@ class Transport:
     Its random numbers are seeded by the draw's number, so a result can be repeated.
     """
 
-    def __init__(
-        self,
-        formula: LaplaceSites,
-        inputs: LaplaceInputs,
-        values: Values,
-        folds: Sequence[Fold] = (),
-    ) -> None:
+    def __init__(self, formula: LaplaceSites, inputs: LaplaceInputs, values: Values) -> None:
         self.likelihood, self.options = formula.likelihood, formula.options
         sites, self.slots = Sites(*formula(*inputs.flat())), len(inputs.slots)
         graphs = [inputs.y, inputs.variance, sites.mean, *inputs.slots, *inputs.parameters]
         self.values = Evaluator(graphs, values.fixed, values.drawn)
         self.seen = np.flatnonzero(~np.isnan(self.values(0)[0]))
-        varying = [*range(5), *(place + 2 for place in self.values.varying if place > 2)]
-        self.folds = replayed_folds(self._to_fold, folds, varying, values.count)
+        self.count = values.count
 
     def _solved(self, at: _Draw, rows: Array, R: Array) -> tuple[Array, Array]:
         """Return m(R) at these rows, and their log Z, given these rows."""
@@ -168,7 +163,11 @@ class Transport:
         at, before, after = self._to_all_rows(conditioned, at, rng)
         return Extended(0.0, _log_weight(after - before).item(), at.f + at.mean)
 
-    def refits(self, conditioned: Conditioned, draw: int) -> Refits:
+    def refits(self, folds: Sequence[Fold]) -> DrawJob[Refits]:
+        varying = [*range(5), *(place + 2 for place in self.values.varying if place > 2)]
+        return partial(self._refits, replayed_folds(self._to_fold, folds, varying, self.count))
+
+    def _refits(self, folds: Sequence[Replayed], conditioned: Conditioned, draw: int) -> Refits:
         at, rng, seen = self._draw(conditioned, draw), np.random.default_rng(draw), self.seen
         at, before, after = self._to_all_rows(conditioned, at, rng)
         planner, points = kept_planner(self.options), at.points.take(seen)
@@ -180,7 +179,7 @@ class Transport:
         nugget = _NUGGET * np.fmin(at.variances, at.prior_variance)
         pieces = np.array([rest, misfit, nugget, np.sqrt(nugget) * rng.standard_normal(len(rest))])
         arrays = pieces, *at[1:5], *at.points.values, *at.parameters
-        means, variances, weights = zip(*(fold(*arrays) for fold in self.folds), strict=True)
+        means, variances, weights = zip(*(fold(*arrays) for fold in folds), strict=True)
         log_weights = _log_weight(np.hstack([*weights, after]) - before)
         return Refits(np.hstack(means), np.hstack(variances), log_weights)
 

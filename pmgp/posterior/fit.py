@@ -158,9 +158,10 @@ class Fit:
 
     def conditioned_on(self, data: Sequence[Array] | Callable[[], Sequence[Array]]) -> Conditioned:
         """Return the posterior for one draw's `data`, or for a function that gives them."""
+        form = self.structure.form  # A cycle through `self` would keep all its arrays alive.
 
         def observations() -> Observations:
-            return Observations.of(self.structure.form, data() if callable(data) else data)
+            return Observations.of(form, data() if callable(data) else data)
 
         return self._kind(self.planner, observations, self._observed_rows)
 

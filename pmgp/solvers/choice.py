@@ -98,9 +98,9 @@ def _quickest(plans: Iterator[Callable[[], Plan]]) -> Plan:
         try:
             made.append(make())
         except Declined as reason:
-            reasons.append(reason)
+            reasons.append(str(reason))  # The error itself would keep every caller's frame alive.
     if not made:
-        raise reasons[0]
+        raise Declined(reasons[0])
     return min(made, key=attrgetter("seconds"))
 
 

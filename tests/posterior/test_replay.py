@@ -1,5 +1,8 @@
 """Work over many draws is replayed from a recording, and equal draws share it."""
 
+import gc
+import weakref
+
 import numpy as np
 import pymc as pm
 import pytest
@@ -81,6 +84,21 @@ def test_laplace_finds_each_draws_mode_once(monkeypatch):
     first = post.predict(data[:4])
     monkeypatch.setattr("pmgp.graphs.formula.FormulaOp.compute", None)
     xr.testing.assert_identical(first, post.predict(data[:4]))
+
+
+@pytest.mark.parametrize("kind", [pmgp.ConjugateGP, pmgp.LaplaceGP])
+def test_a_posterior_is_freed_at_once(kind):
+    law = 0.5 if kind is pmgp.ConjugateGP else lambda f: pm.Poisson.dist(pm.math.exp(f))
+    gp = kind(cov_func=pm.gp.cov.Matern32(2, 1.0))
+    gc.disable()
+    try:
+        post = gp.condition(X, X[:, 0].round(), law)
+        post.band(X + 0.1)
+        arrays = weakref.ref(post._fit)
+        del post
+        assert arrays() is None
+    finally:
+        gc.enable()
 
 
 def test_repeats_of_a_draw_share_one_solver(systems):

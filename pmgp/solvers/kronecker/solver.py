@@ -86,9 +86,9 @@ def kronecker_plan(terms: tuple[KernelTerm, ...], request: PlanRequest) -> Plan:
             plan = KroneckerPlan(terms, *grid, request)
             plans.append(FallbackPlan(HolesPlan(plan), n) if plan.holes else plan)
         except Declined as reason:
-            reasons.append(reason)
+            reasons.append(str(reason))
     if not plans:
-        raise reasons[-1]
+        raise Declined(reasons[-1])
     return min(plans, key=lambda plan: plan.seconds)
 
 

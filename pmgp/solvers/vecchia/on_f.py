@@ -222,11 +222,14 @@ class Fields(Solver):
 
     def score(self, R: Array, replicates: float, gradient: Gradient) -> Score:
         lists, diagonal = self.stack.pattern.lists, np.zeros(1)
-        by_weights, by_variances = map(np.zeros_like, self.prior)
         if replicates > NEXT_TO_NONE:
-            diagonal, of_determinant = self._slopes
-            for total, own in zip((by_weights, by_variances), of_determinant, strict=True):
-                np.multiply(own, -0.5 * replicates, out=total[: len(own)])
+            # These are as large as the factor, so the gradient takes over their memory.
+            diagonal, (by_weights, by_variances) = self._slopes
+            del self._slopes
+            by_weights *= -0.5 * replicates
+            by_variances *= -0.5 * replicates
+        else:
+            by_weights, by_variances = map(np.zeros_like, self.prior)
         quadratic, solved = np.empty(R.shape[1]), np.empty(R.shape)
         for some, x, left, errors in self._parts(R):
             solved[:, some], by_errors = self.W * left, errors / -self.prior.variances[:, None]
