@@ -1,12 +1,10 @@
 """Whether `pmgp.sample` gives each gallery model the posterior that `pm.sample` does.
 
-`PMGP_GALLERY` is as in `answers.py`. Give it a copy with fewer rows where `pm.sample` is too slow.
-`PMGP_MODELS` may list the names to run.
+The models are chosen as in `answers.py`. Use a copy with fewer rows where `pm.sample` is too slow.
 """
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from functools import partial
 
@@ -15,7 +13,7 @@ import pymc as pm
 import xarray as xr
 
 import pmgp
-from benchmarks.answers import builder, gallery
+from benchmarks.answers import builder, chosen
 from benchmarks.harness import Row
 from pmgp.graphs.interpreter import interpret
 from pmgp.posterior.arviz import array_stats
@@ -55,7 +53,7 @@ def _density_gap(ours: pm.Model, theirs: pm.Model) -> float:
 
 
 def gallery_agreement() -> Iterator[Row]:
-    for name in os.environ.get("PMGP_MODELS", "").split() or gallery():
+    for name in chosen():
         ours, theirs = pm.Model(), pm.Model()
         for side, model in (("pmgp", ours), ("pm", theirs)):
             with model:

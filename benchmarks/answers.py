@@ -3,6 +3,7 @@
 Each side runs in a new process, after another has filled the disk cache. A slow `pm.sample` is cut
 short and scaled up. `PMGP_GALLERY` names a file whose `MODELS` restate PyMC's example gallery:
 each has `cls`, the class that the original uses, and `build(how)`, which takes "pm" or "word".
+`PMGP_MODELS` may list the names to run.
 """
 
 from __future__ import annotations
@@ -31,6 +32,8 @@ from pmgp.posterior.arviz import array_stats
 
 # The longest that NUTS runs, and its draws in that run.
 _BUDGET_SECONDS, _TUNE, _DRAWS = 15, 400, 600
+# A run that seems to need less than this in all gets half of it, so that its ESS is measured.
+_AFFORDABLE_SECONDS = 200
 # Larger variables are latent values, and not hyperparameters.
 _LARGEST_HYPERPARAMETER = 12
 _PORTED = "Marginal", "Latent", "MarginalKron", "LatentKron"
@@ -53,6 +56,10 @@ def groups(likelihood: str, how: str) -> None:
 def gallery() -> dict[str, object]:
     path = os.environ.get("PMGP_GALLERY")
     return runpy.run_path(path)["MODELS"] if path else {}
+
+
+def chosen() -> list[str]:
+    return os.environ.get("PMGP_MODELS", "").split() or list(gallery())
 
 
 def builder(name: str, side: str) -> Callable[[], object]:
@@ -132,7 +139,10 @@ def _row(name: str, work: str, target: float | None) -> Row:
     found = []
     for side in ("pmgp", "pm"):
         _apart(name, side, 0.3)
-        found.append(_apart(name, side, _BUDGET_SECONDS))
+        seconds, how = _apart(name, side, _BUDGET_SECONDS)
+        if "scaled" in how and seconds < _AFFORDABLE_SECONDS:
+            seconds, how = _apart(name, side, _AFFORDABLE_SECONDS / 2)
+        found.append((seconds, how))
     (ours, how), (theirs, peers) = found
     return speed_up(f"{work} {how}".strip(), ours, f"`pm.sample` {peers}".strip(), theirs, target)
 
@@ -144,7 +154,7 @@ def hsgp_with_groups() -> Iterator[Row]:
 
 def whole_gallery() -> Iterator[Row]:
     rows = []
-    for name in gallery():
+    for name in chosen():
         rows.append(_row(name, name, 0.9))
         yield rows[-1]
     if rows:

@@ -115,8 +115,7 @@ def _rate(build: Callable[[], pm.Model], sample: Callable[..., object]) -> tuple
 def areas_against_icar() -> Iterator[Row]:
     data, edges = simulated(2000)
     theirs, peer = _rate(partial(with_icar, data, edges), pm.sample)
-    ways = (pmgp.LaplaceGP, pmgp.sample, 10), (pmgp.LatentGP, partial(pm.sample, tune=200), 2)
-    for kind, sample, target in ways:
-        ours, words = _rate(partial(bym2, kind, data, edges), sample)
+    for kind, target in ((pmgp.LaplaceGP, 10), (pmgp.LatentGP, 2)):
+        ours, words = _rate(partial(bym2, kind, data, edges), pmgp.sample)
         work = f"ESS a second, BYM2 on 2,000 areas, `{kind.__name__}`"
         yield Row(work, words, f"`pm.ICAR`: {peer}", ours / theirs, at_least=target)

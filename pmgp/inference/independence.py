@@ -33,6 +33,8 @@ _MOST_THINNING = 12
 _FEWEST_STEPS, _WARM_UP = 1500, 30
 # The range of what fixing the sites may add to an estimate of the log density.
 _MOST_CHANGE = 2.0
+# A skewed draw costs twice as much, which this fall in the variance of a log estimate repays.
+_LEAST_GAIN, _REPEATS = 0.4, 50
 _MOST_PARETO_K, _MOST_R_HAT, _ATTEMPTS = 0.7, 1.01, 3
 
 
@@ -62,6 +64,9 @@ class ProposalFit:
         wide = Student(np.median(self.spread, axis=0), np.diag(scales_of(self.spread)), 3.0)
         self.wide, self.size = Mixture([wide]), self.spread.shape[1]
         self.proposal = Mixture.of((0.9, self.at_modes), (0.1, self.wide))
+        self._forget()
+
+    def _forget(self) -> None:
         self.points, self.values = np.empty((0, self.size)), np.empty(0)
         self.used: list[tuple[float, Mixture]] = []
         self.proposed = np.empty(0)  # the log of the sum of the proposals' densities, by count
@@ -103,6 +108,8 @@ class ProposalFit:
             # Another batch costs more than a better proposal could now save.
             if len(shares) >= _FEWEST_PILOTS and shares[-1] > 0.65 - 0.035 * len(shares):
                 break
+            if len(shares) == _FEWEST_PILOTS and target.laws:
+                self._try_skewed_draws()
         return float(np.mean(shares[-2:] if len(shares) > _FEWEST_PILOTS else shares[-1]))
 
     def _move_sites(self, points: Array, seeds: Array, found: Evaluated, weights: Array) -> None:
@@ -115,10 +122,11 @@ class ProposalFit:
                 variance = own @ (draws - own @ draws) ** 2 + 1e-200
                 target.fit_sites(place, weights @ points, own @ draws, variance)
 
+        is_first = len(self.used) == 1 and not target.has_skewed_draws
         # Fixed sites would fail first in the tails, so these points reach well into them.
         order, least = np.argsort(found.log_density), found.log_density.max() - 6 - self.size
         tried = order[found.log_density[order] > least][::3]
-        if len(self.used) == 1 and target.has_costly_sites and len(tried) > 10:
+        if is_first and target.has_costly_sites and len(tried) > 10:
             target.has_fixed_sites = True
             fit()
             changes = target.evaluate(points[tried], seeds[tried])[0] - found.log_density[tried]
@@ -128,14 +136,29 @@ class ProposalFit:
                 return
         fit()
 
+    def _try_skewed_draws(self) -> None:
+        """Skew the draws of η, if that makes the estimates steadier by more than it costs."""
+        target, point = self.target, self.weights @ self.points
+
+        def variance() -> float:
+            found = target.evaluate(np.tile(point, (_REPEATS, 1)), _seeds(_REPEATS, self.rng))
+            with np.errstate(invalid="ignore"):
+                return float(found.log_density.var())
+
+        if (plain := variance()) > _LEAST_GAIN:
+            target.skew_draws(point, True)
+            if variance() < plain - _LEAST_GAIN:
+                self._forget()  # The luckiest of the noisy estimates would outweigh all later ones.
+            else:
+                target.skew_draws(point, False)
+
     def second_mode(self) -> float:
         """Return the share of the mass in the second mode, by the normal approximations."""
         return float(special.softmax([each.log_mass for each in self.modes])[1])
 
     def normal_fit(self) -> Peak | None:
         """Return the points' mean and covariance, if their weights are even enough to trust."""
-        weights = self.weights
-        if not self.size or 1 / np.sum(weights**2) < 4 * self.size:
+        if not self.points.size or 1 / np.sum((weights := self.weights) ** 2) < 4 * self.size:
             return None
         covariance = np.atleast_2d(np.cov(self.points.T, aweights=weights))
         return Peak(weights @ self.points, np.linalg.cholesky(covariance))

@@ -231,7 +231,8 @@ class _Run:
         attrs: dict[str, Any],
     ) -> xr.DataTree:
         """Recover every variable. `normals` fills in any that were sampled, among fresh ones."""
-        recovery, front = Recovery(target, self.variables), points.shape[:2]
+        recovery = Recovery(target, self.variables, attrs["sampler"] == "independence")
+        front = points.shape[:2]
         flat, root = points.reshape(front[0] * front[1], -1), self.rng.integers(2**63)
         size = sum(map(size_of, target.normals))
         found = [np.empty((len(flat), *shape_of(x)), x.dtype) for x in recovery.outputs]

@@ -35,6 +35,15 @@ Array = np.ndarray
 _WIDEST = 1e6
 
 
+class Draw(NamedTuple):
+    """η = centre + deviation, given the stand-in."""
+
+    log_evidence: TensorVariable  # the stand-in's
+    log_determinant: TensorVariable  # of K + S
+    centre: TensorVariable
+    deviation: TensorVariable
+
+
 class Estimate(NamedTuple):
     """From the draws η = centre ± deviation, whose skews cancel."""
 
@@ -114,7 +123,7 @@ class StandIn:
             block.kernel, self.variances if pattern is None else factor, folder, pattern
         )
 
-    def _log_weight(self, eta: TensorVariable) -> TensorVariable:
+    def log_weight(self, eta: TensorVariable) -> TensorVariable:
         assert self.law is not None
         own = (self.values - eta) ** 2 / self.variances + pt.log(2 * np.pi * self.variances)
         total = pt.sum(self.law(eta) + own / 2)
@@ -127,46 +136,51 @@ class StandIn:
         """
         if self.law is None:
             return self.covariance.log_density(self.values, self.block.mean)
-        own, centre, _ = self._solved()
-        return own + self._log_weight(centre)
+        own, _, centre, _ = self._solved()
+        return own + self.log_weight(centre)
 
     def _solved(self, *others: TensorVariable) -> tuple[TensorVariable, ...]:
-        """Return the stand-in's log evidence, the mean of η given it, and S (K + S)⁻¹ others."""
+        """Return the log evidence, log det(K + S), the mean of η, and S (K + S)⁻¹ others."""
         residuals = self.values - self.block.mean
         solved, log_determinant = self.covariance.solve(pt.stack([residuals, *others], 1))
         size = log_determinant + len(self.block.y) * np.log(2 * np.pi)
-        own, scaled = (
-            -((residuals * solved[:, 0]).sum() + size) / 2,
-            self.variances[:, None] * solved,
-        )
-        return own, self.values - scaled[:, 0], scaled[:, 1:]
+        own = -((residuals * solved[:, 0]).sum() + size) / 2
+        scaled = self.variances[:, None] * solved
+        return own, log_determinant, self.values - scaled[:, 0], scaled[:, 1:]
 
     def _left(self, noise: TensorVariable) -> tuple[TensorVariable, TensorVariable]:
         """Return ε for these standard normals, and ỹ − η₀ − ε."""
         error = pt.sqrt(self.variances) * noise
         return error, self.values - self.block.eta.ravel() - error
 
-    def estimate(self, noise: TensorVariable) -> Estimate:
+    def draw(self, noise: TensorVariable) -> Draw:
         error, left = self._left(noise)
-        own, centre, scaled = self._solved(self.values - self.block.mean - left)
+        own, log_determinant, centre, scaled = self._solved(self.values - self.block.mean - left)
         deviation = scaled[:, 0] - error
-        first, second = (self._log_weight(centre + side * deviation) for side in (1, -1))
-        log_evidence = own + pt.logaddexp(first, second) - np.log(2)
         # In units of √S the deviation is never longer than the normals, unless rounding is all
         # that is left of it, as at a prior sd of 1e16.
         length = sum((each**2).sum() for each in (noise, *self.block.normals))
         is_sound = (deviation**2 / self.variances).sum() < 2 * length
-        log_evidence = pt.switch(is_sound, log_evidence, -np.inf)
+        return Draw(pt.switch(is_sound, own, -np.inf), log_determinant, centre, deviation)
+
+    def estimate(self, noise: TensorVariable) -> Estimate:
+        own, _, centre, deviation = self.draw(noise)
+        first, second = (self.log_weight(centre + side * deviation) for side in (1, -1))
+        log_evidence = own + pt.logaddexp(first, second) - np.log(2)
         return Estimate(log_evidence, first - second, centre, deviation)
+
+    def shift(self, noise: TensorVariable) -> TensorVariable:
+        """Return what must be added to ỹ for Matheron's rule to give the draw of `estimate`."""
+        return pt.zeros(1)
 
     def log_joint(self, noise: TensorVariable) -> TensorVariable:
         """Return the evidence times one draw's weight, with a gradient in all the normals."""
         error, left = self._left(noise)
         eta = self.values - error - self.variances * self.covariance.solve_with_gradient(left)
-        return self.covariance.log_density(self.values, self.block.mean) + self._log_weight(eta)
+        return self.covariance.log_density(self.values, self.block.mean) + self.log_weight(eta)
 
     def conditioning_step(
-        self, noise: TensorVariable, weights: TensorVariable
+        self, noise: TensorVariable, shift: TensorVariable, weights: TensorVariable
     ) -> tuple[TensorVariable, TensorVariable, list[TensorVariable]]:
         """Return one step of Matheron's rule on the normals z, for η = mean + B z.
 
@@ -174,7 +188,7 @@ class StandIn:
         δ = (K + S)⁻¹ misfit and Bᵀδ. From a = 0 the first step is exact but for rounding, which
         further steps remove.
         """
-        block, misfit = self.block, self._left(noise)[1] - self.variances * weights
+        block, misfit = self.block, self._left(noise)[1] + shift - self.variances * weights
         step = self.covariance.solve(misfit[:, None])[0][:, 0]
         known = {block.eta: step.reshape(block.eta.type.shape)}
         moves = pt.grad(None, block.normals, known_grads=known, disconnected_inputs="ignore")

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.tensor import TensorVariable
 
@@ -18,6 +19,7 @@ from pmgp.graphs.formula import FAILURES, FormulaOp
 from pmgp.inference.parameters import joined, log_density, split
 from pmgp.inference.reading import ModelReading
 from pmgp.inference.sites import RowLaw, StandIn
+from pmgp.inference.skew import SkewedStandIn
 from pmgp.posterior.execution import Execution
 
 Array = np.ndarray
@@ -73,7 +75,7 @@ class MarginalPosterior:
             for place, block in enumerate(reading.blocks)
             if place not in self.laws
         }
-        self.has_fixed_sites = False
+        self.has_fixed_sites = self.has_skewed_draws = False
         self.fit_sites_at(self.initial)
 
     @cached_property
@@ -134,11 +136,19 @@ class MarginalPosterior:
             return self.function([], [graph])(1, *split(point[None], self.inputs))[0][0]
 
         law = self.laws[place]
-        self.stand_ins[place] = StandIn(
+        kind = SkewedStandIn if self.has_skewed_draws else StandIn
+        self.stand_ins[place] = kind(
             law.block, self.folder, law, (mean, variance), at_point, self.has_fixed_sites
         )
         for name in ("_smooth", "_estimate"):
             vars(self).pop(name, None)
+
+    def skew_draws(self, point: Array, skewed: bool) -> None:
+        self.has_skewed_draws = skewed
+        for place in self.laws:
+            around = self.stand_ins[place].around
+            assert around is not None
+            self.fit_sites(place, point, *around)
 
     @property
     def has_costly_sites(self) -> bool:
@@ -254,16 +264,31 @@ def _finite(log_density: Array) -> Array:
 class Recovery:
     """Gives the model's variables, from points and standard normals that are prior draws."""
 
-    def __init__(self, target: MarginalPosterior, variables: Sequence[Variable]) -> None:
-        self.target, self.steps, misfits, all_weights = target, [], [], []
-        for place, stand_in in target.stand_ins.items():
+    def __init__(
+        self, target: MarginalPosterior, variables: Sequence[Variable], of_estimates: bool
+    ) -> None:
+        """The normals are `of_estimates` if they come from `kept_normals`, and not from NUTS."""
+        self.target, self.steps, misfits, shifts, all_weights = target, [], [], [], []
+        self.shifts = target.function(
+            target.normals,
+            [
+                each.shift(target.noises[place]) if of_estimates else pt.zeros(1)
+                for place, each in target.stand_ins.items()
+            ],
+        )
+        for (place, stand_in), like in zip(
+            target.stand_ins.items(), self.shifts.outputs, strict=True
+        ):
+            shift = target.folder.input("shift", np.zeros(size_of(like)))
             weights = target.folder.input("weights", np.zeros(len(stand_in.block.y)))
-            misfit, after, moved = stand_in.conditioning_step(target.noises[place], weights)
-            inputs = [*target.normals, weights]
+            misfit, after, moved = stand_in.conditioning_step(target.noises[place], shift, weights)
+            inputs = [*target.normals, shift, weights]
             self.steps.append((stand_in.block, target.function(inputs, [after, *moved])))
             misfits.append(misfit)
+            shifts.append(shift)
             all_weights.append(weights)
-        self.values = target.function([*target.normals, *all_weights], [*variables, *misfits])
+        inputs = [*target.normals, *shifts, *all_weights]
+        self.values = target.function(inputs, [*variables, *misfits])
         self.outputs = self.values.outputs[: len(variables)]
         self.width = max([self.values.width, *(step.width for *_, step in self.steps)])
 
@@ -272,13 +297,15 @@ class Recovery:
         at = split(points, target.inputs)
         own = dict(zip(target.normals, split(normals, target.normals), strict=True))
         weights = [np.zeros((count, len(block.y))) for block, _ in self.steps]
-        unsettled = list(range(len(self.steps)))
+        shifts, unsettled = self.shifts(count, *at, *own.values()), list(range(len(self.steps)))
         for _ in range(_MOST_STEPS):
             for place in unsettled:
                 block, step = self.steps[place]
-                weights[place], *moved = step(count, *at, *own.values(), weights[place])
+                weights[place], *moved = step(
+                    count, *at, *own.values(), shifts[place], weights[place]
+                )
                 own |= dict(zip(block.normals, moved, strict=True))
-            found = self.values(count, *at, *own.values(), *weights)
+            found = self.values(count, *at, *own.values(), *shifts, *weights)
             misfits = found[len(self.outputs) :]
             if not (unsettled := [i for i, each in enumerate(misfits) if not each.max() < _MISFIT]):
                 return found[: len(self.outputs)]
