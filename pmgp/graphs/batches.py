@@ -189,6 +189,13 @@ def _one_by_one(node: Apply, *arrays: Array) -> list[Array]:
     return [np.array(each) for each in zip(*found, strict=True)]
 
 
+def _replayed(node: Apply, *arrays: Array) -> Sequence[Array]:
+    try:
+        return node.op.compute_each(*arrays)
+    except np.linalg.LinAlgError:
+        return _one_by_one(node, *arrays)
+
+
 def rule_for(node: Apply) -> Rule:
     op = node.op
     if isinstance(op, Elemwise):
@@ -209,8 +216,8 @@ def rule_for(node: Apply) -> Rule:
         return partial(_selected, len(found[0]), found[1])
     if isinstance(op, FormulaOp):
         outputs = [each.type() for each in node.outputs]
-        node = Apply(with_large_constants(op, node), node.inputs, outputs)
-    elif isinstance(op, Blockwise) and not op.batch_ndim(node):
+        return partial(_replayed, Apply(with_large_constants(op, node), node.inputs, outputs))
+    if isinstance(op, Blockwise) and not op.batch_ndim(node):
         node = Apply(op.core_op, node.inputs, [each.type() for each in node.outputs])
     return partial(_one_by_one, node)
 

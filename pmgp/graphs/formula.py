@@ -155,6 +155,11 @@ class FormulaOp(HostOp):
         shapes = self.infer_shape(None, [each.shape for each in arrays])
         return replay.run(int(self.key[:15], 16), self.in_python, arrays, self.roles, shapes)
 
+    def compute_each(self, *arrays: Array) -> Sequence[Array]:
+        """Return `compute` along a leading axis, which has length 1 for a constant."""
+        shapes = self.infer_shape(None, [each.shape[1:] for each in arrays])
+        return replay.run_each(int(self.key[:15], 16), self.in_python, arrays, self.roles, shapes)
+
     def in_python(self, *arrays: Array) -> Sequence[Array]:
         try:
             with np.errstate(all="ignore"):

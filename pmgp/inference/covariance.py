@@ -344,11 +344,14 @@ class NoisyCovariance:
     def solve(self, R: TensorVariable) -> tuple[TensorVariable, TensorVariable]:
         """Return (K + noise)⁻¹R for R of (n, k), and the log determinant. They have no gradient."""
         inside, outside = (R, None) if self.basis is None else self._split(R)
-        [inside] = self.folder([inside])
-        solved, size = SolveColumns(self.kernel.options)(inside, self.noise, *self.kernel.slots)
+        solved, size = self.solve_inside(inside)
         if outside is None:
             return solved, size[0]
         return self._joined(solved, outside), size[0] + self._rest_log_determinant()
+
+    def solve_inside(self, R: TensorVariable) -> tuple[TensorVariable, TensorVariable]:
+        """Return the same for the system that the solvers see, which is reduced if any is."""
+        return SolveColumns(self.kernel.options)(*self.folder([R]), self.noise, *self.kernel.slots)
 
     def solve_with_gradient(self, r: TensorVariable) -> TensorVariable:
         inside, outside = (r[:, None], None) if self.basis is None else self._split(r[:, None])

@@ -179,6 +179,16 @@ class StandIn:
         eta = self.values - error - self.variances * self.covariance.solve_with_gradient(left)
         return self.covariance.log_density(self.values, self.block.mean) + self.log_weight(eta)
 
+    @property
+    def _basis(self) -> Array | None:
+        """The whitened rows' directions that say anything of the normals, if they are few."""
+        return self.covariance.basis if self.block.kernel.has_no_white else None
+
+    @property
+    def equations(self) -> int:
+        """How many `conditioning_step` solves. A normal likelihood needs noise in those alone."""
+        return len(self.block.y) if self._basis is None else self._basis.shape[1]
+
     def conditioning_step(
         self, noise: TensorVariable, shift: TensorVariable, weights: TensorVariable
     ) -> tuple[TensorVariable, TensorVariable, list[TensorVariable]]:
@@ -188,10 +198,19 @@ class StandIn:
         δ = (K + S)⁻¹ misfit and Bᵀδ. From a = 0 the first step is exact but for rounding, which
         further steps remove.
         """
-        block, misfit = self.block, self._left(noise)[1] + shift - self.variances * weights
-        step = self.covariance.solve(misfit[:, None])[0][:, 0]
-        known = {block.eta: step.reshape(block.eta.type.shape)}
+        block, covariance, S = self.block, self.covariance, self.variances
+        left = self.values + shift - block.eta.ravel()
+        if self._basis is None:
+            misfit = left - pt.sqrt(S) * noise - S * weights
+            step = by_row = covariance.solve(misfit[:, None])[0][:, 0]
+        else:
+            basis, S = self._basis / covariance.sd, covariance.noise
+            error = pt.sqrt(S) * (noise if self.law is None else noise @ self._basis)
+            misfit = left @ basis - error - S * weights
+            step = covariance.solve_inside(misfit[:, None])[0][:, 0]
+            by_row = basis @ step
+        known = {block.eta: by_row.reshape(block.eta.type.shape)}
         moves = pt.grad(None, block.normals, known_grads=known, disconnected_inputs="ignore")
         moved = [z + move for z, move in zip(block.normals, moves, strict=True)]
         after, *moved = without_unused_gradients([weights + step, *moved])
-        return abs(misfit / pt.sqrt(self.variances)).max(), after, moved
+        return abs(misfit / pt.sqrt(S)).max(), after, moved

@@ -57,14 +57,6 @@ class MarginalPosterior:
         self.inputs = [reading.parameters.inputs[each] for each in reading.sampled]
         self.initial = joined([self.folder.values[each] for each in self.inputs], 1)[0]
         self.cores, self.execution, self.evaluations = cores, execution, 0
-        self.noises = [self.folder.input("noise", np.zeros(len(x.y))) for x in reading.blocks]
-        # Every standard normal that a full draw takes, and the places of each block's among them.
-        self.normals = [*reading.normals.values(), *self.noises]
-        sizes = list(map(size_of, self.normals))
-        self.owns = [
-            np.repeat([each is noise or each in block.normals for each in self.normals], sizes)
-            for block, noise in zip(reading.blocks, self.noises, strict=True)
-        ]
         self.laws = {
             place: RowLaw(block, self.folder)
             for place, block in enumerate(reading.blocks)
@@ -75,6 +67,19 @@ class MarginalPosterior:
             for place, block in enumerate(reading.blocks)
             if place not in self.laws
         }
+        self.noises = [
+            self.folder.input(
+                "noise", np.zeros(len(x.y) if i in self.laws else self.stand_ins[i].equations)
+            )
+            for i, x in enumerate(reading.blocks)
+        ]
+        # Every standard normal that a full draw takes, and the places of each block's among them.
+        self.normals = [*reading.normals.values(), *self.noises]
+        sizes = list(map(size_of, self.normals))
+        self.owns = [
+            np.repeat([each is noise or each in block.normals for each in self.normals], sizes)
+            for block, noise in zip(reading.blocks, self.noises, strict=True)
+        ]
         self.has_fixed_sites = self.has_skewed_draws = False
         self.fit_sites_at(self.initial)
 
@@ -280,7 +285,7 @@ class Recovery:
             target.stand_ins.items(), self.shifts.outputs, strict=True
         ):
             shift = target.folder.input("shift", np.zeros(size_of(like)))
-            weights = target.folder.input("weights", np.zeros(len(stand_in.block.y)))
+            weights = target.folder.input("weights", np.zeros(stand_in.equations))
             misfit, after, moved = stand_in.conditioning_step(target.noises[place], shift, weights)
             inputs = [*target.normals, shift, weights]
             self.steps.append((stand_in.block, target.function(inputs, [after, *moved])))
@@ -296,7 +301,7 @@ class Recovery:
         target, count = self.target, len(points)
         at = split(points, target.inputs)
         own = dict(zip(target.normals, split(normals, target.normals), strict=True))
-        weights = [np.zeros((count, len(block.y))) for block, _ in self.steps]
+        weights = [np.zeros((count, each.equations)) for each in target.stand_ins.values()]
         shifts, unsettled = self.shifts(count, *at, *own.values()), list(range(len(self.steps)))
         for _ in range(_MOST_STEPS):
             for place in unsettled:

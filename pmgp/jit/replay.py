@@ -11,6 +11,7 @@ by a symbol, so code on disk holds nothing of any model or process.
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,6 +37,8 @@ Array = np.ndarray
 _MISSED, _DONE, _FOR_NUMPY = range(3)
 _BUCKETS, _BUCKET_ROWS, _MOST_BYTES = 251, 48, 2**30
 _ROWS = _BUCKETS * _BUCKET_ROWS
+# Ctrl-C waits for compiled code, so a run of replays returns to Python about this often.
+_SECONDS_AT_ONCE = 0.05
 
 # The table has `_replay`'s adapter and address, then each row's owner, then a line of the cache
 # for each row.
@@ -118,8 +121,8 @@ def _find_owner(key: int, steady: int, arguments: int, inputs: int) -> int:
     return _owner(key, steady, arguments, inputs)
 
 
-@Compiled
-def _replay(table_at: int, key: int, steady: int, arguments: int, inputs: int, total: int) -> int:
+@inlined
+def _try(table_at: int, key: int, steady: int, arguments: int, inputs: int, total: int) -> int:
     """Try this thread's programs for `key`, from the one that fitted last."""
     table, owner = words_at(table_at), _owner(key, steady, arguments, inputs)
     first, below, latest = owner % _BUCKETS * _BUCKET_ROWS, 2**62, 0
@@ -142,6 +145,23 @@ def _replay(table_at: int, key: int, steady: int, arguments: int, inputs: int, t
         exchange(table_at + 8 * (line + _BUSY), 0)
         if status != _MISSED:
             return status
+
+
+@Compiled
+def _replay(table_at: int, key: int, steady: int, arguments: int, inputs: int, total: int) -> int:
+    return _try(table_at, key, steady, arguments, inputs, total)
+
+
+@Compiled
+def _replay_each(
+    table_at: int, key: int, steady: int, arguments: int, inputs: int, total: int, count: int
+) -> int:
+    """Replay `count` sets of arguments in turn. Return how many were done before one was not."""
+    for done in range(count):
+        own = arguments + 8 * _ARGUMENT * total * done
+        if _try(table_at, key, steady, own, inputs, total) != _DONE:
+            return done
+    return count
 
 
 @intrinsic
@@ -330,3 +350,36 @@ def run(
     if failure:
         warn(f"pmgp could not compile a formula, so it runs more slowly: {failure}", RuntimeWarning)
     return results
+
+
+def run_each(
+    key: int,
+    function: Callable[..., Sequence[Array]],
+    inputs: Sequence[Array],
+    steady: Sequence[int],
+    shapes: Sequence[tuple[int, ...]],
+) -> list[Array]:
+    """Return `run` at each entry of the inputs' first axis, with no Python between the replays.
+
+    That axis has length 1 for an input that is the same throughout.
+    """
+    count = max(map(len, inputs))
+    outputs, done, most = [np.empty((count, *shape)) for shape in shapes], 0, 1
+    every = [*(np.broadcast_to(x, (count, *x.shape[1:])) for x in inputs), *outputs]
+    if can_replay := all(_is_plain(each) and each.ndim <= 3 for each in every):
+        arguments = np.tile([_matrix(each[0, ...]) for each in every], (count, 1, 1))
+        arguments[..., 0] += np.outer(np.arange(count), [each.strides[0] for each in every])
+        identity = with_ranks(key, [each.ndim - 1 for each in inputs]), mask(steady)
+    while done < count:
+        stop, start = min(done + most, count), time.perf_counter()
+        if can_replay:
+            given = address_of(arguments[done]), len(inputs), len(every), stop - done
+            with recording_by(None):
+                done += _replay_each(address_of(_TABLE), *identity, *given)
+        if done < stop:
+            own = [each[done % len(each), ...] for each in inputs]
+            for held, found in zip(outputs, run(key, function, own, steady, shapes), strict=True):
+                held[done] = found
+            done += 1
+        most *= 4 if time.perf_counter() - start < _SECONDS_AT_ONCE / 4 and most < count else 1
+    return outputs
