@@ -67,6 +67,12 @@ def along(name: str, values: Any, inputs: list[str], source: str) -> xr.DataArra
     return one_curve(name, values)
 
 
+def coordinate[T: (str, str | None)](result: xr.Dataset | xr.DataArray, column: T) -> T | str:
+    """Return a column's name in a result, which has a prefix if results use its own, as y."""
+    known = input_names(result)
+    return f"x_{column}" if column not in known and f"x_{column}" in known else column
+
+
 def varying_inputs(result: xr.Dataset | xr.DataArray) -> list[str]:
     names = input_names(result)
     return [name for name in names if len(set(result[name].to_numpy().tolist())) > 1] or names[:1]
@@ -74,7 +80,7 @@ def varying_inputs(result: xr.Dataset | xr.DataArray) -> list[str]:
 
 def horizontal(result: xr.Dataset | xr.DataArray, x: str | None, without: Any = None) -> str:
     """Return the name of the input for the horizontal axis."""
-    names = [name for name in varying_inputs(result) if name != without]
+    names, x = [name for name in varying_inputs(result) if name != without], coordinate(result, x)
     if x is None and len(names) == 1:
         return names[0]
     if x is None:
@@ -110,7 +116,8 @@ def label_axis(axis: Any, result: xr.Dataset | xr.DataArray, name: str) -> None:
 
     kind = result[name].dtype.kind
     zone = result[name].attrs.get(ZONE)
-    axis.set_label_text(plain(name) + " (days)" * (kind == "m") + (f" ({zone})" if zone else ""))
+    label = "y" if name == "x_y" else plain(name)
+    axis.set_label_text(label + " (days)" * (kind == "m") + (f" ({zone})" if zone else ""))
     if kind == "M":
         tz = pd.Timestamp(0, tz=zone).tz
         # Matplotlib's date ticks take no account of a narrow panel.

@@ -173,7 +173,7 @@ def plot_groups(
     ['subject = a', 'subject = b']
     """
     bands = _listed(band)
-    if by not in input_names(bands[0]):
+    if (by := _axes.coordinate(bands[0], by)) not in input_names(bands[0]):
         raise ValueError(f"by is {by!r}, but the inputs are {input_names(bands[0])}. Pass one.")
     x, groups = _axes.horizontal(bands[0], x, without=by), pd.unique(bands[0][by].to_numpy())
     if len(groups) > _MOST_PANELS and ax is None:

@@ -77,7 +77,7 @@ def plot_map(
     prediction = _axes.one_curve("prediction", prediction)
     if prediction["mean"].ndim != 1:
         raise ValueError("prediction has a value for each draw. Predict without per_draw.")
-    names, by = _inputs(prediction, x, y, by)
+    names, by = _inputs(prediction, *(_axes.coordinate(prediction, each) for each in (x, y, by)))
     if x is None and y is None and _are_degrees(*names[::-1]):
         names.reverse()
     if data is not None:

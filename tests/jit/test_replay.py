@@ -95,6 +95,18 @@ def test_each_branch_is_recorded_once_and_never_taken_for_the_other():
     assert [replayed.check(*each) for each in cases] == [1, 1, 0, 0, 1, 1, 0]
 
 
+def test_many_points_in_one_call_take_each_branch_and_refusal_in_its_turn():
+    calls, a, b = [], np.random.default_rng(0).normal(size=(60, 2, 3)), np.arange(3.0)[None]
+
+    def formula(a, b):
+        calls.append(1)
+        return [np.sort(a) if a[0, 0] > 1.5 else a * b if a[0, 0] > 0 else a - b]
+
+    [found] = replay.run_each(next(KEYS), formula, [a[::-1], b], [False, True], [(2, 3)])
+    assert len(calls) <= 4 + np.sum(a[:, 0, 0] > 1.5)
+    assert_allclose(found, [formula(each, b[0])[0] for each in a[::-1]])
+
+
 def test_any_change_in_steady_data_is_noticed():
     replayed, data = Replayed(lambda a, b: a * np.sort(b), (False, True)), np.arange(50.0)
     assert [replayed.check(np.array(x), data) for x in (1.0, 2.0)] == [1, 0]

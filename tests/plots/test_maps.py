@@ -83,3 +83,13 @@ def test_each_year_has_panels_on_one_scale_with_its_own_data():
     assert len(pmgp.plot_map(whole.isel(point=slice(66)), x="a", y="b")) == 2
     with pytest.raises(ValueError, match="Name the two as x= and y="):
         pmgp.plot_map(whole)
+
+
+def test_columns_called_x_and_y_go_by_those_names():
+    cells = pm.math.cartesian(np.arange(3.0), np.arange(4.0))
+    sites = {"y": cells[:, 1], "x": cells[:, 0]}
+    post = pmgp.ConjugateGP(cov_func=pm.gp.cov.ExpQuad(2, 1.0)).condition(sites, cells[:, 0], 0.1)
+    ax = pmgp.plot_map(post.predict(sites), x="x", y="y", data=post.data)[0]
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("x", "y")
+    assert ax.get_ylim()[1] > 3 > ax.get_xlim()[1]
+    assert pmgp.plot_groups(post.band(sites), "x", x="y")[-1].get_xlabel() == "y"
