@@ -96,6 +96,8 @@ class _AtMode:
             )
         self.slots = frozenset(i for i in range(count) if _FIRST_SLOT + i in wanted)
         self.planner = kept_planner(of.options, self.slots)
+        if self.planner.method.approximation:
+            stop_recording("Its solves run in NumPy, and a refusal now holds no memory.")
         missing = pinned(np.isnan(inputs.y)) != 0
         self.rows = np.flatnonzero(~missing) if missing.any() else None
         # A row that is not observed has the values of the first that is.

@@ -94,6 +94,8 @@ class Fit:
         job = self.regression.observation.error(self.regression, self.draws)
         if job is None:
             return None
+        # The job has factors of its own, and a large map has no room for both.
+        vars(self).pop("_only", None)
         count = min(self.draws.count, _JUDGED_DRAWS, -(-_JUDGED_ROWS // self.n))
         tasks = [(draw,) for draw in self.draws.evenly_spaced(count)]
         return Accuracy.of(self.run(job, tasks)[0])
