@@ -28,8 +28,7 @@ from pmgp.likelihoods.laplace import LaplaceEvidence, LaplaceSites, Sites
 from pmgp.likelihoods.laplace_model import inputs_at_mean
 from pmgp.likelihoods.outcome import Outcome
 from pmgp.likelihoods.pilot import most_probable
-from pmgp.solvers.choice import REFERENCE, Requested, method_of
-from pmgp.solvers.method import Approximation
+from pmgp.solvers.choice import REFERENCE, Requested, approximation_of
 from pmgp.solvers.observations import Observations
 from pmgp.solvers.planner import Planner
 
@@ -70,16 +69,10 @@ def with_fitted_neighbours(
     return regression.observed_by(regression.observation, solver=solver), values
 
 
-def _method(solver: Requested) -> Approximation:
-    method = method_of(solver).approximation
-    assert method is not None
-    return method
-
-
 class _QuickFit:
     def __init__(self, regression: Regression, outcome: Outcome | None) -> None:
         self.regression, self.outcome, self.form = regression, outcome, regression.structure.form
-        self.method = _method(regression.solver)
+        self.method = approximation_of(regression.solver)
         graphs = [*regression.prior.flat(), *(outcome.inputs if outcome else ())]
         self.values: Values = central_values(graphs, initial_values(regression.model))
 
@@ -88,7 +81,9 @@ class _QuickFit:
 
     def _subsets(self, solver: Requested, data: Observations) -> list[Array]:
         """Return rows in an order that their order in the data does not affect."""
-        coordinates = _method(solver).coordinates(self.form.terms, data.points, data.points)
+        coordinates = approximation_of(solver).coordinates(
+            self.form.terms, data.points, data.points
+        )
         seen = np.flatnonzero(np.isfinite(data.y).any(axis=0))
         seen = np.random.default_rng(0).permutation(seen[np.lexsort(coordinates[seen].T)])
         if len(seen) <= _ALL_ROWS:
@@ -101,7 +96,7 @@ class _QuickFit:
         regression, terms = self.regression, self.form.terms
         data = self._prior()
         hidden = np.where(np.isin(np.arange(len(data.points)), rows), 0.0, np.nan)
-        method = _method(solver)
+        method = approximation_of(solver)
         options = replace(regression.options, solver=method.quick(terms, on_y=not self.outcome))
         if self.outcome is None:
             prior = regression.prior._replace(y=regression.prior.y + hidden)
@@ -147,7 +142,7 @@ def _close_enough(
 ) -> tuple[Any, Array]:
     """Return the cheapest setting that is close enough, and its errors as shares of the limits."""
     form, n = regression.structure.form, len(problems[0].points)
-    method = _method(solver)
+    method = approximation_of(solver)
     candidates, held = (
         method.candidates(form.terms, problems[0], is_gaussian),
         min(_HELD_ROWS, n // 8),

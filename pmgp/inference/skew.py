@@ -37,7 +37,7 @@ class SkewedStandIn(StandIn):
         fixed: bool,
     ) -> None:
         super().__init__(block, folder, law, around, at_the_fit, fixed)
-        (self.mean, self.variance), self.folder, sd = around, folder, np.sqrt(around[1])
+        (self.mean, self.variance), sd = around, np.sqrt(around[1])
         near, far = (law(self.mean + k * sd) - law(self.mean - k * sd) for k in (1, 2))
         third = at_the_fit((far - 2 * near) / (2 * sd**3))
         self.third = np.where(np.isfinite(third), third, 0.0)
@@ -56,7 +56,7 @@ class SkewedStandIn(StandIn):
         draw, S, n = self.draw(noise), self.variances, len(self.block.y)
         s, slope = self._bend(draw)
         moved = S * (s - self.covariance.solve((S * s)[:, None])[0][:, 0])
-        bent = NoisyCovariance(self.block.kernel, S / (1 + slope), self.folder)
+        bent = NoisyCovariance(self.block.kernel, S / (1 + slope), self.covariance.folder)
         log_determinant = -2 * bent.log_density(pt.zeros(n), pt.zeros(1)) - n * np.log(2 * np.pi)
         log_jacobian = log_determinant - draw.log_determinant + pt.log1p(slope).sum()
         deviation = draw.deviation + moved

@@ -37,7 +37,7 @@ from pmgp.solvers.low_rank.draws import draw as draw_weights
 from pmgp.solvers.low_rank.reduced import ReducedPlan
 from pmgp.solvers.low_rank.root import WeightsRootPlan
 from pmgp.solvers.low_rank.solver import LowRankPlan, check_series
-from pmgp.solvers.method import Ability, Choice, Method
+from pmgp.solvers.method import Ability, Approximation, Choice, Method
 from pmgp.solvers.repeats import DistinctInputs, few_distinct_inputs
 from pmgp.solvers.root import Jitter, RootPlan
 from pmgp.solvers.seam import Plan, PlanRequest
@@ -330,3 +330,10 @@ def method_of(solver: Requested) -> Method:
             "approximate, pmgp.Vecchia()."
         )
     return _EXACT.get(solver, AUTOMATIC)
+
+
+def approximation_of(solver: Requested) -> Approximation:
+    """Return the same for a `solver=` that is known not to be exact."""
+    method = method_of(solver).approximation
+    assert method is not None
+    return method

@@ -166,7 +166,7 @@ class Planner:
     def in_turn(self, points: Points, noise: Array) -> Plan:
         """Return the cheapest plan that neither pools tied rows nor sorts them onto a lattice."""
         request = self._request(points, noise, self.harmonics(points, noise))
-        method = AUTOMATIC if not self.method.approximation else self.method
+        method = self.method.approximation or AUTOMATIC
         return method.choose(self.form.terms, replace(request, in_turn=True)).plan
 
     def reference(self, points: Points, noise: Array) -> Plan:

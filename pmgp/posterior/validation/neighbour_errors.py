@@ -16,7 +16,7 @@ from pmgp.posterior.posterior import Posterior
 from pmgp.posterior.predict import new_inputs
 from pmgp.posterior.predict.new_points import NewPoints
 from pmgp.posterior.terms import summands
-from pmgp.solvers.choice import REFERENCE, Requested, method_of
+from pmgp.solvers.choice import REFERENCE, Requested, approximation_of
 from pmgp.solvers.observations import Observations
 
 Array = np.ndarray
@@ -83,7 +83,6 @@ class NeighbourErrors:
 
     def better_scales(self) -> tuple[float, ...] | None:
         """Return the scales that suit the fitted lengthscales, if those in use are far from it."""
-        method = method_of(replace(self.layout, scales=None)).approximation
-        assert method is not None
+        method = approximation_of(replace(self.layout, scales=None))
         suited = method.layout_at(self.terms, self.data.points)
         return suited.whole.scales if suited.is_far_from(self.layout) else None
