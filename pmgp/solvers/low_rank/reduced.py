@@ -5,13 +5,14 @@ A = I + s G s/v and z = A⁻¹ s ΦᵀR/v,
 
     RᵀK⁻¹R = RᵀR/v − zᵀA z,   log det K = n log v + log det A
 
-Both subtract. Where that would cost digits, `LowRank` takes over.
+Both subtract. Where that would cost digits, the quadratic form comes from the residuals R − Φ s z,
+and the gradient from `LowRank`.
 """
 
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -97,9 +98,14 @@ class ReducedPlan(LowRankPlan):
 
 class _Fitted(NamedTuple):
     quadratic: Array
+    least: Array  # below which the quadratic form has lost too many digits
     z: Array
     projected: Array  # ΦᵀR
     total: Array  # the sum of R's rows
+
+    @property
+    def is_accurate(self) -> bool:
+        return bool(np.all(self.least <= self.quadratic))
 
 
 class Reduced(Shortcut):
@@ -134,7 +140,7 @@ class Reduced(Shortcut):
         sound = self.blocks.factor(A) and np.all(A[diagonal] ** 2 * _MOST_LOSS > self.variances)
         return A if sound else None
 
-    def _fit(self, R: Array, level: Any = 0.0, most_loss: float = _MOST_LOSS) -> _Fitted | None:
+    def _fit(self, R: Array, level: Array | float = 0.0) -> _Fitted | None:
         if self.factor is None:
             return None
         sums, n = self.plan.sums(self.points, R), len(R)
@@ -145,34 +151,49 @@ class Reduced(Shortcut):
         )
         white = self.blocks.solve(self.factor, projected * (self.s / self.v)[:, None])
         quadratic = squares / self.v - np.einsum("ij,ij->j", white, white)
-        if not np.all(squares / self.v <= most_loss * (quadratic + n)):
-            return None
-        return _Fitted(
-            quadratic, self.blocks.solve(self.factor, white, transposed=True), projected, n * centre
-        )
+        z = self.blocks.solve(self.factor, white, transposed=True)
+        return _Fitted(quadratic, squares / self.v / _MOST_LOSS - n, z, projected, n * centre)
 
     def _log_determinant(self) -> float:
         assert self.factor is not None
         return len(self.points) * np.log(self.v) + 2 * log_sum(self.factor[self.blocks.diagonal])
 
     def evidence(self, R: Array) -> tuple[Array, float]:
-        fitted = self._fit(R)
-        return (
-            self.general.evidence(R)
-            if fitted is None
-            else (fitted.quadratic, self._log_determinant())
-        )
+        if (fitted := self._fit(R)) is None or not fitted.is_accurate:
+            return super().evidence(R)
+        return fitted.quadratic, self._log_determinant()
+
+    def _residuals(self, R: Array, fitted: _Fitted) -> Array:
+        return R - self.plan.basis(self.points) @ (fitted.z * self.s[:, None])
+
+    def whiten(self, R: Array) -> tuple[Array, float]:
+        if (fitted := self._fit(R)) is None:
+            return self.general.whiten(R)
+        white = np.vstack([self._residuals(R, fitted) / np.sqrt(self.v), fitted.z])
+        return white, self._log_determinant()
 
     def solve(self, R: Array) -> Array:
         if (fitted := self._fit(R)) is None:
             return self.general.solve(R)
-        return (R - self.plan.basis(self.points) @ (fitted.z * self.s[:, None])) / self.v
+        return self._residuals(R, fitted) / self.v
+
+    def precision_diagonal(self) -> Array:
+        if self.factor is None:
+            return self.general.precision_diagonal()
+        # K⁻¹ = I/v − U Uᵀ, for U = Φ s L⁻ᵀ/v. A product with L⁻ᵀ is quicker than a solve.
+        triangle = self.blocks.solve(self.factor, np.eye(self.plan.count), transposed=True)
+        U = DOUBLE.copy(self.plan.basis(self.points))
+        lapack.times_triangle(U, 0, triangle * (self.s / self.v)[:, None])
+        return 1 / self.v - explained(U, "diagonal")
+
+    def precision_bound(self) -> Array:
+        return np.ones(self.rows) / self.v
 
     def score(self, R: Array, replicates: float, gradient: Gradient) -> Score:
         return self.score_less(R, np.zeros((1, 1)), replicates, gradient)
 
     def score_less(self, R: Array, level: Array, replicates: float, gradient: Gradient) -> Score:
-        if (fitted := self._fit(R, level)) is None:
+        if (fitted := self._fit(R, level)) is None or not fitted.is_accurate:
             return self.general.score(R - level, replicates, gradient)
         s, v, z, log_determinant, inverse = (
             self.s,
@@ -213,8 +234,7 @@ class Reduced(Shortcut):
             product.pull(term.leaves, (share * sd)[None], gradient)
 
     def predict(self, R: Array, target: Target, spread: Spread) -> tuple[Array, Array]:
-        # A prediction needs no quadratic form, and its own error goes as the root of the loss.
-        if (fitted := self._fit(R, most_loss=_MOST_LOSS**2)) is None or self.factor is None:
+        if (fitted := self._fit(R)) is None or self.factor is None:
             return self.general.predict(R, target, spread)
         m, start, cuts = len(target.points), 0, self.plan.harmonics
         mean = DOUBLE.zeros((m, R.shape[1]))
