@@ -18,12 +18,13 @@ from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.graph.traversal import ancestors
 from pytensor.link.numba.cache import compile_numba_function_src
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
+from pytensor.tensor import TensorLike
 from pytensor.tensor.rewriting.basic import register_specialize
 
 from pmgp.errors import InvalidKernelError
 from pmgp.graphs.evaluator import read_masks_as_nan, sources, unknowns
 from pmgp.graphs.host_op import HostOp, compile_call
-from pmgp.jit import replay
+from pmgp.jit import graph_call, replay
 from pmgp.jit.arrays import contiguous, is_varying
 from pmgp.jit.compiled import SOURCE_DIGEST
 
@@ -66,7 +67,7 @@ class Formula(ABC):
         """Return its outputs in plain Ops, if constant inputs allow. `values` are examples."""
         return None
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *inputs: TensorLike) -> Any:
         tensors = [pt.as_tensor(each) for each in inputs]
         read_masks_as_nan(tensors)
         return FormulaOp(self, tuple(not unknowns([each]) for each in tensors))(*tensors)
@@ -151,14 +152,19 @@ class FormulaOp(HostOp):
         is_steady = [x and place not in self.wanted for place, x in enumerate(self.is_data)]
         return [replay.STEADY if x else replay.CHANGING for x in is_steady + [False] * self.extras]
 
+    @property
+    def number(self) -> int:
+        """Its `key`, cut to fit one word."""
+        return int(self.key[:15], 16)
+
     def compute(self, *arrays: Array) -> Sequence[Array]:
         shapes = self.infer_shape(None, [each.shape for each in arrays])
-        return replay.run(int(self.key[:15], 16), self.in_python, arrays, self.roles, shapes)
+        return replay.run(self.number, self.in_python, arrays, self.roles, shapes)
 
     def compute_each(self, *arrays: Array) -> Sequence[Array]:
         """Return `compute` along a leading axis, which has length 1 for a constant."""
         shapes = self.infer_shape(None, [each.shape[1:] for each in arrays])
-        return replay.run_each(int(self.key[:15], 16), self.in_python, arrays, self.roles, shapes)
+        return replay.run_each(self.number, self.in_python, arrays, self.roles, shapes)
 
     def in_python(self, *arrays: Array) -> Sequence[Array]:
         try:
@@ -342,7 +348,9 @@ def with_large_constants(op: FormulaOp, node: Apply) -> FormulaOp:
 def _compile_replay(op: FormulaOp, node: Apply, **_: object) -> tuple[Callable[..., Any], str]:
     """Return code that replays a recording, and calls Python only if none fits."""
     op = with_large_constants(op, node)
-    in_python, label = compile_call(op, node)
+    ranks = [each.ndim for each in (*node.inputs, *node.outputs)]
+    if max(ranks) > 2:
+        return compile_call(op, node)
     names = [f"x{i}" for i in range(len(node.inputs))]
     sizes = [
         tuple(f"{name}.shape[{axis}]" for axis in range(each.ndim))
@@ -350,14 +358,13 @@ def _compile_replay(op: FormulaOp, node: Apply, **_: object) -> tuple[Callable[.
     ]
     shapes = ("".join(f"{size}, " for size in shape) for shape in op.infer_shape(node, sizes))
     inputs = ", ".join(names)
-    key = replay.with_ranks(int(op.key[:15], 16), [each.ndim for each in node.inputs])
+    key = graph_call.register(op.number, op.compute_for_graph, op.roles, ranks)
     source = f"""
-def replay_or_call({inputs}):
+def formula({inputs}):
     outputs = {"".join(f"np.empty(({shape})), " for shape in shapes)}
-    if replayed({key}, {replay.mask(op.roles)}, ({inputs},), outputs):
-        return outputs{"[0]" if len(node.outputs) == 1 else ""}
-    return in_python({inputs})
+    replay_or_call({key}, {replay.mask(op.roles)}, ({inputs},), outputs)
+    return outputs{"[0]" if len(node.outputs) == 1 else ""}
 """
-    scope = globals() | {"replayed": replay.replayed, "in_python": in_python}
-    function = numba_njit(compile_numba_function_src(source, "replay_or_call", scope))
-    return function, hashlib.sha256(f"{label}{source}{SOURCE_DIGEST}".encode()).hexdigest()
+    scope = globals() | {"replay_or_call": graph_call.replay_or_call}
+    function = numba_njit(compile_numba_function_src(source, "formula", scope))
+    return function, hashlib.sha256(f"{source}{SOURCE_DIGEST}".encode()).hexdigest()

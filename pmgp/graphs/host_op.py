@@ -35,6 +35,14 @@ class HostOp(Op):
     def compute(self, *arrays: np.ndarray) -> Sequence[np.ndarray]:
         raise NotImplementedError
 
+    def compute_for_graph(self, *arrays: np.ndarray) -> Sequence[np.ndarray]:
+        """Return `compute` to compiled code, which may be running on a sampler's thread."""
+        if threading.current_thread() is threading.main_thread():
+            return self.compute(*arrays)
+        # nutpie runs chains on threads of one process, which would share one pool of BLAS threads.
+        with one_blas_thread, shown_if_swallowed():
+            return self.compute(*arrays)
+
     @cached_property
     def key(self) -> str:
         properties = [getattr(self, name) for name in self.__props__]
@@ -51,16 +59,11 @@ def _plain(array: np.ndarray) -> np.ndarray:
 
 
 def _call(key: str, arrays: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
-    arrays = tuple(map(_plain, arrays))
-    if threading.current_thread() is threading.main_thread():
-        return tuple(_OPS[key].compute(*arrays))
-    # nutpie runs chains on threads of one process, where they would share one pool of BLAS threads.
-    with one_blas_thread, shown_if_swallowed():
-        return tuple(_OPS[key].compute(*arrays))
+    return tuple(_OPS[key].compute_for_graph(*map(_plain, arrays)))
 
 
 @register_funcify_and_cache_key(HostOp)
-def compile_call(op: HostOp, node: Apply, **_: Any) -> tuple[Callable[..., Any], str]:
+def compile_call(op: HostOp, node: Apply, **_: object) -> tuple[Callable[..., Any], str]:
     key = op.key
     _OPS.setdefault(key, op)
     results = numba.types.Tuple([get_numba_type(output.type, "C") for output in node.outputs])

@@ -17,15 +17,11 @@ from typing import Any
 
 import numpy as np
 from llvmlite import binding, ir
-from numba import types
 from numba.core import cgutils
-from numba.core.base import BaseContext
-from numba.core.typing import Context, Signature
-from numba.extending import intrinsic
 
 from pmgp.errors import warn
 from pmgp.jit import addresses
-from pmgp.jit.addresses import WORD, Intrinsic, address_of, exchange, thread_number, words_at
+from pmgp.jit.addresses import WORD, address_of, exchange, thread_number, words_at
 from pmgp.jit.arrays import DOUBLE, read_only
 from pmgp.jit.compiled import Compiled, inlined
 from pmgp.jit.recording import NotRecordable, Recording, cannot_change, recording_by, run_steps
@@ -164,45 +160,21 @@ def _replay_each(
     return count
 
 
-@intrinsic
-def replayed(
-    typingctx: Context, key: types.Type, steady: types.Type, inputs: types.Type, outputs: types.Type
-) -> Intrinsic:
-    """In compiled code: fill a tuple of outputs from one of inputs, and say whether that worked."""
-    kinds = [*inputs, *outputs]
+def emit_replay(builder: ir.IRBuilder, request: ir.Value) -> ir.Value:
+    """Emit a call of `_replay`, and return whether it has filled the outputs.
 
-    def emit(
-        context: BaseContext,
-        builder: ir.IRBuilder,
-        signature: Signature,
-        values: Sequence[ir.Value],
-    ) -> ir.Value:
-        if any(kind.ndim > 2 or kind.dtype != types.float64 for kind in kinds):
-            return cgutils.false_bit
-        table = builder.module.globals.get(_SYMBOL) or ir.GlobalVariable(
-            builder.module, WORD, _SYMBOL
-        )
-        words = cgutils.alloca_once(builder, WORD, 6 + _ARGUMENT * len(kinds))
-        start = builder.ptrtoint(words, WORD)
-        fields = [builder.ptrtoint(table, WORD), *values[:2], builder.add(start, WORD(48))]
-        fields += [WORD(len(inputs)), WORD(len(kinds))]
-        arrays = [x for group in values[2:] for x in cgutils.unpack_tuple(builder, group)]
-        for kind, value in zip(kinds, arrays, strict=True):
-            array, padding = context.make_array(kind)(context, builder, value), 2 - kind.ndim
-            fields.append(builder.ptrtoint(array.data, WORD))
-            for each in (array.shape, array.strides):
-                fields += [WORD(1)] * padding + cgutils.unpack_tuple(builder, each, kind.ndim)
-        for place, field in enumerate(fields):
-            builder.store(field, cgutils.gep(builder, words, place))
-        adapter, function = (
-            builder.load(cgutils.gep(builder, table, i)) for i in (_ADAPTER, _FUNCTION)
-        )
-        status = cgutils.alloca_once_value(builder, WORD(_MISSED))
-        with builder.if_then(builder.icmp_signed("!=", function, WORD(0))):
-            builder.store(addresses.emit_invoke(builder, adapter, function, start), status)
-        return builder.icmp_signed("==", builder.load(status), WORD(_DONE))
-
-    return types.boolean(types.int64, types.int64, inputs, outputs), emit
+    `request` points to its arguments, of which this sets the first: the table's address.
+    """
+    table = builder.module.globals.get(_SYMBOL) or ir.GlobalVariable(builder.module, WORD, _SYMBOL)
+    builder.store(builder.ptrtoint(table, WORD), request)
+    adapter, function = (
+        builder.load(cgutils.gep(builder, table, i)) for i in (_ADAPTER, _FUNCTION)
+    )
+    status = cgutils.alloca_once_value(builder, WORD(_MISSED))
+    with builder.if_then(builder.icmp_signed("!=", function, WORD(0))):
+        found = addresses.emit_invoke(builder, adapter, function, builder.ptrtoint(request, WORD))
+        builder.store(found, status)
+    return builder.icmp_signed("==", builder.load(status), WORD(_DONE))
 
 
 @Compiled
@@ -328,7 +300,7 @@ def run(
     steady: Sequence[int],
     shapes: Sequence[tuple[int, ...]],
 ) -> Sequence[Array]:
-    """Return `function(*inputs)`, and leave a program that `replayed` finds under `with_ranks`.
+    """Return `function(*inputs)`, and leave a program that `emit_replay` finds under `with_ranks`.
 
     The function gets its inputs in C order. `shapes` are the results', and `steady` has each
     input's role. New values of a steady input are recorded afresh.
