@@ -1,5 +1,7 @@
 """Shared test set-up, and the objects that the docstrings' examples start from."""
 
+import gc
+
 import matplotlib
 import numpy as np
 import pandas as pd
@@ -12,6 +14,8 @@ import pmgp
 from pmgp.graphs.formula import FormulaOp
 
 matplotlib.use("Agg")
+# Numba's compiler leaves millions of objects, and the default would scan them all again and again.
+gc.set_threshold(50_000, 20, 20)
 # The tests run in two processes, and their matrices are small.
 threadpool_limits(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

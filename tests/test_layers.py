@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 import tomllib
+from collections import Counter
 from graphlib import TopologicalSorter
 from itertools import chain
 from pathlib import Path
@@ -126,6 +127,13 @@ def test_only_the_leaves_and_their_makers_name_a_kind_of_leaf():
     makers = {"inference/covariance.py"}
     makers |= {"structure/reader.py", "gp/ops/conditional.py", "search/factors.py"}
     assert users == makers | {"posterior/terms/coefficients.py", "solvers/advice.py"}
+
+
+def test_no_two_classes_share_a_name():
+    names = Counter(
+        x for path in modules() for x in re.findall(r"(?m)^class (\w+)", path.read_text())
+    )
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_importing_pmgp_imports_no_plotting_or_jax():

@@ -16,6 +16,7 @@ from pmgp.algebra.points import Role
 # The summand number of terms that came from `sigma`. They are no part of f.
 NOISE = -1
 
+type Terms = tuple[KernelTerm, ...]
 type Trait = Callable[[Leaf], object]
 
 GROUPS: Trait = attrgetter("splits_groups")

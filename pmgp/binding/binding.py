@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
 from pymc.gp.cov import BaseCovariance, WhiteNoise
+from pymc.gp.gp import Base
 from pytensor.graph.basic import Variable
+from pytensor.tensor import TensorVariable
 from scipy.linalg.lapack import dpotrf
 
 from pmgp.algebra.points import Points
@@ -23,6 +26,7 @@ from pmgp.binding.regression import Regression, tensor_table
 from pmgp.cov.areas import Areas
 from pmgp.cov.arguments import parameter
 from pmgp.cov.columns import count_dates, least_width, locate, named_columns
+from pmgp.data.aliases import Duration, Numeric
 from pmgp.data.columns import Encoding, default_names
 from pmgp.data.copies import Copies
 from pmgp.data.labels import axis_labels, common_rows, covers, row_labels
@@ -48,8 +52,8 @@ class Arguments:
     y: Any
     sigma: Any
     jitter: float | None = None
-    time_unit: Any = None
-    scale_prior: Any = None
+    time_unit: Duration | None = None
+    scale_prior: Sequence[Numeric] | None = None
 
     def copied(self) -> Arguments:
         """Return these arguments out of reach of later edits. `Copies` sees to a kernel."""
@@ -64,9 +68,9 @@ def _copied(value: Any) -> Any:
 
 
 def bind(
-    gp: Any,
+    gp: Base,
     arguments: Arguments,
-    model: Any,
+    model: pm.Model,
     first: Regression | None = None,
     *,
     in_place_of_first: bool = False,
@@ -187,7 +191,7 @@ def _rows_last(y: Any, X: Any) -> Any:
     return y.transpose(..., row) if named and row in y.dims and y.sizes[row] < y.size else y
 
 
-def _shared_rows(arguments: Arguments, model: Any) -> pd.Index | None:
+def _shared_rows(arguments: Arguments, model: pm.Model) -> pd.Index | None:
     given = {"X": arguments.X, "y": arguments.y, "sigma": arguments.sigma}
     labels = {name: row_labels(each, replicates=name == "y") for name, each in given.items()}
     if isinstance(sigma := arguments.sigma, pd.DataFrame) and sigma.shape[0] == sigma.shape[1] > 1:
@@ -202,7 +206,7 @@ def _shared_rows(arguments: Arguments, model: Any) -> pd.Index | None:
     return rows
 
 
-def symbolic_inputs(name: str, X: Variable) -> Any:
+def symbolic_inputs(name: str, X: Variable) -> TensorVariable:
     """Return a tensor of inputs as a matrix whose number of columns is known."""
     if X.ndim not in (1, 2):
         raise ValueError(f"{name} has {X.ndim} dimensions. Pass one row for each point.")
@@ -219,7 +223,7 @@ def check_sd(name: str, sd: Array) -> None:
         raise ValueError("sigma_new holds NaN. Pass an sd for every new point.")
 
 
-def noise_sd(name: str, sigma: Any) -> Any:
+def noise_sd(name: str, sigma: Any) -> TensorVariable:
     """Return a noise sd as a scalar or a vector. Fixed ones must not be negative."""
     if isinstance(sigma, Variable):
         return sigma
@@ -266,7 +270,7 @@ def _check_covariance(matrix: Array) -> None:
     )
 
 
-def _settled(solver: Requested, structure: Structure, X: np.ndarray, model: Any) -> Requested:
+def _settled(solver: Requested, structure: Structure, X: np.ndarray, model: pm.Model) -> Requested:
     """Return the solver with its defaults from the initial point, which all results share."""
     method, form = method_of(solver).approximation, structure.form
     if method is None:
@@ -292,7 +296,7 @@ def solver_without_data(regression: Regression) -> Requested:
     return method.without_data(form.terms, points)
 
 
-def check_jitter(jitter: Any) -> float | None:
+def check_jitter(jitter: float | None) -> float | None:
     if jitter is not None and not (np.ndim(jitter) == 0 and 0 <= jitter < np.inf):
         raise ValueError(f"jitter is {jitter!r}, but it is a variance. Pass a number of 0 or more.")
     return None if jitter is None else float(jitter)
@@ -358,7 +362,7 @@ def new_inputs(regression: Regression, Xnew: Any) -> tuple[Any, Array]:
     return Xnew, now
 
 
-def made_up_inputs(cov_func: Any, n: int = 1000, means: Any = ()) -> Any:
+def made_up_inputs(cov_func: BaseCovariance, n: int = 1000, means: Any = ()) -> Any:
     """Return scattered inputs that the kernel can take, as a frame if it names its columns."""
     cov_func, means = Copies().of((cov_func, tuple(means)))
     names = named_columns([cov_func], means)

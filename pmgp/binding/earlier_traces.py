@@ -7,7 +7,6 @@ so. Read without it, such a draw would be interpolated through its noise.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -18,7 +17,7 @@ from pytensor.tensor import tensor
 from pmgp.algebra.points import Points
 from pmgp.binding.regression import Regression
 from pmgp.conditioning.likelihood import log_evidence
-from pmgp.graphs.evaluator import Evaluator
+from pmgp.graphs.evaluator import Evaluator, Values
 from pmgp.graphs.formula import FAILURES
 from pmgp.likelihoods.colour import Colouring
 from pmgp.likelihoods.jitter import EARLIER_JITTER, EARLIER_SHARE, SLACK, jittered_terms
@@ -26,7 +25,6 @@ from pmgp.likelihoods.sampled_model import SampledModel
 from pmgp.solvers.observations import Observations
 
 Array = np.ndarray
-type Values = Mapping[Variable, Array]
 
 # A difference in log evidence that chance does not give.
 _DECISIVE = 5.0

@@ -10,7 +10,8 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from pymc.gp import mean as stock
-from pytensor.tensor import TensorVariable
+from pymc.gp.mean import Mean
+from pytensor.tensor import TensorLike, TensorVariable
 
 from pmgp.cov.feature_map import OTHER_ROWS, rows_agree
 from pmgp.cov.group_means import GroupMeans
@@ -27,14 +28,14 @@ type Key = int | tuple[str, int]
 _TRIAL_ROWS = 7
 
 
-def mean_summands(mean_func: Any) -> tuple[Any, ...]:
+def mean_summands(mean_func: Mean) -> tuple[Mean, ...]:
     """Return the mean functions that add up to this one, without any `Zero`."""
     if type(mean_func) is stock.Add:
         return mean_summands(mean_func.m1) + mean_summands(mean_func.m2)
     return () if type(mean_func) is stock.Zero else (mean_func,)
 
 
-def mean_at(means: Sequence[Any], X: Any) -> TensorVariable:
+def mean_at(means: Sequence[Mean], X: TensorLike) -> TensorVariable:
     """Return the sum of `means` at X, as a matrix that broadcasts against (replicates, rows)."""
     # A constant stays one number, so that the solvers need no gradient for each row.
     parts = [
@@ -48,7 +49,7 @@ def mean_at(means: Sequence[Any], X: Any) -> TensorVariable:
     return sum(parts[1:], parts[0]) if parts else pt.constant(np.zeros((1, 1)))
 
 
-def is_stock(mean: Any) -> bool:
+def is_stock(mean: Mean) -> bool:
     """Whether it is one of the stock means with no value for each row, which need no trial."""
     if type(mean) is stock.Prod:
         return is_stock(mean.m1) and is_stock(mean.m2)
@@ -67,10 +68,10 @@ def trial_rows(X: Array) -> Array:
 
 
 def graph_makers(
-    structure: Structure, means: Sequence[Any], anchor: Array
-) -> dict[Key, Callable[[Array], Any]]:
+    structure: Structure, means: Sequence[Mean], anchor: Array
+) -> dict[Key, Callable[[Array], TensorVariable]]:
     """Return, for each mean and each slot that goes by input, its graph with a row for each."""
-    makers: dict[Key, Callable[[Array], Any]] = {
+    makers: dict[Key, Callable[[Array], TensorVariable]] = {
         ("mean_func", place): partial(_mean_by_row, mean) for place, mean in enumerate(means)
     }
     for slot, recipe in enumerate(structure.recipes):
@@ -87,11 +88,11 @@ def _pairs_by_row(recipe: Pairs, anchor: Array, X: Array) -> TensorVariable:
     return pt.concatenate([recipe(X, anchor[:3], anchor), variances[:, None]], axis=1)
 
 
-def _mean_by_row(mean: Any, X: Array) -> TensorVariable:
+def _mean_by_row(mean: Mean, X: Array) -> TensorVariable:
     return mean_at([mean], X).T + pt.zeros((X.shape[0], 1))
 
 
-def value_at(maker: Callable[[Array], Any], X: Array, values: TrialValues) -> Array:
+def value_at(maker: Callable[[Array], TensorVariable], X: Array, values: TrialValues) -> Array:
     with np.errstate(all="ignore"):
         return values.evaluate(maker(X.copy()))
 
@@ -104,7 +105,7 @@ class UserFunctions:
     """
 
     def __init__(
-        self, structure: Structure, means: Sequence[Any], X: Array, values: TrialValues
+        self, structure: Structure, means: Sequence[Mean], X: Array, values: TrialValues
     ) -> None:
         self.structure, self.means, self.rows = structure, means, trial_rows(X)
         self.makers = {
@@ -155,7 +156,7 @@ class UserFunctions:
                     "something that it reads has changed. Restore that, or build the GP again."
                 )
 
-    def traces(self, means: Sequence[Any] = (), slots: Sequence[int] = ()) -> bool:
+    def traces(self, means: Sequence[Mean] = (), slots: Sequence[int] = ()) -> bool:
         """Whether these give on a tensor what they give on an array. NumPy code seldom does."""
         own = [i for i, mean in enumerate(self.means) if any(mean is each for each in means)]
         keys: list[Key] = [*slots, *(("mean_func", place) for place in own)]
@@ -178,7 +179,7 @@ class UserFunctions:
             if slot in self.positional or (slot in noise and not with_noise)
         ]
 
-    def check_predicts(self, slots: Any, means: Sequence[Any], at_the_data: bool) -> None:
+    def check_predicts(self, slots: Any, means: Sequence[Mean], at_the_data: bool) -> None:
         """Refuse new inputs if these slots or means, or any mapped slot, are positional."""
         for key in self.positional:
             if key in self.blank_slots():

@@ -9,8 +9,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pymc as pm
+from pymc.gp.mean import Mean
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor import TensorVariable
 
 from pmgp.binding.functions import graph_makers, trial_rows, value_at
 from pmgp.cov import Areas, ByGroup
@@ -41,9 +44,9 @@ class _Readers:
 @dataclass(frozen=True)
 class GroupBinder:
     structure: Structure
-    means: Sequence[Any]
+    means: Sequence[Mean]
     table: Table
-    model: Any
+    model: pm.Model
     values: TrialValues
     is_tensor: bool  # then X is used as it is, and cannot be encoded
     like: Encoding | None  # of the data that the GP met first, whose order goes on
@@ -242,7 +245,7 @@ class GroupBinder:
         )
 
 
-def _runs(maker: Callable[[Array], Any], rows: Array, values: TrialValues) -> bool:
+def _runs(maker: Callable[[Array], TensorVariable], rows: Array, values: TrialValues) -> bool:
     with suppress(Exception):
         return len(value_at(maker, rows, values)) == len(rows)
     return False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -27,12 +27,11 @@ from pmgp.binding.recorded import Recorded, reads_data
 from pmgp.binding.recorded_solver import with_solver
 from pmgp.binding.regression import Regression
 from pmgp.data.traces import Trace
-from pmgp.graphs.evaluator import Evaluator, sources, unknowns
+from pmgp.graphs.evaluator import Evaluator, Values, sources, unknowns
 from pmgp.graphs.formula import FAILURES
 from pmgp.likelihoods.latent_values import marker_of
 
 Array = np.ndarray
-type Values = Mapping[Variable, Array]
 
 # The searches for an innocent cause of a gap stop after this many tries.
 _MOST_SUBSETS, _MOST_STALE = 4096, 32
@@ -54,7 +53,7 @@ class RecordedDensity:
     """
 
     def __init__(self, regression: Regression, trace: Trace, held: Recorded) -> None:
-        assert regression.likelihood is not None
+        assert regression.likelihood is not None and regression.model is not None
         self.regression, self.trace, self.held = regression, trace, held
         self.model, self.name = regression.model, regression.likelihood.name
         self.recorded, self.picks, self.gap = trace.log_density(), held.picks(), 0.0

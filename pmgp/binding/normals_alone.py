@@ -6,7 +6,7 @@ so without a recorded log density it is told by the number of normals, or by the
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import numpy as np
 import pymc as pm
@@ -18,14 +18,13 @@ from pmgp.algebra.points import Points
 from pmgp.binding.earlier_traces import earlier_f, may_be_earlier
 from pmgp.binding.recorded import Recorded
 from pmgp.binding.regression import Regression
-from pmgp.graphs.evaluator import Evaluator, sources, unknowns
+from pmgp.graphs.evaluator import Evaluator, Values, sources, unknowns
 from pmgp.likelihoods.colour import Colouring
 from pmgp.likelihoods.jitter import EARLIER_JITTER
 from pmgp.likelihoods.latent_values import marker_of
 from pmgp.solvers.root import Jitter
 
 Array = np.ndarray
-type Values = Mapping[Variable, Array]
 # The model's log density at some draws, term by term, with any given values of f: (terms, draws).
 type LogDensity = Callable[[list[int], Values], Array]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -47,13 +47,14 @@ class Recorded:
     """Each look-up gives a copy. `name` is for the observations, whose tensor has another one."""
 
     regression: Regression
-    draws: Mapping[Any, xr.DataArray]
+    draws: Mapping[Hashable, xr.DataArray]
     constants: Mapping[Any, Any]
 
     def _ordered(self, name: str, values: Any, is_data: bool = False) -> Array:
         model, likelihood = self.regression.model, self.regression.likelihood
-        variable = None if model is None else model.named_vars.get(name)
-        dims = () if variable is None else dims_of(model, variable)
+        if model is None or name not in model.named_vars:
+            return in_model_order(name, values, (), {}, not is_data)
+        dims = dims_of(model, model.named_vars[name])
         bound = {} if likelihood is None else likelihood.coords
         coords, strict = {}, not is_data
         for dim in filter(None, dims):
@@ -108,7 +109,7 @@ class Recorded:
                         return 1e-4
         return 1e-9
 
-    def others(self, without: Container[Any], most_bytes: int) -> dict[str, Array]:
+    def others(self, without: Container[Hashable], most_bytes: int) -> dict[str, Array]:
         """Return the other variables, smallest first while they fit, with a row for each draw."""
         found, everything = {}, {**self.constants, **self.draws}
         for name in sorted(everything, key=lambda name: getattr(everything[name], "size", 1)):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pymc as pm
@@ -12,6 +11,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import toposort
 
 from pmgp.binding.regression import Regression
+from pmgp.data.aliases import Source
 from pmgp.data.traces import Trace, is_trace
 from pmgp.graphs.formula import FormulaOp
 from pmgp.solvers.options import PlannerOptions
@@ -26,7 +26,7 @@ def record_solver(regression: Regression) -> None:
         pm.modelcontext(None).register_data_var(constant)
 
 
-def with_recorded_solver(regression: Regression, source: Any) -> Regression:
+def with_recorded_solver(regression: Regression, source: Source) -> Regression:
     """Return it with the source's neighbours, which other data or another machine may not give."""
     if not ((method := regression.options.method.approximation) and is_trace(source)):
         return regression

@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pymc as pm
 import pytensor.tensor as pt
+from pymc.gp.mean import Mean
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import toposort
@@ -37,7 +39,7 @@ from pmgp.structure.structure import Structure
 Array = np.ndarray
 
 
-def tensor_table(name: str, X: Variable, model: Any, values: Array | None = None) -> Table:
+def tensor_table(name: str, X: Variable, model: pm.Model, values: Array | None = None) -> Table:
     """Return a tensor's values, with the names that the model has for its columns."""
     values = typical(X, model) if values is None else values
     names = axis_labels(model, X)[1] if X.ndim == 2 else None
@@ -72,7 +74,7 @@ class Likelihood:
 @dataclass(frozen=True, eq=False)
 class Regression:
     structure: Structure
-    means: tuple[Any, ...]
+    means: tuple[Mean, ...]
     X: Any  # (n, p): an array or a tensor
     y: TensorVariable  # (n,), or (k, n) for replicates
     scale_prior: TensorVariable
@@ -84,7 +86,7 @@ class Regression:
     relative_jitter: float = 0.0  # what the covariance needs to factor
     rows: pd.Index | None = None  # the labels of the rows, if they had any
     copies: Copies = field(default_factory=Copies)  # from the user's objects to those in use
-    model: Any = None
+    model: pm.Model | None = None  # None for a posterior that was made with no model
     likelihood: Likelihood | None = None
     observation: ObservationModel = field(default_factory=GaussianModel)
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+import pymc as pm
 import xarray as xr
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors, walk
@@ -17,6 +18,7 @@ from pmgp.binding.fitted_data import fitted_data
 from pmgp.binding.log_density import RecordedDensity
 from pmgp.binding.recorded import Recorded, reads_data, shaped
 from pmgp.binding.regression import Regression
+from pmgp.data.aliases import Source
 from pmgp.data.traces import Trace, is_trace
 from pmgp.errors import failure_in_sampling
 from pmgp.graphs.evaluator import Evaluator, is_random, shared_values, unknowns
@@ -90,7 +92,7 @@ class Draws:
 
 def read_source(
     regression: Regression,
-    source: Any,
+    source: Source,
     also: Sequence[Variable] = (),
     data: Literal["fitted", "current"] = "fitted",
 ) -> Draws:
@@ -123,7 +125,7 @@ def _require_unchanged(regression: Regression, draws: Draws) -> None:
             )
 
 
-def _read_point(regression: Regression, source: Any, graphs: list[Variable]) -> Draws:
+def _read_point(regression: Regression, source: Source, graphs: list[Variable]) -> Draws:
     given = {} if source is None else {str(name): value for name, value in source.items()}
     held = Recorded(regression, {}, _untransformed(regression.model, given))
     wanted = _variables(graphs, held, "source" if source is not None else "", ())
@@ -135,7 +137,7 @@ def _read_point(regression: Regression, source: Any, graphs: list[Variable]) -> 
     return Draws(fixed | shared_values(graphs, fixed), others=others)
 
 
-def _untransformed(model: Any, point: dict[str, Any]) -> dict[str, Any]:
+def _untransformed(model: pm.Model, point: dict[str, Any]) -> dict[str, Any]:
     """Add the variables that the point holds only as PyMC's samplers see them."""
     if model is None:
         return point
@@ -152,7 +154,7 @@ def _untransformed(model: Any, point: dict[str, Any]) -> dict[str, Any]:
 
 
 def looked_up(
-    graphs: list[Variable], held: Container[Any], set_to: Container[Any]
+    graphs: list[Variable], held: Container[Hashable], set_to: Container[Hashable]
 ) -> list[Variable]:
     """Return the variables to look up.
 
@@ -176,7 +178,7 @@ def looked_up(
 
 
 def _variables(
-    graphs: list[Variable], held: Recorded, argument: str, set_to: Container[Any]
+    graphs: list[Variable], held: Recorded, argument: str, set_to: Container[Hashable]
 ) -> list[Variable]:
     """Return the variables to look up, with any deterministic that the source has otherwise."""
     names = {*held.draws, *held.constants}

@@ -13,7 +13,7 @@ from pmgp.cov.matern import MaternOp, matern_with_slopes
 
 
 @jax.custom_jvp
-def _matern(nu: Any, square_distance: Any) -> Any:
+def _matern(nu: jax.Array, square_distance: jax.Array) -> Any:
     result = jax.ShapeDtypeStruct(square_distance.shape, square_distance.dtype)
     return jax.pure_callback(
         matern_with_slopes, (result,) * 3, nu, square_distance, vmap_method="sequential"
@@ -30,24 +30,24 @@ def _matern_jvp(primals: Any, tangents: Any) -> Any:
 
 
 @jax_funcify.register(MaternOp)
-def _jax_matern(op: MaternOp, **kwargs: Any) -> Callable:
-    def matern(nu: Any, square_distance: Any) -> Any:
+def _jax_matern(op: MaternOp, **kwargs: object) -> Callable:
+    def matern(nu: jax.Array, square_distance: jax.Array) -> Any:
         return _matern(jax.numpy.asarray(nu), jax.numpy.asarray(square_distance))
 
     return matern
 
 
 @jax_funcify.register(HeldConstant)
-def _jax_held_constant(op: HeldConstant, **kwargs: Any) -> Callable:
+def _jax_held_constant(op: HeldConstant, **kwargs: object) -> Callable:
     return jax.lax.stop_gradient
 
 
 @jax_funcify.register(NumpyFeatures)
-def _jax_features(op: NumpyFeatures, **kwargs: Any) -> Callable:
-    def on_host(X: Any) -> np.ndarray:
+def _jax_features(op: NumpyFeatures, **kwargs: object) -> Callable:
+    def on_host(X: jax.Array) -> np.ndarray:
         return op.feature_map.on_array(np.asarray(X))
 
-    def features(X: Any) -> Any:
+    def features(X: jax.Array) -> Any:
         result = jax.ShapeDtypeStruct((len(X), op.feature_map.width), np.float64)
         return jax.pure_callback(on_host, result, X, vmap_method="sequential")
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
@@ -20,7 +19,7 @@ MAX_FEATURES = 100_000
 
 
 def parameter(
-    name: str, value: Any, *, above: float = 0.0, or_equal: bool = False, max_ndim: int = 0
+    name: str, value: object, *, above: float = 0.0, or_equal: bool = False, max_ndim: int = 0
 ) -> TensorVariable:
     """Convert a hyperparameter. A fixed one must be finite and above the bound."""
     tensor = as_tensor(name, value)
@@ -41,7 +40,7 @@ def parameter(
     return tensor
 
 
-def count(name: str, value: Any, most: int = MAX_FEATURES) -> int:
+def count(name: str, value: object, most: int = MAX_FEATURES) -> int:
     """Validate a fixed number of terms."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a fixed whole number, not {value!r}.")
@@ -50,7 +49,7 @@ def count(name: str, value: Any, most: int = MAX_FEATURES) -> int:
     return int(value)
 
 
-def nan_unless(valid: Any, value: Any) -> TensorVariable:
+def nan_unless(valid: TensorLike, value: object) -> TensorVariable:
     """Mark a random hyperparameter's invalid values, so that a sampler can reject them."""
     return value * pt.switch(valid, np.float64(1), np.nan)
 

@@ -50,11 +50,11 @@ class ByGroup(stock.BaseCovariance):
     [1.0, 0.37, 0.0]
     """
 
-    cov_func: Any
+    cov_func: BaseCovariance
     group_dim: int | str
     places: tuple[int, ...] | None = None  # the position of a named `group_dim`, which a GP sets
-    amplitude: Any
-    ls: Any
+    amplitude: TensorLike
+    ls: TensorLike
     labels: list[Any] | None
     indexes: dict[str, list[Any]]  # the labels that `amplitude` or `ls` came with
     counted: set[str]  # those indexed 0, 1, 2, …, which may mean positions
@@ -127,7 +127,7 @@ class ByGroup(stock.BaseCovariance):
             )
         return self.places[0]
 
-    def without_labels(self, name: str, values: Any) -> Any:
+    def without_labels(self, name: str, values: TensorLike) -> Any:
         """Return values by group in the order of `labels`, if there is one, and note their own.
 
         Examples
@@ -172,7 +172,7 @@ class ByGroup(stock.BaseCovariance):
         other.counted = self.counted
         return other
 
-    def _within(self, X: TensorVariable) -> tuple[Any, Any]:
+    def _within(self, X: TensorVariable) -> tuple[TensorVariable, TensorVariable]:
         """Return the inputs that `cov_func` sees, and each row's amplitude."""
         groups = X[:, self.place]
         amplitude = pt.ones_like(groups)
@@ -246,7 +246,7 @@ def value_by_label(
     return value_of_group(pt.concatenate([values, spare]), groups)
 
 
-def _by_group(name: str, value: Any, or_equal: bool) -> TensorVariable | None:
+def _by_group(name: str, value: TensorLike, or_equal: bool) -> TensorVariable | None:
     if value is None:
         return None
     vector = parameter(name, value, or_equal=or_equal, max_ndim=1)

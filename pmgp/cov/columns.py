@@ -73,7 +73,7 @@ def group_means(means: Iterable[Mean]) -> list[GroupMeans]:
     return [each for each in _factors(means) if isinstance(each, GroupMeans)]
 
 
-def naming_kernels(means: Iterable[Mean]) -> list[Any]:
+def naming_kernels(means: Iterable[Mean]) -> list[BaseCovariance]:
     """Return the kernels through which these means name their columns."""
     named = (each for each in _factors(means) if isinstance(each, GroupMeans | Offset))
     return [each.term if isinstance(each, Offset) else each.groups for each in named]
@@ -134,7 +134,7 @@ def locate(
             )
 
 
-def _holds_names(value: Any) -> bool:
+def _holds_names(value: object) -> bool:
     if isinstance(value, list | tuple):
         return any(map(_holds_names, value))
     return isinstance(value, stock.BaseCovariance) and (

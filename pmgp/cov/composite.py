@@ -6,7 +6,6 @@ import itertools
 import math
 import operator
 from functools import reduce
-from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
@@ -96,7 +95,7 @@ class SpectralMixture(Composite):
         self.ls = self._by_component("ls", ls)
         self.nu = None if nu is None else parameter("nu", nu)
 
-    def _by_component(self, name: str, value: Any) -> TensorVariable:
+    def _by_component(self, name: str, value: TensorLike) -> TensorVariable:
         tensor, shape = parameter(name, value, max_ndim=2), (self.n_components, self.n_dims)
         given = known_shape(tensor)
         if given not in [None, (), shape[:1], shape]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
@@ -144,11 +143,11 @@ class Features(FiniteFeatures):
         return self._factor if self._factor.ndim else self._factor * ones
 
 
-def _identity(X: TensorLike) -> Any:
+def _identity(X: TensorLike) -> TensorVariable:
     return X
 
 
-def _square_matrix(name: str, value: Any) -> TensorVariable:
+def _square_matrix(name: str, value: TensorLike) -> TensorVariable:
     matrix = parameter(name, value, above=-np.inf, max_ndim=2)
     shape = known_shape(matrix)
     if matrix.ndim != 2 or (shape and shape[0] != shape[1]):

@@ -42,7 +42,7 @@ class GroupMeans(Mean):
     lookup: tuple[Any, ...] | None = None
 
     def __init__(
-        self, values: Any, column: int | str, labels: Sequence[Hashable] | None = None
+        self, values: TensorLike, column: int | str, labels: Sequence[Hashable] | None = None
     ) -> None:
         super().__init__()
         [column] = column_keys("column", [column])

@@ -14,7 +14,7 @@ from pytensor.gradient import DisconnectedType, grad_not_implemented
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_default_op_cache_key
-from pytensor.tensor import TensorVariable
+from pytensor.tensor import TensorLike, TensorVariable
 
 from pmgp.cov import matern_loops
 from pmgp.cov.arguments import (
@@ -102,7 +102,7 @@ class MaternOp(Op):
 
 
 @register_funcify_default_op_cache_key(MaternOp)
-def _numba_matern(op: MaternOp, node: Apply, **kwargs: Any) -> tuple[Callable, int]:
+def _numba_matern(op: MaternOp, node: Apply, **kwargs: object) -> tuple[Callable, int]:
     @numba_njit
     def matern(nu: np.ndarray, square_distance: np.ndarray) -> tuple[np.ndarray, ...]:
         shape = square_distance.shape
@@ -116,7 +116,7 @@ def _numba_matern(op: MaternOp, node: Apply, **kwargs: Any) -> tuple[Callable, i
     return matern, zlib.crc32(b"".join(sources))
 
 
-def matern_correlation_tensor(nu: Any, square_distance: Any) -> TensorVariable:
+def matern_correlation_tensor(nu: TensorLike, square_distance: TensorLike) -> TensorVariable:
     """Give `matern_correlation` as a PyTensor expression, with gradients in both arguments.
 
     Examples
@@ -155,9 +155,9 @@ class Matern(TakesNames, Stationary):
     def __init__(
         self,
         input_dim: int,
-        nu: Any,
-        ls: Any = None,
-        ls_inv: Any = None,
+        nu: TensorLike,
+        ls: TensorLike | None = None,
+        ls_inv: TensorLike | None = None,
         active_dims: ActiveDims = None,
     ) -> None:
         super().__init__(
@@ -177,19 +177,19 @@ class Matern(TakesNames, Stationary):
     def _lengthscales(self) -> TensorVariable:
         return pt.abs(self.ls) * np.ones(self.n_dims)
 
-    def full(self, X: Any, Xs: Any = None) -> TensorVariable:
+    def full(self, X: TensorLike, Xs: TensorLike | None = None) -> TensorVariable:
         square_distance = scaled_square_distance(differences(self, X, Xs), self._lengthscales())
         return self.full_from_distance(square_distance, squared=True)
 
-    def diag(self, X: Any) -> TensorVariable:
+    def diag(self, X: TensorLike) -> TensorVariable:
         return nan_unless(self.nu > 0, ones_for_rows(self, X))
 
-    def full_from_distance(self, dist: Any, squared: bool = False) -> TensorVariable:
+    def full_from_distance(self, dist: TensorLike, squared: bool = False) -> TensorVariable:
         """Give the correlation at distances measured in lengthscales."""
         dist = as_tensor("dist", dist)
         return matern_correlation_tensor(self.nu, dist if squared else dist**2)
 
-    def power_spectral_density(self, omega: Any) -> TensorVariable:
+    def power_spectral_density(self, omega: TensorLike) -> TensorVariable:
         """Give ``(2π/ν)^(D/2) Γ(ν + D/2) / Γ(ν) Π ls (1 + ‖ls ω‖² / 2ν)^(−ν − D/2)`` by row."""
         nu, ls, half_dims = self.nu, self._lengthscales(), self.n_dims / 2
         scaled = pt.sum((as_tensor("omega", omega) * ls) ** 2, axis=-1)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from pymc.gp.cov import Constant
 from pymc.gp.mean import Mean
-from pytensor.tensor import TensorVariable
+from pytensor.tensor import TensorLike, TensorVariable
 
 from pmgp.cov.term import Term, take_columns
 
@@ -33,5 +31,5 @@ class Offset(Mean):
         # Its column is found as a kernel's is.
         self.term = Term(Constant(0.0), [column])
 
-    def __call__(self, X: Any) -> TensorVariable:
+    def __call__(self, X: TensorLike) -> TensorVariable:
         return take_columns(X, self.term.columns or (), self.term.places)[:, 0]

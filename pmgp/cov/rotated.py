@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pymc.gp import cov as stock
-from pymc.gp.cov import Covariance
+from pymc.gp.cov import BaseCovariance, Covariance
 from pytensor.tensor import TensorLike, TensorVariable
 
 from pmgp.cov.arguments import as_inputs, parameter
@@ -42,7 +42,9 @@ class Rotated(Covariance):
     [[0.99, 0.02]]
     """
 
-    def __new__(cls, cov_func: Any = None, angle: Any = None) -> Any:
+    def __new__(
+        cls, cov_func: BaseCovariance | None = None, angle: TensorLike | None = None
+    ) -> Any:
         if type(cov_func) is Term:
             return Term(cls(cov_func.cov_func, angle), cov_func.columns, cov_func.name)
         return super().__new__(cls)
@@ -82,7 +84,7 @@ def turned(plane: TensorVariable, angle: TensorVariable) -> list[TensorVariable]
 _STATIONARY = stock.Stationary, DampedOscillator, QuasiPeriodic, Rotated, SpectralMixture
 
 
-def _columns_read(kernel: Any) -> set[int]:
+def _columns_read(kernel: BaseCovariance) -> set[int]:
     """Return the columns that a stationary kernel reads, and refuse any other."""
     if type(kernel) in (stock.Add, stock.Prod):
         return set().union(*map(_columns_read, factors_of(kernel)))

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import pytensor.tensor as pt
 from numpy.typing import ArrayLike
-from pytensor.tensor import TensorVariable
+from pytensor.tensor import TensorLike, TensorVariable
 from scipy import interpolate, linalg
 
 from pmgp.cov.arguments import ActiveDims, active_columns, check_columns
@@ -57,7 +55,7 @@ class Spline(FiniteFeatures):
         with one_blas_thread:
             self._pieces = _pieces(self.knots)
 
-    def basis(self, X: Any) -> TensorVariable:
+    def basis(self, X: TensorLike) -> TensorVariable:
         x = active_columns(self, X)
         piece = (x >= self.knots).sum(axis=1)
         along = x - pt.constant(np.append(self.knots[0], self.knots))[piece, None]

@@ -70,7 +70,7 @@ class Term(Covariance):
                 f"Inside a Term, input_dim counts only its own columns: pass {len(self.columns)}."
             )
 
-    def _seen(self, X: TensorLike) -> Any:
+    def _seen(self, X: TensorLike) -> TensorVariable:
         if X is None or self.columns is None:
             return X
         return take_columns(X, self.columns, self.places)
@@ -123,6 +123,6 @@ class TakesNames:
         return Term(cls(*call.args[1:], **call.kwargs), columns)
 
 
-def _holds_text(value: Any) -> bool:
-    several = isinstance(value, list | tuple | pd.Index)
-    return isinstance(value, str) or (several and any(isinstance(each, str) for each in value))
+def _holds_text(value: object) -> bool:
+    values = value if isinstance(value, list | tuple | pd.Index) else [value]
+    return any(isinstance(each, str) for each in values)

@@ -14,6 +14,7 @@ from scipy import special
 
 from pmgp.coverage import _refits
 from pmgp.coverage._analysis import Analysis, Truth, rounding, true_noise, truth_at
+from pmgp.data.aliases import TableLike
 from pmgp.data.labels import common_rows, row_labels
 from pmgp.gp.base import whole_posterior
 from pmgp.jit.threads import one_blas_thread
@@ -71,7 +72,7 @@ class Design:
 class Study:
     design: Design
     analysis: Analysis
-    Xnew: Any
+    Xnew: TableLike
     wanted: Array  # the truth at Xnew
     prob: float
     widening: Mapping[str, Any] | None  # the options of a simultaneous band

@@ -13,6 +13,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pmgp.data.aliases import Duration
+
 Array = np.ndarray
 
 # NetCDF has no zoned dates. A result holds the instants in UTC, and their zone in this attribute.
@@ -22,17 +24,19 @@ _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _MISREAD = re.compile(r"^[\d\s.+_-]*$|(?<![A-Za-z])(M|MS|Ms)(?![A-Za-z])")
 
 
-def parse_time_unit(time_unit: Any) -> pd.Timedelta | None:
+def parse_time_unit(time_unit: Duration | None) -> pd.Timedelta | None:
     if time_unit is None:
         return None
-    unit, text = pd.NaT, isinstance(time_unit, str)
+    unit, length = pd.NaT, time_unit
     if isinstance(time_unit, np.timedelta64):
         misread = np.datetime_data(time_unit.dtype)[0] == "generic"
+    elif isinstance(time_unit, str):
+        misread, length = bool(_MISREAD.search(time_unit)), "1" * time_unit.isalpha() + time_unit
     else:
-        misread = bool(_MISREAD.search(time_unit)) if text else isinstance(time_unit, numbers.Real)
+        misread = isinstance(time_unit, numbers.Real)
     if not misread:
         with suppress(ValueError, TypeError):
-            unit = pd.Timedelta(f"1{time_unit}" if text and time_unit.isalpha() else time_unit)
+            unit = pd.Timedelta(length)
     if not unit > pd.Timedelta(0):
         raise ValueError(
             f"time_unit={time_unit!r} is not a fixed length of time. Pass one such as 'ms', 's', "

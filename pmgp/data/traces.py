@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import pandas as pd
@@ -26,7 +26,7 @@ _RAISED = re.compile(r"(?i)(error ?code\W*)1\b")
 _MADE_UP = re.compile(r"(^|_)dim_\d+$")
 
 
-def is_trace(source: Any) -> bool:
+def is_trace(source: object) -> TypeGuard[xr.DataTree | xr.Dataset]:
     if isinstance(source, xr.Dataset):
         return not {*SAMPLE_DIMS, "sample"}.isdisjoint(source.dims)
     return isinstance(source, xr.DataTree)
@@ -60,11 +60,11 @@ class Trace:
     def shape(self) -> tuple[int, int]:
         return self.draws.sizes["chain"], self.draws.sizes["draw"]
 
-    def held(self, group: str) -> Mapping[Any, xr.DataArray]:
+    def held(self, group: str) -> Mapping[Hashable, xr.DataArray]:
         return self.tree.children[group].data_vars if group in self.tree.children else {}
 
     @cached_property
-    def constants(self) -> dict[Any, xr.DataArray]:
+    def constants(self) -> dict[Hashable, xr.DataArray]:
         """What was data during sampling, which includes all that pm.do and pm.observe set."""
         return {**self.held("constant_data"), **self.held("observed_data")}
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import difflib
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from pmgp.data.aliases import Duration, TableLike
 from pmgp.data.tables import kind_of, read_table
 from pmgp.data.times import parse_time_unit
 from pmgp.formulas.parsing import FormulaTerm
@@ -20,7 +20,7 @@ _ON_A_LINE = "numbers", "dates", "durations"
 class Covariates:
     """`frame` has the terms' columns as the user holds them."""
 
-    def __init__(self, data: Any, terms: list[FormulaTerm], time_unit: Any) -> None:
+    def __init__(self, data: TableLike, terms: list[FormulaTerm], time_unit: Duration) -> None:
         self.table, self.unit = read_table("data", data), parse_time_unit(time_unit)
         self.names = [str(each) for each in self.table.names or ()]
         self.frame = pd.DataFrame({x: self.column(x) for term in terms for x in term.reads})

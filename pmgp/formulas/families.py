@@ -19,7 +19,7 @@ _SPELLINGS = {x.replace("_", ""): x for x in NAMES} | {"gaussian": "normal", "t"
 _COUNTS = "poisson", "negative_binomial"
 
 
-def family_name(family: Any) -> str:
+def family_name(family: object) -> str:
     """Return one of `NAMES`, or "" for a function."""
     if callable(family):
         return ""

@@ -11,6 +11,7 @@ import pymc as pm
 from numpy.typing import ArrayLike
 
 from pmgp.cov.offset import Offset
+from pmgp.data.aliases import Duration, TableLike
 from pmgp.data.tables import numbers
 from pmgp.formulas.basis_size import knots_wanted
 from pmgp.formulas.covariates import Covariates
@@ -25,14 +26,14 @@ from pmgp.solvers.choice import Requested, method_of
 
 def gam(
     formula: str,
-    data: Any,
+    data: TableLike,
     family: str | Callable[..., Any] = "normal",
     *,
     trials: str | ArrayLike | None = None,
     edges: Any = None,
     priors: Mapping[str, Value] | None = None,
     solver: Requested = "auto",
-    time_unit: Any = None,
+    time_unit: Duration | None = None,
 ) -> ConjugateGP | LatentGP:
     """Add an additive model to the PyMC model in context, and return its GP.
 

@@ -57,12 +57,12 @@ class FormulaTerm:
 INTERCEPT = FormulaTerm("product")
 
 
-class Formula(NamedTuple):
+class ModelFormula(NamedTuple):
     response: str
     terms: list[FormulaTerm]
 
 
-def parse(formula: str) -> Formula:
+def parse(formula: str) -> ModelFormula:
     if not isinstance(formula, str):
         raise TypeError(f'formula is {formula!r}. Pass text, such as "y ~ s(x)".')
     try:
@@ -81,7 +81,7 @@ def parse(formula: str) -> Formula:
         raise ValueError(f"formula has two terms called {twice[0]}. Keep one.")
     if any(response in each.reads for each in terms):
         raise ValueError(f"formula has the response {response!r} on both sides. Remove one.")
-    return Formula(response, terms)
+    return ModelFormula(response, terms)
 
 
 def _operator(node: Any) -> str | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Mapping
-from typing import Any
 
 import pymc as pm
 from pymc.distributions.shape_utils import change_dist_size
@@ -30,7 +29,7 @@ class Priors:
         self.shown[name] = f"{value:.4g}"
         return value
 
-    def random(self, name: str, kind: type[pm.Distribution], **parameters: Any) -> Value:
+    def random(self, name: str, kind: type[pm.Distribution], **parameters: Value) -> Value:
         if (name := valid_name(name)) in self.given:
             return self._replaced(name)
         shown = (f"{key}={value:.4g}" for key, value in parameters.items())

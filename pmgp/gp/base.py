@@ -11,7 +11,7 @@ import pandas as pd
 import pymc as pm
 from pymc.gp.cov import BaseCovariance, Constant
 from pymc.gp.gp import Base
-from pymc.gp.mean import Zero
+from pymc.gp.mean import Mean, Zero
 from pytensor.graph.basic import Variable
 
 from pmgp.binding import binding
@@ -20,6 +20,7 @@ from pmgp.binding.earlier_traces import as_sampled
 from pmgp.binding.recorded_solver import with_recorded_solver
 from pmgp.binding.regression import Regression
 from pmgp.binding.source import read_source
+from pmgp.data.aliases import Duration, Source, TableLike
 from pmgp.data.tables import read_table
 from pmgp.gp.checks import Trials, require_room_for_opaque
 from pmgp.gp.porting import inputs_of, product_over_axes, refuse_others
@@ -42,7 +43,10 @@ def trials_of(regression: Regression) -> Trials:
 
 
 def fitted(
-    regression: Regression, source: Any, also: tuple[Any, ...] = (), data: Any = "fitted"
+    regression: Regression,
+    source: Source,
+    also: tuple[Any, ...] = (),
+    data: Any = "fitted",
 ) -> Fit:
     if opaque := len(regression.structure.opaque_slots):
         X = regression.X
@@ -64,7 +68,7 @@ def fitted(
 
 
 def whole_posterior(
-    regression: Regression, source: Any, data: str = "fitted", progressbar: bool = False
+    regression: Regression, source: Source, data: str = "fitted", progressbar: bool = False
 ) -> Posterior:
     with Execution(progressbar).showing() as execution:
         fit = fitted(regression, source, data=data)
@@ -97,12 +101,12 @@ class GP(Base):
     def __init__(
         self,
         *,
-        mean_func: Any = _NO_MEAN,
-        cov_func: Any = _NO_KERNEL,
+        mean_func: Mean = _NO_MEAN,
+        cov_func: BaseCovariance = _NO_KERNEL,
         solver: Requested = "auto",
-        time_unit: Any = None,
+        time_unit: Duration | None = None,
         cov_funcs: Sequence[BaseCovariance] | None = None,
-        **others: Any,
+        **others: object,
     ) -> None:
         refuse_others(type(self).__name__, others)
         method_of(solver)
@@ -123,7 +127,7 @@ class GP(Base):
         self._arguments: Arguments | None = None
         self._regression: Regression | None = None
 
-    def __add__(self, other: Any) -> Self:
+    def __add__(self, other: object) -> Self:
         kind: Any = next(each for each in type(self).__mro__ if each.__module__.startswith("pmgp."))
         if not isinstance(other, kind):
             raise TypeError(
@@ -142,7 +146,7 @@ class GP(Base):
         total._model = self._model or other._model
         return total
 
-    def _bind(self, arguments: Arguments, model: Any = None) -> Regression:
+    def _bind(self, arguments: Arguments, model: pm.Model | None = None) -> Regression:
         """Return this GP with these data, read as any that it has met were."""
         if arguments.time_unit is None:
             met = self._arguments is not None and self.time_unit is None
@@ -150,7 +154,9 @@ class GP(Base):
             arguments = replace(arguments, time_unit=unit)
         return bind(self, arguments, model or self._model, self._regression)
 
-    def _first_inputs(self, X: Any, Xs: Any, options: Mapping[str, Any]) -> Any:
+    def _first_inputs(
+        self, X: TableLike | None, Xs: Sequence[TableLike] | None, options: Mapping[str, Any]
+    ) -> Any:
         """Return the inputs of the call that gives this GP its data, which there is one of."""
         refuse_others(type(self).__name__, options, may_pass_on=True)
         if self._regression is not None and self._regression.likelihood is not None:
@@ -174,11 +180,11 @@ class GP(Base):
         whole = summands.whole(regression)
         return whole if total is self else summands.component(regression, whole, self, "This GP")
 
-    def _without_y(self, X: Any, time_unit: Any = None) -> Arguments:
+    def _without_y(self, X: TableLike, time_unit: Duration | None = None) -> Arguments:
         now = typical(X, self._model) if isinstance(X, Variable) else X
         return Arguments(X, np.zeros(len(read_table("X", now).columns[0])), 1.0, None, time_unit)
 
-    def _to_explain(self, X: Any) -> tuple[Regression, str]:
+    def _to_explain(self, X: TableLike) -> tuple[Regression, str]:
         """Return the GP with its own data, or these inputs, or made-up ones and a note of that."""
         if X is not None:
             return self._bind(self._without_y(X)), ""
@@ -189,7 +195,7 @@ class GP(Base):
 
     def posterior(
         self,
-        source: Any = None,
+        source: Source = None,
         *,
         data: Literal["fitted", "current"] = "fitted",
         progressbar: bool = True,
@@ -220,7 +226,7 @@ class GP(Base):
             raise ValueError(f'data is {data!r}. Pass "fitted" or "current".')
         return whole_posterior(self._own(), source, data, progressbar)
 
-    def prior_process(self, source: Any = None, *, X: Any = None) -> Posterior:
+    def prior_process(self, source: Source = None, *, X: TableLike | None = None) -> Posterior:
         """Return the prior of f as a `Posterior` that has seen no data, with the same methods.
 
         Parameters

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from pmgp.binding.binding import Arguments, bind
 from pmgp.binding.recorded_solver import record_solver
 from pmgp.binding.regression import Regression
 from pmgp.binding.source import as_point
+from pmgp.data.aliases import Duration, Noise, Numeric, TableLike
 from pmgp.data.labels import row_labels
 from pmgp.errors import JitterWarning, warn
 from pmgp.gp.base import GP, fitted, read_given, trials_of, whole_posterior
@@ -55,7 +56,11 @@ def _with_needed_jitter(regression: Regression, jitter_given: bool) -> Regressio
 
 
 def add_likelihood(
-    name: str, regression: Regression, jitter_given: bool, is_observed: bool = True, **kwargs: Any
+    name: str,
+    regression: Regression,
+    jitter_given: bool,
+    is_observed: bool = True,
+    **kwargs: object,
 ) -> tuple[TensorVariable, Regression]:
     """Add the observations to the model in context. Return them, and the regression as placed."""
     regression = _with_needed_jitter(regression, jitter_given)
@@ -74,7 +79,7 @@ def add_likelihood(
     return variable, regression
 
 
-def model_of(gp: ConjugateGP) -> Any:
+def model_of(gp: ConjugateGP) -> pm.Model:
     """Return the GP's own model, or else the one in context."""
     return gp._model or pm.Model.get_context(error_if_none=False)
 
@@ -84,7 +89,9 @@ def likelihood_name(gp: ConjugateGP) -> str | None:
     return likelihood.name if likelihood else None
 
 
-def with_other_data(gp: ConjugateGP, X: Any, y: Any, sigma: Any, model: Any) -> Regression:
+def with_other_data(
+    gp: ConjugateGP, X: TableLike, y: Numeric, sigma: Noise, model: pm.Model
+) -> Regression:
     """Return the GP with these data, and with the options that its own data came with."""
     own = gp._arguments
     jitter, scale_prior = (None, None) if own is None else (own.jitter, own.scale_prior)
@@ -123,7 +130,7 @@ class ConjugateGP(GP, pm.gp.Marginal):
 
     _FIRST_CALL = "marginal_likelihood"
 
-    def prior(self, *args: Any, **kwargs: Any) -> Any:
+    def prior(self, *args: object, **kwargs: object) -> Any:
         """Refuse: f is integrated out here.
 
         Examples
@@ -140,16 +147,16 @@ class ConjugateGP(GP, pm.gp.Marginal):
     def marginal_likelihood(
         self,
         name: str,
-        X: Any = None,
-        y: Any = None,
-        sigma: Any = None,
+        X: TableLike | None = None,
+        y: Numeric | None = None,
+        sigma: Noise | None = None,
         jitter: float | None = None,
         is_observed: bool = True,
         *,
-        Xs: Any = None,
-        time_unit: Any = None,
-        scale_prior: Any = None,
-        **kwargs: Any,
+        Xs: Sequence[TableLike] | None = None,
+        time_unit: Duration | None = None,
+        scale_prior: Sequence[Numeric] | None = None,
+        **kwargs: object,
     ) -> TensorVariable:
         """Add the observations to the model, with f integrated out.
 
@@ -230,13 +237,13 @@ class ConjugateGP(GP, pm.gp.Marginal):
     def conditional(
         self,
         name: str,
-        Xnew: Any,
+        Xnew: TableLike,
         pred_noise: bool = False,
         given: Mapping[str, Any] | None = None,
         jitter: float | None = None,
         *,
-        sigma_new: Any = None,
-        **kwargs: Any,
+        sigma_new: Noise | None = None,
+        **kwargs: object,
     ) -> TensorVariable:
         """Add f at new inputs, given the data, to the model. Its draws are pathwise.
 
@@ -279,15 +286,15 @@ class ConjugateGP(GP, pm.gp.Marginal):
 
     def predict(
         self,
-        Xnew: Any,
+        Xnew: TableLike,
         point: Mapping[str, Any] | None = None,
         diag: bool = False,
         pred_noise: bool = False,
         given: Mapping[str, Any] | None = None,
         jitter: float | None = None,
-        model: Any = None,
+        model: pm.Model | None = None,
         *,
-        sigma_new: Any = None,
+        sigma_new: Noise | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the mean and the covariance at one `point`, or with `diag` the variances.
 
@@ -325,13 +332,13 @@ class ConjugateGP(GP, pm.gp.Marginal):
 
     def condition(
         self,
-        X: Any,
-        y: Any,
-        sigma: Any,
+        X: TableLike,
+        y: Numeric,
+        sigma: Noise,
         *,
         jitter: float | None = None,
-        time_unit: Any = None,
-        scale_prior: Any = None,
+        time_unit: Duration | None = None,
+        scale_prior: Sequence[Numeric] | None = None,
         progressbar: bool = True,
     ) -> Posterior:
         """Return the posterior for fixed hyperparameters, with no model and no graph compile.
@@ -347,7 +354,7 @@ class ConjugateGP(GP, pm.gp.Marginal):
         regression = self._bind(Arguments(X, y, sigma, jitter, time_unit, scale_prior))
         return whole_posterior(with_fitted_neighbours(regression)[0], None, progressbar=progressbar)
 
-    def explain(self, X: Any = None) -> str:
+    def explain(self, X: TableLike | None = None) -> str:
         """Say which solver runs and its time; if that is long, each obstacle and what helps.
 
         It is about the likelihood's data, or about the inputs `X` with some noise. With neither,

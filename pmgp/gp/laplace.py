@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import pymc as pm
@@ -12,6 +12,7 @@ from pmgp.binding import binding
 from pmgp.binding.binding import Arguments
 from pmgp.binding.recorded_solver import record_solver
 from pmgp.binding.regression import Regression
+from pmgp.data.aliases import Duration, Numeric, TableLike
 from pmgp.gp.base import GP, whole_posterior
 from pmgp.gp.neighbours import with_fitted_neighbours
 from pmgp.gp.ops import observations
@@ -44,7 +45,11 @@ class LaplaceGP(GP):
     _FIRST_CALL = "observe"
 
     def _observed(
-        self, arguments: Arguments, likelihood: Any, data: Any, model: Any
+        self,
+        arguments: Arguments,
+        likelihood: object,
+        data: Mapping[str, Numeric] | None,
+        model: pm.Model,
     ) -> tuple[Regression, Any]:
         regression = self._bind(arguments, model)
         regression.options.method.require("sites")
@@ -56,14 +61,14 @@ class LaplaceGP(GP):
     def observe(
         self,
         name: str,
-        X: Any = None,
-        y: Any = None,
-        likelihood: Any = None,
-        data: Mapping[str, Any] | None = None,
+        X: TableLike | None = None,
+        y: Numeric | None = None,
+        likelihood: Callable[..., TensorVariable] | None = None,
+        data: Mapping[str, Numeric] | None = None,
         *,
-        Xs: Any = None,
-        time_unit: Any = None,
-        **kwargs: Any,
+        Xs: Sequence[TableLike] | None = None,
+        time_unit: Duration | None = None,
+        **kwargs: object,
     ) -> TensorVariable:
         """Add the observations to the model, with f integrated out.
 
@@ -105,12 +110,12 @@ class LaplaceGP(GP):
 
     def condition(
         self,
-        X: Any,
-        y: Any,
-        likelihood: Any,
-        data: Mapping[str, Any] | None = None,
+        X: TableLike,
+        y: Numeric,
+        likelihood: Callable[..., TensorVariable],
+        data: Mapping[str, Numeric] | None = None,
         *,
-        time_unit: Any = None,
+        time_unit: Duration | None = None,
         progressbar: bool = True,
     ) -> Posterior:
         """Return the posterior for fixed hyperparameters, with no model and no graph compile.
@@ -129,7 +134,7 @@ class LaplaceGP(GP):
         return whole_posterior(regression, None, progressbar=progressbar)
 
     def conditional(
-        self, name: str, Xnew: Any, given: Mapping[str, Any] | None = None, **kwargs: Any
+        self, name: str, Xnew: TableLike, given: Mapping[str, Any] | None = None, **kwargs: object
     ) -> TensorVariable:
         """Add f at new inputs to the model, for predictive sampling after `pm.sample`.
 
@@ -154,7 +159,7 @@ class LaplaceGP(GP):
         law = ConditionalLaw.of(name, regression, quantity, Xnew, None, None)
         return add_variable(name, law.original, law, **kwargs)
 
-    def explain(self, X: Any = None) -> str:
+    def explain(self, X: TableLike | None = None) -> str:
         """Say which solver runs and its time; if that is long, each obstacle and what helps.
 
         `X` is as in `ConjugateGP.explain`.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from pmgp.binding.binding import Arguments, bind
 from pmgp.binding.fingerprint import SUFFIX, fingerprint
 from pmgp.binding.recorded_solver import record_solver
 from pmgp.binding.regression import Regression
+from pmgp.data.aliases import Duration, Numeric, TableLike
 from pmgp.gp.base import GP, read_given
 from pmgp.gp.neighbours import with_fitted_neighbours
 from pmgp.gp.ops import observations
@@ -61,14 +62,14 @@ class LatentGP(GP, pm.gp.Latent):
     def prior(
         self,
         name: str,
-        X: Any = None,
+        X: TableLike | None = None,
         n_outputs: int = 1,
         reparameterize: bool = True,
         jitter: float | None = None,
         *,
-        Xs: Any = None,
-        time_unit: Any = None,
-        **kwargs: Any,
+        Xs: Sequence[TableLike] | None = None,
+        time_unit: Duration | None = None,
+        **kwargs: object,
     ) -> TensorVariable:
         """Add f at the inputs to the model, as a function of the standard normals `name_rotated_`.
 
@@ -121,15 +122,15 @@ class LatentGP(GP, pm.gp.Latent):
     def observe(
         self,
         name: str,
-        X: Any = None,
-        y: Any = None,
-        likelihood: Any = None,
-        data: Mapping[str, Any] | None = None,
+        X: TableLike | None = None,
+        y: Numeric | None = None,
+        likelihood: Callable[..., TensorVariable] | None = None,
+        data: Mapping[str, Numeric] | None = None,
         *,
-        Xs: Any = None,
+        Xs: Sequence[TableLike] | None = None,
         jitter: float | None = None,
-        time_unit: Any = None,
-        **kwargs: Any,
+        time_unit: Duration | None = None,
+        **kwargs: object,
     ) -> TensorVariable:
         """Add the observations, and f as `name + "_f"`, in coordinates that sample well.
 
@@ -205,10 +206,10 @@ class LatentGP(GP, pm.gp.Latent):
     def conditional(
         self,
         name: str,
-        Xnew: Any,
+        Xnew: TableLike,
         given: Mapping[str, Any] | None = None,
         jitter: float | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> TensorVariable:
         """Add f at new inputs, given f at the old ones, to the model. Its draws are pathwise.
 
@@ -241,7 +242,7 @@ class LatentGP(GP, pm.gp.Latent):
         law = ConditionalLaw.of(name, regression, quantity, Xnew, None, jitter)
         return add_variable(name, law.original, law, **kwargs)
 
-    def explain(self, X: Any = None) -> str:
+    def explain(self, X: TableLike | None = None) -> str:
         """Say how f is drawn, with what jitter, and in what time; if that is long, what helps.
 
         `X` is as in `ConjugateGP.explain`.
@@ -260,7 +261,7 @@ class LatentGP(GP, pm.gp.Latent):
         return lines + note
 
 
-def _outputs_in(model: Any, dims: Any, count: int) -> int | None:
+def _outputs_in(model: pm.Model, dims: Any, count: int) -> int | None:
     """Return how many functions there are, or None for one with no axis of its own."""
     if dims is not None and not isinstance(dims, str) and len(dims) == 2 and dims[0] is not None:
         return int(typical(model.dim_lengths[dims[0]]))

@@ -7,21 +7,19 @@ beside the exact solver until one is close enough. All of it follows from the mo
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph.basic import Variable
 
 from pmgp.binding.regression import Regression
 from pmgp.conditioning.discrepancy import LIMITS, Results, on_rows
 from pmgp.conditioning.prior import draw_prior
 from pmgp.errors import ApproximationWarning, TooLargeError, warn
 from pmgp.gp.ops.evidence import Evidence
-from pmgp.graphs.evaluator import Evaluator, unknowns
+from pmgp.graphs.evaluator import Evaluator, Values, unknowns
 from pmgp.graphs.formula import FAILURES
 from pmgp.graphs.typical import central_values, initial_values
 from pmgp.likelihoods.laplace import LaplaceEvidence, LaplaceSites, Sites
@@ -33,7 +31,6 @@ from pmgp.solvers.observations import Observations
 from pmgp.solvers.planner import Planner
 
 Array = np.ndarray
-type Values = Mapping[Variable, Array]
 
 # Up to `_ALL_ROWS`, every row is used. Beyond, `_SOME_ROWS` near ones, and as many from all over.
 _ALL_ROWS, _SOME_ROWS, _HELD_ROWS, _MOST_FITS = 2500, 2000, 300, 3

@@ -11,6 +11,7 @@ import pytensor.tensor as pt
 from pymc.gp.cov import BaseCovariance, Kron
 from pytensor.graph.basic import Variable
 
+from pmgp.data.aliases import TableLike
 from pmgp.data.tables import numbers
 
 _HSGP = (
@@ -50,7 +51,9 @@ def product_over_axes(cov_funcs: Sequence[BaseCovariance]) -> BaseCovariance:
     return Kron(list(cov_funcs))
 
 
-def inputs_of(X: Any, Xs: Any, cov_funcs: Sequence[BaseCovariance] | None) -> Any:
+def inputs_of(
+    X: Any, Xs: Sequence[TableLike] | None, cov_funcs: Sequence[BaseCovariance] | None
+) -> Any:
     """Return X, or the grid that the axes `Xs` span, with the last axis varying fastest."""
     if (X is None) == (Xs is None):
         raise TypeError("Pass either the inputs X, or the axes of a grid as Xs.")

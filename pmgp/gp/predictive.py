@@ -12,6 +12,7 @@ import pytensor.tensor as pt
 import xarray as xr
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor import TensorVariable
 
 from pmgp.algebra.form import NOISE, KernelTerm
 from pmgp.binding.earlier_traces import as_sampled
@@ -19,6 +20,7 @@ from pmgp.binding.groups import check_positions
 from pmgp.binding.present import Present
 from pmgp.binding.regression import Regression
 from pmgp.binding.source import Draws, read_source
+from pmgp.data.aliases import Seed, Source
 from pmgp.data.observed import check_inputs
 from pmgp.data.traces import Trace
 from pmgp.gp.in_model import conditioned_elsewhere, gps_in, is_fitted, normals_of
@@ -38,14 +40,14 @@ type Names = str | Sequence[str] | None
 
 
 def sample_posterior_predictive(
-    trace: Any,
+    trace: Source,
     model: pm.Model | None = None,
     *,
     var_names: Names = None,
     sample_vars: Names = None,
     freeze_vars: Names = None,
     fresh: bool | Names = False,
-    random_seed: Any = None,
+    random_seed: Seed | None = None,
     progressbar: bool = True,
     extend_inferencedata: bool = False,
     **kwargs: Any,
@@ -133,7 +135,7 @@ def _listed(names: Names) -> list[str]:
     return [names] if isinstance(names, str) else list(names or ())
 
 
-def _as_trace(trace: Any, model: pm.Model) -> xr.DataTree | xr.Dataset:
+def _as_trace(trace: Source, model: pm.Model) -> xr.DataTree | xr.Dataset:
     if isinstance(trace, pm.backends.base.MultiTrace):
         return pm.to_inference_data(trace, model=model)
     if isinstance(trace, list) and trace and all(isinstance(each, Mapping) for each in trace):
@@ -230,7 +232,9 @@ def _drawn(
     return (found if variable.ndim == 2 else found[:, 0]).astype(variable.dtype)
 
 
-def _conditional(variable: Variable, regression: Regression, present: Present, seed: Any) -> Any:
+def _conditional(
+    variable: Variable, regression: Regression, present: Present, seed: TensorVariable
+) -> Any:
     """Return the graph of one draw, (replicates, m): f, with any Gaussian noise that y has."""
     structure, prior = regression.structure, regression.prior
     quantity, X = replace(summands.whole(regression), means=()), regression.X

@@ -12,6 +12,7 @@ from pytensor.graph.basic import Variable
 from pmgp.binding.binding import Arguments, made_up_inputs
 from pmgp.binding.functions import mean_summands
 from pmgp.binding.regression import Regression
+from pmgp.data.aliases import Source, TableLike
 from pmgp.data.tables import read_table
 from pmgp.errors import InvalidKernelError
 from pmgp.graphs.typical import typical
@@ -24,11 +25,15 @@ _PASS_X = "Pass prior_process an X: any rows with the columns that you will ask 
 
 
 def prior_process(
-    gp: Any, own: Regression | None, bind: Callable[[Arguments], Regression], source: Any, X: Any
+    gp: Any,
+    own: Regression | None,
+    bind: Callable[[Arguments], Regression],
+    source: Source,
+    X: TableLike,
 ) -> Posterior:
     """`own` has the GP's data, if it has met any, and `bind` gives it others."""
 
-    def on(X: Any) -> Regression:
+    def on(X: TableLike) -> Regression:
         rows = len(read_table("X", typical(X) if isinstance(X, Variable) else X).columns[0])
         return bind(Arguments(X, np.zeros(rows), 1.0, scale_prior=_scale_prior(own)))
 

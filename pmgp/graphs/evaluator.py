@@ -24,6 +24,7 @@ from pytensor.tensor.subtensor import Subtensor
 from pmgp.graphs.interpreter import interpret
 
 Array = np.ndarray
+type Values = Mapping[Variable, Array]
 
 # After this many calls, a small graph of these Ops is evaluated for all the draws at once.
 _FEWEST_CALLS, _MOST_ENTRIES = 16, 2**21
@@ -167,7 +168,7 @@ class Evaluator:
         self._calls, self._last = 0, threading.local()
         self._room, self._kept = room, dict[int, list[Array]]()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Evaluator, self._arguments
 
     @cached_property

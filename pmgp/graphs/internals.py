@@ -8,14 +8,18 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.distribution import _support_point
 from pymc.distributions.shape_utils import _change_dist_size
 from pymc.gp import cov as stock
+from pymc.gp.cov import BaseCovariance
 from pymc.logprob.abstract import _logprob
 from pymc.sampling import forward
 from pytensor.graph.basic import Variable
+from pytensor.graph.op import Op
 from pytensor.graph.replace import _vectorize_node
+from pytensor.tensor import TensorLike, TensorVariable
 
 from pmgp.graphs.tensors import as_tensor, safe_sqrt
 
@@ -27,12 +31,12 @@ _WRAPPED = {
 }
 
 
-def factors_of(kernel: Any) -> list[Any]:
+def factors_of(kernel: BaseCovariance) -> list[BaseCovariance | TensorLike]:
     """Return what an `Add`, a `Prod` or a `Kron` combines: kernels, numbers and tensors."""
     return list(kernel._factor_list)
 
 
-def with_exact_distances(kernel: Any) -> Any:
+def with_exact_distances(kernel: BaseCovariance) -> BaseCovariance:
     """Return a copy of `kernel` whose distances come from differences.
 
     PyMC expands the square, which loses every digit far from zero, and adds 1e-12 under the root.
@@ -55,7 +59,7 @@ def with_exact_distances(kernel: Any) -> Any:
     return exact
 
 
-def _square_distance(ls: Any, X: Any, Xs: Any = None) -> Any:
+def _square_distance(ls: TensorLike, X: TensorLike, Xs: TensorLike | None = None) -> TensorVariable:
     differences = as_tensor("X", X)[:, None, :] - as_tensor("Xs", X if Xs is None else Xs)[None]
     return pt.sum(pt.square(differences / as_tensor("ls", ls)), axis=2)
 
@@ -75,7 +79,7 @@ def register_distribution(
 class PredictivePlan(NamedTuple):
     """What `pm.sample_posterior_predictive` is about to do."""
 
-    model: Any
+    model: pm.Model
     in_trace: set[str]
     recorded: Mapping[Variable, np.ndarray]  # the data that the trace holds
     recomputed: set[Variable]  # all that will be drawn or worked out again
@@ -98,14 +102,14 @@ def before_predictive_sampling(check: Callable[[PredictivePlan], None]) -> None:
     forward._maybe_warn_implicit_freeze = checked
 
 
-def with_given(model: Any, observed: Sequence[Variable]) -> Any:
+def with_given(model: pm.Model, observed: Sequence[Variable]) -> pm.Model:
     """Return a view of a model whose predictive sampling reads these variables from the trace."""
     view = object.__new__(type(model))
     vars(view).update(vars(model), deterministics=[*model.deterministics, *observed])
     return view
 
 
-def name_op(op: Any, name: str) -> None:
+def name_op(op: Op, name: str) -> None:
     """Say what a model's summary and its graph call a random variable."""
     op._print_name = (name, f"\\operatorname{{{name}}}")
 

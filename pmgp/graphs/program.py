@@ -196,7 +196,7 @@ class Program:
             for node in nodes
         ]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Program, (self.inputs, self.outputs)
 
     def __call__(self, *arrays: Array) -> list[Array]:

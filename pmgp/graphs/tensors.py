@@ -1,9 +1,13 @@
 """Small pieces of graphs that PyTensor's own versions would get subtly wrong."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.tensor import TensorVariable
+
+type Tensors = Sequence[TensorVariable]
 
 
 def as_tensor(name: str, value: object) -> TensorVariable:

@@ -6,13 +6,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.replace import graph_replace, vectorize_graph
-from pytensor.tensor import TensorVariable
+from pytensor.tensor import TensorLike, TensorVariable
 from scipy import linalg
 
 from pmgp.algebra.covariance import diagonal
@@ -22,7 +21,7 @@ from pmgp.algebra.points import Points, Role
 from pmgp.gp.ops.evidence import Evidence
 from pmgp.graphs.batches import shape_of, size_of
 from pmgp.graphs.folding import Folder
-from pmgp.inference.linear import Affine, Factor, Loading
+from pmgp.inference.linear import Affine, Entries, Loading
 from pmgp.likelihoods.solve import Solve, SolveColumns
 from pmgp.solvers.choice import Requested
 from pmgp.solvers.options import PlannerOptions, kept_planner
@@ -37,7 +36,7 @@ _MOST_INDICATORS = 150
 MOST_FEATURE_ENTRIES = 5e7
 
 
-def _product(factors: Sequence[Factor]) -> TensorVariable:
+def _product(factors: Sequence[Entries]) -> TensorVariable:
     """Return the factors' product as a vector, of length 1 if it is the same throughout."""
     parts = [x.ravel()[places[:1] if np.ptp(places) == 0 else places] for x, places in factors]
     return math.prod(parts[1:], start=parts[0]) if parts else pt.constant(np.ones(1))
@@ -131,7 +130,7 @@ class _Builder:
         slot = self.slot(value, Role.PAIRS if kind is Opaque else Role.ROWS)
         return kind(name, (self.column(np.arange(self.n)),), slot, sds)
 
-    def term(self, leaves: Sequence[Leaf], sd: TensorVariable, variance: Any = 1.0) -> None:
+    def term(self, leaves: Sequence[Leaf], sd: TensorVariable, variance: TensorLike = 1.0) -> None:
         """Add the leaves' product, times `variance`, with each row and column scaled by `sd`."""
         [sd] = self.folder([sd])
         if size_of(sd) > 1:
@@ -199,7 +198,7 @@ class _Builder:
             leaf = self.by_row(Opaque, "normal weights", (features * sds**2) @ features.T)
         self.term([leaf], pt.ones(1))
 
-    def add_grid(self, axes: Sequence[tuple[Array, Sequence[Factor]]]) -> None:
+    def add_grid(self, axes: Sequence[tuple[Array, Sequence[Entries]]]) -> None:
         """Add K₁ ⊗ K₂, given the features of each axis and the factors of their sds."""
         places, leaves = np.indices([len(features) for features, _ in axes]), []
         for (features, factors), index in zip(axes, places.reshape(2, -1), strict=True):
@@ -218,7 +217,7 @@ def _sds(loading: Loading) -> TensorVariable:
     return _product(loading.scales) * np.ones(len(loading.columns))
 
 
-def _by_axis(loading: Loading, shape: tuple[int, ...]) -> list[tuple[Array, list[Factor]]] | None:
+def _by_axis(loading: Loading, shape: tuple[int, ...]) -> list[tuple[Array, list[Entries]]] | None:
     """Return each axis's features and the factors of their sds, if the tensor is A Z Bᵀ."""
     inner = shape_of(loading.source)
     is_whole = np.array_equal(loading.columns, np.arange(size_of(loading.source)))
@@ -226,13 +225,13 @@ def _by_axis(loading: Loading, shape: tuple[int, ...]) -> list[tuple[Array, list
         return None
     if min(*shape, *inner) < 2 or len(loading.columns) <= _MOST_INDICATORS:
         return None
-    factors: tuple[list[Factor], list[Factor]] = [], []
+    factors: tuple[list[Entries], list[Entries]] = [], []
     for tensor, places in loading.scales:
         grid = places.reshape(inner)
         if np.all(grid == grid[:, :1]):
-            factors[0].append(Factor(tensor, grid[:, 0]))
+            factors[0].append(Entries(tensor, grid[:, 0]))
         elif np.all(grid == grid[:1]):
-            factors[1].append(Factor(tensor, grid[0]))
+            factors[1].append(Entries(tensor, grid[0]))
         else:
             return None
     matrix = loading.matrix.toarray().reshape(*shape, *inner)

@@ -30,14 +30,14 @@ _SOLVES = "SolveTriangular", "CholeskySolve", "Solve"
 _MOST_ENTRIES = 3e7
 
 
-class Factor(NamedTuple):
+class Entries(NamedTuple):
     """The entries `places` of a flattened tensor."""
 
     tensor: Variable
     places: Array
 
-    def take(self, index: Array) -> Factor:
-        return Factor(self.tensor, self.places[index])
+    def take(self, index: Array) -> Entries:
+        return Entries(self.tensor, self.places[index])
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,8 @@ class Loading:
     source: Variable
     columns: Array
     matrix: sparse.csr_array | None = None
-    scales: tuple[Factor, ...] = ()
-    rows: tuple[Factor, ...] = ()
+    scales: tuple[Entries, ...] = ()
+    rows: tuple[Entries, ...] = ()
 
     def unstructured(self) -> Loading:
         return Loading(self.source, self.columns)
@@ -73,7 +73,7 @@ class Loading:
         scales = tuple(each.take(used) for each in self.scales)
         return replace(self, columns=self.columns[used], matrix=self.matrix[:, used], scales=scales)
 
-    def times(self, constant: Array | None, factors: Sequence[Factor]) -> Loading:
+    def times(self, constant: Array | None, factors: Sequence[Entries]) -> Loading:
         """Scale the rows. A factor that is the same down each column scales the columns."""
         if self.matrix is None:
             return self
@@ -83,7 +83,7 @@ class Loading:
             by_column = np.zeros(len(self.columns), np.intp)
             by_column[matrix.indices] = by_entry
             if np.array_equal(by_column[matrix.indices], by_entry):
-                scales.append(Factor(factor.tensor, by_column))
+                scales.append(Entries(factor.tensor, by_column))
             else:
                 rows.append(factor)
         matrix = matrix if constant is None else _by_row(constant, matrix)
@@ -128,7 +128,7 @@ def _spread(variable: Variable, shape: tuple[int, ...]) -> Array:
     return np.broadcast_to(np.arange(size_of(variable)).reshape(shape_of(variable)), shape).ravel()
 
 
-def _factors(tensor: Variable, places: Array) -> tuple[Array | None, list[Factor]]:
+def _factors(tensor: Variable, places: Array) -> tuple[Array | None, list[Entries]]:
     """Return some entries of a tensor as a constant, or None for ones, times other tensors'."""
     if isinstance(tensor, Constant):
         return np.ravel(tensor.data)[places].astype(float), []
@@ -141,7 +141,7 @@ def _factors(tensor: Variable, places: Array) -> tuple[Array | None, list[Factor
         ]
     if node is not None and (moved := selection(node)) is not None and len(moved[0]) == 1:
         return _factors(moved[0][0], moved[1].ravel()[places])
-    return None, [Factor(tensor, places)]
+    return None, [Entries(tensor, places)]
 
 
 def _added(loadings: Sequence[Loading]) -> tuple[Loading, ...]:
@@ -258,7 +258,7 @@ class Linearity:
             constant, factors = _factors(other, _spread(other, shape))
             if _is_elementwise(node, scalar.TrueDiv):
                 constant = None if constant is None else 1 / constant
-                factors = [Factor(1 / each.tensor, each.places) for each in factors]
+                factors = [Entries(1 / each.tensor, each.places) for each in factors]
             found = [each.times(constant, factors) for each in found]
         return found
 
@@ -278,9 +278,9 @@ class Linearity:
         before, after = [], []
         for tensor, index in ((each.tensor, each.places.reshape(places.shape)) for each in factors):
             if np.all(index == index[:1]):
-                before.append(Factor(tensor, along(index[0], width)))
+                before.append(Entries(tensor, along(index[0], width)))
             elif np.all(index == index[:, :1]):
-                after.append(Factor(tensor, along(index[:, 0], width)))
+                after.append(Entries(tensor, along(index[:, 0], width)))
             else:
                 return [each.unstructured() for each in own]
         left = sparse.csr_array(

@@ -15,11 +15,13 @@ import xarray as xr
 from pymc.model.transform.optimization import freeze_dims_and_data
 from pytensor.graph.basic import Variable
 
+from pmgp.data.aliases import Seed
 from pmgp.errors import Declined
 from pmgp.gp.base import trials_of
 from pmgp.gp.in_model import gps_in
 from pmgp.graphs.batches import shape_of, size_of
 from pmgp.inference import independence, nuts, results
+from pmgp.inference.modes import Peak
 from pmgp.inference.parameters import Parameters
 from pmgp.inference.reading import MOST_FOR_INDEPENDENCE, ModelReading, read
 from pmgp.inference.target import MarginalPosterior, Recovery, Unsuitable
@@ -45,7 +47,7 @@ def sample(
     chains: int | None = None,
     cores: int | None = None,
     model: pm.Model | None = None,
-    random_seed: Any = None,
+    random_seed: Seed | None = None,
     progressbar: bool = True,
     var_names: Sequence[str] | None = None,
     **kwargs: Any,
@@ -178,7 +180,7 @@ class _Run:
             self.faults.append(
                 f"a second mode holds about {share:.0%}, and NUTS may not cross to it"
             )
-        fit = pilot and pilot.normal_fit()
+        fit = None if pilot is None else pilot.normal_fit()
         if not reading.normals and fit is None:
             raise Declined(reason)
         self._say(f"NUTS runs, since {reason}.")
@@ -200,11 +202,12 @@ class _Run:
                 dict(zip(dims, map(np.arange, chains.moved.shape), strict=True)),
             ),
             {"sampler": "independence", "evaluations": target.evaluations, **chains.checks},
+            of_estimates=True,
         )
         results.report(trace, [])
         return trace
 
-    def _from_nuts(self, target: MarginalPosterior, fit: Any) -> xr.DataTree:
+    def _from_nuts(self, target: MarginalPosterior, fit: Peak | None) -> xr.DataTree:
         unread = "initvals", "idata_kwargs", "compute_convergence_checks"
         options = {name: value for name, value in self.options.items() if name not in unread}
         points, normals, stats = nuts.sample(
@@ -229,9 +232,10 @@ class _Run:
         normals: Callable[[slice, Array], Array],
         stats: xr.Dataset,
         attrs: dict[str, Any],
+        of_estimates: bool = False,
     ) -> xr.DataTree:
         """Recover every variable. `normals` fills in any that were sampled, among fresh ones."""
-        recovery = Recovery(target, self.variables, attrs["sampler"] == "independence")
+        recovery = Recovery(target, self.variables, of_estimates)
         front = points.shape[:2]
         flat, root = points.reshape(front[0] * front[1], -1), self.rng.integers(2**63)
         size = sum(map(size_of, target.normals))

@@ -21,7 +21,7 @@ from pmgp.algebra.points import Gradient, Points
 from pmgp.algebra.validity import check_shapes
 from pmgp.graphs.evaluator import sources
 from pmgp.graphs.formula import Formula, Gradients, Map, Shape
-from pmgp.graphs.tensors import as_tensor, safe_sqrt
+from pmgp.graphs.tensors import Tensors, as_tensor, safe_sqrt
 from pmgp.jit.arrays import pinned
 from pmgp.jit.recording import recording_by
 from pmgp.likelihoods.jitter import has_white_terms
@@ -33,7 +33,6 @@ from pmgp.solvers.root import Jitter, Root, RootPlan, columns_of
 from pmgp.solvers.seam import PlanRequest
 
 Array = np.ndarray
-type Tensors = Sequence[TensorVariable]
 
 _FIRST_SLOT, _KEPT_ROOTS = 2, 8
 # With more weights than this, several for each group, the grouped solver is quicker.

@@ -20,6 +20,7 @@ from pytensor.tensor import TensorType, TensorVariable
 from pytensor.tensor.random.basic import BetaBinomialRV, BinomialRV
 from pytensor.tensor.random.type import RandomType
 
+from pmgp.data.aliases import Numeric
 from pmgp.data.labels import common_rows, row_labels
 from pmgp.data.tables import as_array, numbers
 from pmgp.graphs.evaluator import is_random
@@ -128,7 +129,9 @@ def _is_random_state(variable: Variable) -> bool:
     return variable.owner is None and isinstance(variable.type, RandomType)
 
 
-def _traced(likelihood: Any, f: TensorVariable, columns: Mapping[str, Any]) -> TensorVariable:
+def _traced(
+    likelihood: Callable[..., TensorVariable], f: TensorVariable, columns: Mapping[str, Any]
+) -> TensorVariable:
     if not callable(likelihood):
         raise TypeError(f"likelihood is {likelihood!r}. Pass a function such as {EXAMPLE}.")
     with pm.Model(model=None) as scratch:
@@ -157,7 +160,11 @@ def _traced(likelihood: Any, f: TensorVariable, columns: Mapping[str, Any]) -> T
 
 
 def _in_reals(
-    likelihood: Any, f: TensorVariable, columns: Mapping[str, Any], name: str, before: Variable
+    likelihood: Callable[..., TensorVariable],
+    f: TensorVariable,
+    columns: Mapping[str, Any],
+    name: str,
+    before: Variable,
 ) -> list[TensorVariable]:
     """Return the distribution with one column in reals, unless that indexes or counts."""
     try:
@@ -193,7 +200,9 @@ def _closed_over(distribution: Variable, own: Sequence[Variable], n: int) -> lis
     return list(filter(is_outside, walk([distribution], parents)))
 
 
-def read_data(data: Any, n: int, rows: pd.Index | None, where: str) -> dict[str, TensorVariable]:
+def read_data(
+    data: Mapping[str, Numeric] | None, n: int, rows: pd.Index | None, where: str
+) -> dict[str, TensorVariable]:
     """Return each of the values by row as a tensor. Whole numbers stay so, as they may index."""
     if data is not None and not isinstance(data, Mapping | pd.DataFrame):
         raise TypeError(f'data is a {type(data).__name__}. Pass a dict, such as {{"exposure": e}}.')

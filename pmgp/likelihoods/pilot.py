@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import pymc as pm
 import pytensor.tensor as pt
 from pymc.initial_point import make_initial_point_expression
 from pytensor.compile.sharedvalue import SharedVariable
@@ -132,7 +133,7 @@ def _climbed(objective: TensorVariable, variables: list[Any], initial: list[Arra
 
 
 def _graphs(
-    model: Any,
+    model: pm.Model,
     evidence: TensorVariable,
     results: list[TensorVariable],
     start: Mapping[Variable, Any],
@@ -155,7 +156,7 @@ def _graphs(
 
 
 def most_probable(
-    model: Any, evidence: TensorVariable, start: Mapping[Variable, Array]
+    model: pm.Model, evidence: TensorVariable, start: Mapping[Variable, Array]
 ) -> Mapping[Variable, Array]:
     """Return the values of the variables in `start` that a short search from there finds best."""
     if model is None or not set(unknowns([evidence])) <= set(model.free_RVs):
@@ -167,7 +168,7 @@ def most_probable(
 
 
 def pilot_sites(
-    model: Any,
+    model: pm.Model,
     options: PlannerOptions,
     likelihood: RowLikelihood,
     inputs: LaplaceInputs,

@@ -22,11 +22,11 @@ from pytensor.tensor import TensorVariable
 
 from pmgp.graphs.evaluator import sources
 from pmgp.graphs.interpreter import interpret
+from pmgp.graphs.tensors import Tensors
 from pmgp.likelihoods.offset import scalar_op, shift_of
 from pmgp.likelihoods.symbolic.density import RowProgram, Shapes, read_density
 
 Array = np.ndarray
-type Tensors = Sequence[TensorVariable]
 
 # Chains on threads may all want a program at once, and PyTensor's rewrites share state.
 _BUILDING = threading.RLock()
@@ -81,7 +81,7 @@ class RowLikelihood:
     def __hash__(self) -> int:
         return hash(self.key)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return RowLikelihood, self._arguments, {"key": self.key}
 
     # As graphs

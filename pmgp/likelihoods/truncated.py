@@ -19,7 +19,7 @@ from pytensor.graph.op import Op
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import toposort
 from pytensor.scan.op import Scan
-from pytensor.tensor import TensorVariable
+from pytensor.tensor import TensorLike, TensorVariable
 from pytensor.tensor.type_other import NoneConst
 
 from pmgp.graphs.interpreter import interpret
@@ -70,7 +70,7 @@ class TruncatedDraws(Op):
         tails = [tail(flat, x, warn_rvs=False) for tail in (pm.logcdf, pm.logccdf)]
         self.log_tails = interpret([x, *parameters], tails)
 
-    def make_node(self, *inputs: Any) -> Apply:
+    def make_node(self, *inputs: TensorLike) -> Apply:
         return Apply(self, list(inputs), [self.type()])
 
     def perform(self, node: Apply, inputs: Sequence[Any], outputs: list[Any]) -> None:

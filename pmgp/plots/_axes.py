@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from pmgp.data.times import ZONE
 from pmgp.diagnostics.report import input_names
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
+    from matplotlib.typing import ColorType
 
 Array = np.ndarray
 # One for each panel, or None for a new figure.
@@ -25,7 +28,7 @@ def plain(text: object) -> str:
     return str(text).replace("$", r"\$")
 
 
-def ink() -> Any:
+def ink() -> ColorType:
     """Return the style's colour for text, which shows on its background."""
     import matplotlib
 
@@ -61,7 +64,7 @@ def one_curve[T: (xr.Dataset, xr.DataArray)](name: str, result: T) -> T:
     return result.squeeze("replicate")
 
 
-def along(name: str, values: Any, inputs: list[str], source: str) -> xr.DataArray:
+def along(name: str, values: ArrayLike, inputs: list[str], source: str) -> xr.DataArray:
     if not isinstance(values, xr.DataArray) or not set(inputs) <= set(input_names(values)):
         raise TypeError(f"{name} must be a DataArray with the inputs {inputs}, such as {source}.")
     return one_curve(name, values)
@@ -111,7 +114,7 @@ def in_order[T: (xr.Dataset, xr.DataArray)](result: T, name: str) -> T:
     return result.isel(point=np.argsort(result[name].to_numpy(), kind="stable"))
 
 
-def label_axis(axis: Any, result: xr.Dataset | xr.DataArray, name: str) -> None:
+def label_axis(axis: Axis, result: xr.Dataset | xr.DataArray, name: str) -> None:
     from matplotlib import dates
 
     kind = result[name].dtype.kind
@@ -121,7 +124,11 @@ def label_axis(axis: Any, result: xr.Dataset | xr.DataArray, name: str) -> None:
     if kind == "M":
         tz = pd.Timestamp(0, tz=zone).tz
         # Matplotlib's date ticks take no account of a narrow panel.
-        most = int(np.clip(axis.axes.get_position().width * axis.figure.get_figwidth(), 5, 11))
+        most = int(
+            np.clip(
+                axis.axes.get_position().width * axis.figure.bbox.width / axis.figure.dpi, 5, 11
+            )
+        )
         locator = dates.AutoDateLocator(tz, minticks=2, maxticks=most)
         # Two months of days need this many at the longest step.
         locator.maxticks[dates.DAILY] = max(most, 6)

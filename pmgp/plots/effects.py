@@ -34,7 +34,7 @@ def plot_effects(
     *,
     prob: float = 0.95,
     residuals: bool = True,
-    transform: Callable[[Any], Any] | None = None,
+    transform: Callable[[np.ndarray], np.ndarray] | None = None,
     replicate: int | None = None,
     columns: int | None = None,
     progressbar: bool = True,
@@ -116,7 +116,9 @@ def _names(band: xr.Dataset) -> tuple[str, str]:
     )
 
 
-def _scatter(panel: Axes, residuals: xr.DataArray, at: Any, color: ColorType) -> None:
+def _scatter(
+    panel: Axes, residuals: xr.DataArray, at: np.ndarray, color: ColorType | list[str]
+) -> None:
     size = float(np.clip(2000 / max(residuals.size, 1), 2.5, 10))
     panel.scatter(
         at, residuals, size, color=color, alpha=0.45, linewidths=0, label=_RESIDUALS, zorder=2
@@ -138,7 +140,7 @@ def _curves(panel: Axes, effect: Effect) -> None:
             at, own["lower"], own["upper"], color=color, alpha=0.25, lw=0, label=edges
         )
     if residuals is not None:
-        colors = _axes.ink()
+        colors: ColorType | list[str] = _axes.ink()
         if effect.groups and lines:
             colors = [f"C{groups.index(each)}" for each in _labels(residuals, effect.groups)]
         _scatter(panel, residuals, _axes.positions(residuals, x), colors)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -11,6 +11,9 @@ import xarray as xr
 
 from pmgp.diagnostics.report import input_names, percent
 from pmgp.plots import _axes
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 Array = np.ndarray
 
@@ -161,16 +164,16 @@ def _layout(ax: _axes.AxesLike, count: int, shape: float) -> Array:
     return axes.reshape(2, -1)[:, :count].ravel()
 
 
-def _title(name: str, level: Any) -> str:
+def _title(name: str, level: object) -> str:
     if isinstance(level, np.datetime64):
         level = np.datetime_as_string(level, unit="auto")
     return _axes.plain(f"{name} {level:g}" if isinstance(level, float) else f"{name} {level}")
 
 
-def _draw(panel: Any, places: list[Array], values: Array, area: float, style: dict) -> Any:
+def _draw(panel: Axes, places: list[Array], values: Array, area: float, style: dict) -> Any:
     if not (grid := _grid(places)):
         size = min(_DOT, 2 * area / len(values))
-        return panel.scatter(*places, c=values, s=size, linewidths=0, **style)
+        return panel.scatter(places[0], places[1], c=values, s=size, linewidths=0, **style)
     (column, across), (row, up) = grid
     image = np.full((len(up), len(across)), np.nan)
     image[row, column] = values
@@ -208,9 +211,9 @@ def _shape(places: list[Array], aspect: Any) -> float:
     return aspect * height / width if width and height else 1.0
 
 
-def _area(panel: Any, shape: float) -> float:
+def _area(panel: Axes, shape: float) -> float:
     """Return about how many square points the map will cover."""
-    width, height = panel.bbox.size * 72 / panel.figure.dpi
+    width, height = np.array(panel.bbox.size) * 72 / panel.figure.dpi
     return min(width, height / shape) ** 2 * shape
 
 
@@ -238,11 +241,13 @@ def _with_gaps(codes: Array, centres: Array) -> tuple[Array, Array]:
     return cells[codes], np.linspace(centres[0], centres[-1], cells[-1] + 1)
 
 
-def _mark(panel: Any, seen: list[Array], area: float) -> None:
+def _mark(panel: Axes, seen: list[Array], area: float) -> None:
     """Mark the observations, and leave the limits to the map."""
     limits, room = panel.axis(), _MARKED * area
     if len(seen[0]) * _MARKER <= room:
-        panel.scatter(*seen, s=_MARKER, color="white", edgecolors="black", linewidths=0.4)
+        panel.scatter(
+            seen[0], seen[1], s=_MARKER, color="white", edgecolors="black", linewidths=0.4
+        )
     else:
         if len(seen[0]) * _SPECK > room:
             # One mark in each small cell still shows every gap, and every lone point.
@@ -252,5 +257,7 @@ def _mark(panel: Any, seen: list[Array], area: float) -> None:
             kept = np.unique(cells, axis=0, return_index=True)[1]
             seen = [each[kept] for each in seen]
         size = max(room / len(seen[0]), _SPECK)
-        panel.scatter(*seen, s=min(size, _MARKER), color="white", linewidths=0, rasterized=True)
+        panel.scatter(
+            seen[0], seen[1], s=min(size, _MARKER), color="white", linewidths=0, rasterized=True
+        )
     panel.axis(limits)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -24,7 +24,7 @@ from pmgp.solvers.seam import BLOCK_ENTRIES
 Array = np.ndarray
 
 
-def check_posterior(post: Any) -> None:
+def check_posterior(post: object) -> None:
     if not isinstance(post, Posterior):
         raise TypeError(
             f"post is a {type(post).__name__}. Pass the result of gp.posterior or gp.condition."

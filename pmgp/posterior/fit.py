@@ -75,7 +75,7 @@ class Fit:
         self.y_varies = moves.y if self._y is None else bool(self._y.varying)
         self.reported_jitter = 0.0
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """Pickle for an executor's workers. Files use `io.record`, which outlasts a version."""
         state = {"reported_jitter": self.reported_jitter}
         return type(self), (self.regression, replace(self.draws, others={}, origin=None)), state

@@ -78,7 +78,7 @@ class Posterior:
         solver = f"{self.solver} solver" + f" ({note})" * bool(note)
         return f"<Posterior: {self._fit.n:,} rows, {solver}, hyperparameters: {values}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # A user's function may read an object that also holds this posterior.
         if self._fit in (outer := _BEING_PICKLED.get()):
             return type(None), ()

@@ -16,6 +16,7 @@ from pmgp.algebra.validity import check_kernel
 from pmgp.binding.regression import Regression
 from pmgp.binding.source import Draws, read_source
 from pmgp.conditioning.unconditioned import NoDataPlanner, Unconditioned
+from pmgp.data.aliases import Source
 from pmgp.graphs.evaluator import unknowns
 from pmgp.graphs.typical import typical
 from pmgp.posterior.fit import Fit
@@ -37,7 +38,7 @@ class PriorFit(Fit):
         diagonal(self.structure.form.terms, self.first.points)
 
 
-def prior_fit(regression: Regression, source: Any, noise_is_known: bool) -> PriorFit:
+def prior_fit(regression: Regression, source: Source, noise_is_known: bool) -> PriorFit:
     """Return the regression's model with no observations, at the values in `source`."""
     X = regression.X
     n = len(typical(X, regression.model) if isinstance(X, Variable) else X)
@@ -61,7 +62,7 @@ def prior_fit(regression: Regression, source: Any, noise_is_known: bool) -> Prio
     return fit
 
 
-def _prior_draws(source: Any) -> Any:
+def _prior_draws(source: Source) -> Any:
     if not isinstance(source, xr.DataTree) or source.data_vars:
         return source
     if "prior" not in source.children:

@@ -20,13 +20,13 @@ def check_prob(prob: float) -> None:
         raise ValueError(f"prob is {prob!r}. Pass a probability between 0 and 1, such as 0.95.")
 
 
-def check_count(name: str, count: Any) -> int:
+def check_count(name: str, count: object) -> int:
     if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < 1:
         raise ValueError(f"{name} is {count!r}. Pass a whole number of 1 or more.")
     return int(count)
 
 
-def check_named(name: str, parts: Any) -> None:
+def check_named(name: str, parts: object) -> None:
     if not isinstance(parts, Mapping) or not parts:
         raise TypeError(f'{name} must be a dict of named terms, such as {{"trend": trend}}.')
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pmgp.algebra.form import GROUPS, NOISE, KernelTerm, has_state, leaves_of
+from pmgp.algebra.form import GROUPS, NOISE, KernelTerm, Terms, has_state, leaves_of
 from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.points import Points
 from pmgp.errors import Declined
@@ -20,8 +20,6 @@ from pmgp.solvers.memory import format_bytes, has_room
 from pmgp.solvers.method import Choice
 from pmgp.solvers.seam import PlanRequest
 from pmgp.structure.leaves.matern import HalfIntegerMatern
-
-type Terms = tuple[KernelTerm, ...]
 
 # A change must gain this factor, and this many seconds, to be worth a user's while.
 _LEAST_GAIN, _LEAST_SECONDS = 3, 2e-3

@@ -6,7 +6,7 @@ This is the only module outside a solver's own folder that knows the solvers by 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from operator import attrgetter
@@ -14,7 +14,7 @@ from operator import attrgetter
 import numpy as np
 
 from pmgp.algebra.features import width
-from pmgp.algebra.form import GROUPS, KernelTerm, leaves_of
+from pmgp.algebra.form import GROUPS, KernelTerm, Terms, leaves_of
 from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.points import distinct, keys_of
 from pmgp.errors import Declined
@@ -37,10 +37,10 @@ from pmgp.solvers.low_rank.draws import draw as draw_weights
 from pmgp.solvers.low_rank.reduced import ReducedPlan
 from pmgp.solvers.low_rank.root import WeightsRootPlan
 from pmgp.solvers.low_rank.solver import LowRankPlan, check_series
-from pmgp.solvers.method import Ability, Approximation, Choice, Method
+from pmgp.solvers.method import Ability, ApproximateMethod, Choice, Method
 from pmgp.solvers.repeats import DistinctInputs, few_distinct_inputs
 from pmgp.solvers.root import Jitter, RootPlan
-from pmgp.solvers.seam import Plan, PlanRequest
+from pmgp.solvers.seam import Plan, PlanRequest, quickest
 from pmgp.solvers.state_space.diagonal import DiagonalPlan
 from pmgp.solvers.state_space.draws import draw as draw_state
 from pmgp.solvers.state_space.root import StateSpaceRootPlan
@@ -51,7 +51,6 @@ from pmgp.solvers.toeplitz.solver import toeplitz_plan
 from pmgp.solvers.vecchia.method import VecchiaMethod
 from pmgp.solvers.vecchia.option import Vecchia
 
-type Terms = tuple[KernelTerm, ...]
 # What a user passes as `solver=`.
 type Requested = str | Vecchia
 
@@ -89,19 +88,6 @@ def _cheapest(
         best.safer = min((plan for plan in plans if plan is not best), key=price)
     declined.pop(best.name, None)
     return Choice(best, declined, {x.name: x.seconds for x in plans if x.name != best.name})
-
-
-def _quickest(plans: Iterator[Callable[[], Plan]]) -> Plan:
-    """Return the cheapest of those that can be made, or raise the first one's reason."""
-    made, reasons = [], []
-    for make in plans:
-        try:
-            made.append(make())
-        except Declined as reason:
-            reasons.append(str(reason))  # The error itself would keep every caller's frame alive.
-    if not made:
-        raise Declined(reasons[0])
-    return min(made, key=attrgetter("seconds"))
 
 
 def _obstacle(own: Terms, inner: Terms, request: PlanRequest) -> str:
@@ -180,7 +166,7 @@ def _low_rank(terms: Terms, request: PlanRequest, forced: bool) -> Plan:
         if not (featured := tuple(term for term in top if not ranks[term][1])):
             return plan
         check_series(featured, request)
-        return _quickest(
+        return quickest(
             partial(kind, featured, plan, request) for kind in (LowRankPlan, ReducedPlan)
         )
 
@@ -195,14 +181,14 @@ def _low_rank(terms: Terms, request: PlanRequest, forced: bool) -> Plan:
     counts = range(0 if finite else 1, len(optional) + 1)
     ways = [partial(nested, (*finite, *optional[:count])) for count in reversed(counts)]
     is_mixed = leaves_of(terms, GROUPS) and not request.in_turn
-    return _quickest(iter([*ways, with_groups_as_features] if is_mixed else ways))
+    return quickest([*ways, with_groups_as_features] if is_mixed else ways)
 
 
 def _grouped(terms: Terms, request: PlanRequest, forced: bool) -> Plan:
     every = (each for term in terms for each in (term.having(GROUPS), term.having(GROUPS)[:1]))
     if not (partitions := dict.fromkeys(filter(None, every))):
         raise Declined("No term is a ByGroup.")
-    return _quickest(partial(_grouped_by, each, terms, request, forced) for each in partitions)
+    return quickest(partial(_grouped_by, each, terms, request, forced) for each in partitions)
 
 
 def _grouped_by(leaves: tuple[Leaf, ...], terms: Terms, request: PlanRequest, forced: bool) -> Plan:
@@ -220,7 +206,7 @@ def _grouped_by(leaves: tuple[Leaf, ...], terms: Terms, request: PlanRequest, fo
 
     within = tuple(filter(stays_within, terms))
     ways = recursion, partial(BandedPlan, within, request), partial(DensePlan, within, n, block_of)
-    plan = _quickest(iter(ways))
+    plan = quickest(ways)
     by_columns: dict[frozenset[int], list[KernelTerm]] = {}
     for term in (term for term in terms if term not in within):
         columns = frozenset(column for leaf in term.leaves for column in leaf.columns)
@@ -332,7 +318,7 @@ def method_of(solver: Requested) -> Method:
     return _EXACT.get(solver, AUTOMATIC)
 
 
-def approximation_of(solver: Requested) -> Approximation:
+def approximation_of(solver: Requested) -> ApproximateMethod:
     """Return the same for a `solver=` that is known not to be exact."""
     method = method_of(solver).approximation
     assert method is not None

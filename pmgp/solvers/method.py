@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pmgp.algebra.form import KernelTerm
+from pmgp.algebra.form import Terms
 from pmgp.algebra.points import Points
 from pmgp.errors import Declined
 from pmgp.solvers.observations import Observations
@@ -17,7 +17,6 @@ from pmgp.solvers.root import Jitter, RootPlan
 from pmgp.solvers.seam import Plan, PlanRequest
 
 Array = np.ndarray
-type Terms = tuple[KernelTerm, ...]
 # What not every solver can do: integrals of f, the covariance of its mean over fresh noise, the
 # log density of f at new inputs, and the sites of a likelihood, whose noise differs in every row.
 type Ability = Literal["integrals", "sampling covariance", "conditional density", "sites"]
@@ -54,7 +53,7 @@ class Method(ABC):
     when_too_large = "Use fewer rows, or approximate the kernel with pmgp.cov.InducingPoints."
 
     @property
-    def approximation(self) -> Approximation | None:
+    def approximation(self) -> ApproximateMethod | None:
         """What it offers as an approximation, or None if it is exact."""
         return None
 
@@ -78,11 +77,11 @@ class Method(ABC):
         return ()
 
 
-class Approximation(Method):
+class ApproximateMethod(Method):
     """A method whose `setting` is filled in from the kernel and the data, and kept with the fit."""
 
     @property
-    def approximation(self) -> Approximation:
+    def approximation(self) -> ApproximateMethod:
         return self
 
     @property

@@ -13,14 +13,13 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from pmgp.algebra.form import KernelTerm, leaves_of, shared_groups
+from pmgp.algebra.form import KernelTerm, Terms, leaves_of, shared_groups
 from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.points import Gradient, Points, distinct
 from pmgp.jit.arrays import sums_by
 from pmgp.solvers.seam import PlanRequest
 
 Array = np.ndarray
-type Terms = tuple[KernelTerm, ...]
 
 # The share of its variance with which any covariance matrix of moderate size factors in doubles.
 ROUNDING_JITTER = 1e-12

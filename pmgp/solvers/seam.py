@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -284,6 +284,19 @@ class Shortcut(Solver):
 
     def sampling_variance(self, target: Target, true_noise: Array) -> Array:
         return self.general.sampling_variance(target, true_noise)
+
+
+def quickest(ways: Iterable[Callable[[], Plan]]) -> Plan:
+    """Return the cheapest of the plans that can be made, or raise the first one's reason."""
+    plans, reasons = [], []
+    for make in ways:
+        try:
+            plans.append(make())
+        except Declined as reason:
+            reasons.append(str(reason))  # The error itself would keep every caller's frame alive.
+    if not plans:
+        raise Declined(reasons[0])
+    return min(plans, key=lambda plan: plan.seconds)
 
 
 def explained(rows: Array, spread: Spread) -> Array:

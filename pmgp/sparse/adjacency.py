@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 from functools import cached_property, lru_cache
-from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -79,7 +78,7 @@ class Adjacency:
     def __hash__(self) -> int:
         return hash(self._digest)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _adjacency, (self._edges,)
 
     def nodes_of(self, areas: Array) -> tuple[Array, Array]:

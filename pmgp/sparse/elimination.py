@@ -22,7 +22,7 @@ from pmgp.errors import NotPositiveDefiniteError
 from pmgp.jit.arrays import DOUBLE, log_sum
 from pmgp.jit.compiled import Compiled, compiled_sums
 from pmgp.sparse import loops
-from pmgp.sparse.pattern import Lists, Pairs, Pattern
+from pmgp.sparse.pattern import Lists, PairPlaces, Pattern
 
 Array = np.ndarray
 
@@ -77,7 +77,7 @@ class Factor:
 @Compiled
 def _eliminate(
     lists: Lists,
-    pairs: Pairs,
+    pairs: PairPlaces,
     prior: Conditionals,
     information: Array,
     scratch: Array,
@@ -108,7 +108,7 @@ def _eliminate(
 @compiled_sums
 def _reverse(
     lists: Lists,
-    pairs: Pairs,
+    pairs: PairPlaces,
     prior: Conditionals,
     information: Array,
     scratch: Array,

@@ -21,7 +21,7 @@ class Lists(NamedTuple):
     members: Array
 
 
-class Pairs(NamedTuple):
+class PairPlaces(NamedTuple):
     """For each pair p > q in a node's list, the place in member p's list that stands for q."""
 
     starts: Array
@@ -50,11 +50,13 @@ class Pattern:
         self.coordinates = coordinates[order]
 
     @cached_property
-    def pairs(self) -> Pairs:
+    def pairs(self) -> PairPlaces:
         (starts, members), n = self.lists, self.size
         widths = np.diff(starts) - 1
         firsts = np.r_[0, np.cumsum(widths * (widths - 1) // 2)]
-        pairs = Pairs(firsts, np.empty(firsts[-1], np.uint8 if widths.max() < 256 else np.uint16))
+        pairs = PairPlaces(
+            firsts, np.empty(firsts[-1], np.uint8 if widths.max() < 256 else np.uint16)
+        )
         kind = np.int32 if self.entries < 2**31 else np.int64
         every = np.arange(self.entries, dtype=kind), members.astype(kind), starts.astype(kind)
         users = sparse.csr_array(every, (n, n)).tocsc()
@@ -62,7 +64,7 @@ class Pattern:
         scratch = np.full(n, -1), np.empty(n, np.intp), block
         lists = _lists(users.indptr, users.indices)
         _place_pairs(self.lists, lists, users.data, self.coordinates, *scratch, pairs)
-        return Pairs(*map(read_only, pairs))
+        return PairPlaces(*map(read_only, pairs))
 
     def locate(self, nodes: Array, members: Array) -> Array:
         """Return the entry of each `members[i, j]` in the list of `nodes[i]`, or else `entries`."""
@@ -116,7 +118,7 @@ def _place_pairs(
     known_for: Array,
     places: Array,
     block: Array,
-    pairs: Pairs,
+    pairs: PairPlaces,
 ) -> None:
     """`users` has the nodes that list each node, and `entries` where they do."""
     starts, members = lists

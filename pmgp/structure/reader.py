@@ -14,7 +14,9 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pymc.gp import cov as stock
-from pytensor.tensor import TensorVariable
+from pymc.gp.cov import BaseCovariance
+from pymc.gp.mean import Mean
+from pytensor.tensor import TensorLike, TensorVariable
 
 from pmgp import cov
 from pmgp.algebra.form import NOISE, Form, KernelTerm
@@ -65,12 +67,12 @@ type _Sum = list[_Product]
 
 
 def read(
-    cov_func: Any,
+    cov_func: BaseCovariance,
     noise: Any,
     width: int,
     encoding: Encoding | None = None,
     replacing: Callable[[Approximation], Any] | None = None,
-    means: Sequence[Any] = (),
+    means: Sequence[Mean] = (),
 ) -> Structure:
     """Read the kernel of f and the kernel of the noise, for inputs of `width` columns.
 
@@ -142,11 +144,11 @@ def _whole_power(value: Any) -> int | None:
     return int(fixed.item())
 
 
-def _call(function: Callable[..., Any], args: Any, X: InputMatrix) -> TensorVariable:
+def _call(function: Callable[..., Any], args: object, X: InputMatrix) -> TensorVariable:
     return function(X, args)
 
 
-def _flat_call(function: Callable[..., Any], args: Any, X: InputMatrix) -> TensorVariable:
+def _flat_call(function: Callable[..., Any], args: object, X: InputMatrix) -> TensorVariable:
     return pt.flatten(function(pt.as_tensor(X), args))
 
 
@@ -154,7 +156,7 @@ def _share(kernel: cov.ChangePoint, side: int, X: InputMatrix) -> TensorVariable
     return kernel.shares(as_tensor("X", X)[:, 0])[side]
 
 
-def _centre(offset: Any, X: InputMatrix) -> TensorVariable:
+def _centre(offset: TensorLike, X: InputMatrix) -> TensorVariable:
     return as_tensor("X", X) - as_tensor("c", offset)
 
 
@@ -177,7 +179,7 @@ def _keeps_to_its_features(kind: type) -> bool:
     return all(getattr(kind, name) is getattr(cov.FiniteFeatures, name) for name in methods)
 
 
-def _varying_sds(kernel: Any) -> TensorVariable | None:
+def _varying_sds(kernel: BaseCovariance) -> TensorVariable | None:
     """Return the sds of a kernel's independent weights, if they are not plain numbers."""
     if type(kernel).features is not cov.FiniteFeatures.features:
         return None
@@ -185,7 +187,7 @@ def _varying_sds(kernel: Any) -> TensorVariable | None:
     return factor if factor.ndim == 1 and sources([factor]) else None
 
 
-def _function_of(kernel: Any) -> tuple[str, bool]:
+def _function_of(kernel: BaseCovariance) -> tuple[str, bool]:
     """Return the name of what gives a kernel's features, and whether a user wrote that."""
     if isinstance(kernel, cov.Features) and kernel.phi is not None:
         return kernel.phi_name, True
@@ -210,7 +212,7 @@ class _Reader:
         self.recipes.append(recipe)
         return len(self.recipes) - 1
 
-    def visit(self, kernel: Any, view: View) -> _Sum:
+    def visit(self, kernel: BaseCovariance, view: View) -> _Sum:
         start, lengths = (len(self.recipes), len(self.groupings)), len(self.lengths)
         products = self._known(kernel, view)
         if own := lengths_of(kernel, view):
@@ -228,7 +230,7 @@ class _Reader:
         mean.lookup = own.values, own.spare, own.column, own.keys
         self.groupings.append(Grouping(mean.groups, column, {"mean": own}, {"mean": own.values}))
 
-    def _known(self, kernel: Any, view: View) -> _Sum | None:
+    def _known(self, kernel: BaseCovariance, view: View) -> _Sum | None:
         kind = type(kernel)
         if not isinstance(kernel, stock.BaseCovariance) or kind is stock.Constant:
             scale = _scalar("cov_func", kernel.c if kind is stock.Constant else kernel)
@@ -277,7 +279,7 @@ class _Reader:
             return [_Product((leaf,))]
         return self._on_active_columns(kernel, view) if kind in _ON_ACTIVE_COLUMNS else None
 
-    def _on_active_columns(self, kernel: Any, whole: View) -> _Sum | None:
+    def _on_active_columns(self, kernel: BaseCovariance, whole: View) -> _Sum | None:
         kind, view = type(kernel), whole.select(kernel.active_dims)
         if kind in KIND_OF:
             return self._leaf(kernel, view, whole)
@@ -341,7 +343,7 @@ class _Reader:
     def _product(self, sums: list[_Sum]) -> _Sum | None:
         return _multiply(sums) if math.prod(map(len, sums)) <= _MOST_TERMS else None
 
-    def _leaf(self, kernel: Any, view: View, whole: View) -> _Sum | None:
+    def _leaf(self, kernel: BaseCovariance, view: View, whole: View) -> _Sum | None:
         """Make a leaf. `whole` is the view before the kernel's own columns were picked."""
         (kind, given, fields), name = KIND_OF[type(kernel)].read(kernel), type(kernel).__name__
         parameters = list(map(as_tensor, kind.parameter_names, given))
@@ -369,7 +371,7 @@ class _Reader:
         self.pairs[leaf] = Pairs(replace(whole, centred=view.centred), with_exact_distances(kernel))
         return [_Product((leaf,))]
 
-    def _features(self, kernel: Any, recipe: Rows, columns: tuple[int, ...]) -> _Sum:
+    def _features(self, kernel: BaseCovariance, recipe: Rows, columns: tuple[int, ...]) -> _Sum:
         leaf = DotProduct(type(kernel).__name__, columns, self.parameter(recipe))
         if isinstance(kernel, ByGroup):
             leaf = GroupAmplitude("ByGroup's amplitude", columns, leaf.slot)
@@ -378,7 +380,7 @@ class _Reader:
             self.finite[leaf] = kernel
         return [_Product((leaf,))]
 
-    def _polynomial(self, kernel: Any, view: View) -> _Sum | None:
+    def _polynomial(self, kernel: BaseCovariance, view: View) -> _Sum | None:
         power, offset = 1, None
         if type(kernel) is stock.Polynomial:
             power, offset = _whole_power(kernel.d) or 0, _scalar("offset", kernel.offset)
@@ -432,7 +434,7 @@ class _Reader:
         by_value = column.kind == "numbers" and not is_counted(column.labels)
         return ByLabel(vector, spare, place, tuple(column.labels.tolist()) if by_value else None)
 
-    def _opaque(self, kernel: Any, view: View) -> _Sum:
+    def _opaque(self, kernel: BaseCovariance, view: View) -> _Sum:
         columns, name = view.sources, type(kernel).__name__
         if isinstance(kernel, stock.BaseCovariance):
             recipe = Pairs(view, with_exact_distances(kernel))

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc.gp.cov import Add, Linear
-from pytensor.tensor import TensorVariable
+from pymc.gp.cov import Add, BaseCovariance, Linear
+from pytensor.tensor import TensorLike, TensorVariable
 
 from pmgp.algebra.form import NOISE, Form, KernelTerm, leaves_of
 from pmgp.algebra.leaf import Leaf
@@ -35,7 +35,7 @@ class White:
 class Grouping:
     """A column of X that a `ByGroup`, a `Coregion` or an `Areas` reads."""
 
-    kernel: Any
+    kernel: BaseCovariance
     column: int
     values: Mapping[str, ByLabel]  # the hyperparameters that differ by group
     indexed: Mapping[str, TensorVariable]  # the arrays that have an entry for each group
@@ -51,9 +51,9 @@ class Structure:
     summands: tuple[Any, ...]
     groupings: tuple[Grouping, ...]
     diagonals: Mapping[Leaf, Any]  # for each leaf whose diagonal is not 1
-    finite: Mapping[Leaf, Any]  # the kernel behind each leaf that has weights
+    finite: Mapping[Leaf, BaseCovariance]  # the kernel behind each leaf that has weights
     width: int
-    cov_func: Any
+    cov_func: BaseCovariance
     noise: Any  # a covariance function, or a matrix
     approximate: frozenset[int]  # the summands that hold a named approximation
     lengths: Mapping[int, tuple[Length, ...]]  # by summand
@@ -110,7 +110,7 @@ class Structure:
         return [(term, leaf) for term in terms for leaf in term.leaves if leaf.slot == slot]
 
     def _diagonal(
-        self, scale: Any, leaves: tuple[Leaf, ...], X: InputMatrix, anchor: InputMatrix
+        self, scale: TensorLike, leaves: tuple[Leaf, ...], X: InputMatrix, anchor: InputMatrix
     ) -> TensorVariable:
         for leaf in leaves:
             recipe = self.diagonals.get(leaf)
@@ -237,6 +237,6 @@ class Structure:
             return False
 
 
-def summands_of(kernel: Any) -> list[Any]:
+def summands_of(kernel: BaseCovariance) -> list[BaseCovariance | TensorLike]:
     """Return the terms of the outermost sum."""
     return factors_of(kernel) if type(kernel) is Add else [kernel]

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from pymc.gp.cov import BaseCovariance
 from pytensor.tensor import TensorVariable
 
 from pmgp.cov.by_group import value_by_label
@@ -129,7 +130,7 @@ class Pairs:
     """A slot with one entry for each pair of inputs: a kernel, or an array in its place."""
 
     view: View
-    kernel: Any
+    kernel: BaseCovariance
     is_users = True
 
     def __call__(

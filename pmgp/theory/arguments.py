@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import stats
 
 MAX_ROWS = 10_000
@@ -41,7 +42,7 @@ def check_rows(name: str, X: np.ndarray) -> np.ndarray:
     return X
 
 
-def vector(name: str, values: Any, length: int, each: str) -> np.ndarray:
+def vector(name: str, values: ArrayLike, length: int, each: str) -> np.ndarray:
     """Require ``length`` finite numbers, as a vector or a column."""
     values = np.asarray(values, dtype=float)
     if values.shape not in [(length,), (length, 1)]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.tensor import TensorVariable
+from pytensor.tensor import TensorLike, TensorVariable
 
 from pmgp.algebra.form import NOISE, Form, KernelTerm
 from pmgp.algebra.leaf import Leaf
@@ -22,8 +22,9 @@ from pmgp.errors import JitterWarning, warn
 from pmgp.gp.checks import Trials, least_jitter
 from pmgp.gp.ops.evidence import Evidence
 from pmgp.gp.ops.marginal import DrawOp, stretched
-from pmgp.gp.ops.variable import Law, Tensors, length_of
+from pmgp.gp.ops.variable import Law, length_of
 from pmgp.graphs.evaluator import unknowns
+from pmgp.graphs.tensors import Tensors
 from pmgp.graphs.typical import initial_values
 from pmgp.posterior.predict.omitted import omitted_graph
 from pmgp.posterior.quantity import Quantity, white_at
@@ -37,10 +38,10 @@ Array = np.ndarray
 class ConditionalInputs(NamedTuple):
     """What a conditional is a function of, as graphs or as arrays."""
 
-    data: EvidenceInputs[Any]
-    mean: Any  # at the new inputs, as are `white` and `slots`
-    white: Any
-    variance: Any  # the prior's, averaged over the data
+    data: EvidenceInputs[TensorVariable]
+    mean: TensorVariable  # at the new inputs, as are `white` and `slots`
+    white: TensorVariable
+    variance: TensorVariable  # the prior's, averaged over the data
     slots: list[Any]
     crosses: dict[int, Any]  # each opaque kernel between the new inputs and the data
 
@@ -102,8 +103,8 @@ class ConditionalLaw(Law):
         name: str,
         regression: Regression,
         quantity: Quantity,
-        Xnew: Any,
-        sd: Any,
+        Xnew: TensorLike,
+        sd: TensorLike,
         jitter: float | None,
     ) -> ConditionalLaw:
         structure, form = regression.structure, regression.structure.form
@@ -150,14 +151,16 @@ class ConditionalLaw(Law):
         """Whether no log density has been asked of it, so that no sampler can have included it."""
         return "_relative_jitter" not in vars(self)
 
-    def shape(self, parameters: Tensors) -> tuple[Any, Any]:
+    def shape(self, parameters: Tensors) -> tuple[TensorLike, TensorLike]:
         data, *_, slots, _ = ConditionalInputs.of(self.options.form, parameters)
         return data.y.shape[0] if self.replicated else 1, length_of(slots[0])
 
     def centre(self, parameters: Tensors) -> TensorVariable:
         return self.draws(parameters, -1, pt.constant(0))[0]
 
-    def draws(self, parameters: Tensors, count: Any, seed: TensorVariable) -> TensorVariable:
+    def draws(
+        self, parameters: Tensors, count: TensorVariable, seed: TensorVariable
+    ) -> TensorVariable:
         options = replace(self.options, slack=self.conditions_on.observation.slack)
         return ConditionalDraws(options, self.selection)(count, seed, *parameters)
 

@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply
-from pytensor.tensor import TensorVariable
+from pytensor.tensor import TensorLike, TensorVariable
 
 from pmgp.algebra.points import Points
 from pmgp.algebra.validity import check_shapes, check_values
 from pmgp.conditioning.prior import draw_prior
 from pmgp.data.observed import ObservedValues, check_inputs
 from pmgp.gp.ops.evidence import Evidence
-from pmgp.gp.ops.variable import Law, Tensors, length_of
+from pmgp.gp.ops.variable import Law, length_of
 from pmgp.graphs.evaluator import Evaluator, unknowns
 from pmgp.graphs.host_op import HostOp
+from pmgp.graphs.tensors import Tensors
 from pmgp.solvers.observations import EvidenceInputs
 from pmgp.solvers.options import PlannerOptions, kept_planner
 from pmgp.solvers.planner import Planner
@@ -38,7 +39,9 @@ class DrawOp(HostOp):
     def planner(self) -> Planner:
         return kept_planner(self.options, evaluations=_PREDICTIVE_CALLS)
 
-    def make_node(self, count: Any, seed: Any, *arrays: Any) -> Apply:
+    def make_node(
+        self, count: TensorVariable, seed: TensorVariable, *arrays: TensorVariable
+    ) -> Apply:
         whole = [pt.cast(pt.as_tensor(each), "int64") for each in (count, seed)]
         return Apply(self, [*whole, *map(pt.as_tensor, arrays)], [pt.dtensor3()])
 
@@ -75,14 +78,16 @@ class MarginalLaw(Law):
     replicated: bool
     values: ObservedValues | None  # if it is of observations
 
-    def shape(self, parameters: Tensors) -> tuple[Any, Any]:
-        inputs: EvidenceInputs[Any] = EvidenceInputs.of([None, *parameters])
+    def shape(self, parameters: Tensors) -> tuple[TensorLike, TensorLike]:
+        inputs: EvidenceInputs[TensorVariable] = EvidenceInputs.of([None, *parameters])
         return inputs.mean.shape[0] if self.replicated else 1, length_of(inputs.X)
 
     def centre(self, parameters: Tensors) -> TensorVariable:
         return EvidenceInputs.of([None, *parameters]).mean
 
-    def draws(self, parameters: Tensors, count: Any, seed: TensorVariable) -> TensorVariable:
+    def draws(
+        self, parameters: Tensors, count: TensorVariable, seed: TensorVariable
+    ) -> TensorVariable:
         mean, *rest = parameters
         replicates, length = self.shape(parameters)
         draws = PriorDraws(self.options)(count * replicates, seed, *rest)

@@ -7,17 +7,20 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
-from pytensor.tensor import TensorVariable
+from pytensor.tensor import TensorLike, TensorVariable
 
 from pmgp.binding.regression import Regression
+from pmgp.data.aliases import Numeric
 from pmgp.gp.checks import Trials
 from pmgp.gp.ops.marginal import MarginalLaw, check_set_data
-from pmgp.gp.ops.variable import Law, Tensors, length_of
+from pmgp.gp.ops.variable import Law, length_of
 from pmgp.graphs.evaluator import unknowns
 from pmgp.graphs.host_op import HostOp
 from pmgp.graphs.program import digest
+from pmgp.graphs.tensors import Tensors
 from pmgp.graphs.typical import at_initial_point, initial_values, typical
 from pmgp.likelihoods import suitability
 from pmgp.likelihoods.laplace import LaplaceEvidence, laplace_inputs
@@ -30,7 +33,9 @@ from pmgp.solvers.observations import EvidenceInputs
 Array = np.ndarray
 
 
-def read_outcome(regression: Regression, likelihood: Any, data: Any) -> Outcome:
+def read_outcome(
+    regression: Regression, likelihood: object, data: Mapping[str, Numeric] | None
+) -> Outcome:
     """Return the traced likelihood, once it has been tried on the data."""
     if regression.y.ndim != 1 or regression.inputs.mean.type.shape[0] not in (1, None):
         raise ValueError(
@@ -80,7 +85,7 @@ def require_suitable(regression: Regression, outcome: Outcome) -> None:
 
 
 def pilot_of(
-    regression: Regression, outcome: Outcome, model: Any, best: Mapping[Variable, Array] | None
+    regression: Regression, outcome: Outcome, model: pm.Model, best: Mapping[Variable, Array] | None
 ) -> tuple[PilotSites, Any]:
     """Return the pilot's sites, and what to take from them for the present hyperparameters."""
     shift = outcome.rows.shift(regression.y, outcome.inputs)
@@ -97,7 +102,7 @@ class OutcomeDraws(HostOp):
         self.outcome = replace(outcome, inputs=())
         self.label = digest([outcome.distribution], [outcome.f, *outcome.stand_ins])
 
-    def make_node(self, *inputs: Any) -> Apply:
+    def make_node(self, *inputs: TensorVariable) -> Apply:
         return Apply(self, list(map(pt.as_tensor, inputs)), [pt.dtensor3()])
 
     def infer_shape(self, node: Apply | None, shapes: Sequence[Any]) -> list[Any]:
@@ -137,13 +142,15 @@ class GivenF(_Observations):
 
     label = "Likelihood"
 
-    def shape(self, parameters: Tensors) -> tuple[Any, Any]:
+    def shape(self, parameters: Tensors) -> tuple[TensorLike, TensorLike]:
         return 1, length_of(parameters[0])
 
     def centre(self, parameters: Tensors) -> TensorVariable:
         return pt.zeros((1, 1))
 
-    def draws(self, parameters: Tensors, count: Any, seed: TensorVariable) -> TensorVariable:
+    def draws(
+        self, parameters: Tensors, count: TensorVariable, seed: TensorVariable
+    ) -> TensorVariable:
         [f], inputs = self._split(parameters)
         return OutcomeDraws(self.outcome)(seed, pt.broadcast_to(f, (count, 1, f.shape[0])), *inputs)
 
@@ -158,16 +165,18 @@ class Laplace(_Observations):
 
     label = "LaplaceGP"
 
-    def _prior(self, parameters: Tensors) -> EvidenceInputs[Any]:
+    def _prior(self, parameters: Tensors) -> EvidenceInputs[TensorVariable]:
         return EvidenceInputs.of([None, *self._split(parameters)[0][2:]])
 
-    def shape(self, parameters: Tensors) -> tuple[Any, Any]:
+    def shape(self, parameters: Tensors) -> tuple[TensorLike, TensorLike]:
         return 1, length_of(self._prior(parameters).X)
 
     def centre(self, parameters: Tensors) -> TensorVariable:
         return pt.zeros((1, 1))
 
-    def draws(self, parameters: Tensors, count: Any, seed: TensorVariable) -> TensorVariable:
+    def draws(
+        self, parameters: Tensors, count: TensorVariable, seed: TensorVariable
+    ) -> TensorVariable:
         prior = MarginalLaw(self.regression.options, False, None)
         f = prior.draws(self._prior(parameters).flat()[1:], count, seed)
         return OutcomeDraws(self.outcome)(seed, f, *self._split(parameters)[1])

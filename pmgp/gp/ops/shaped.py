@@ -21,12 +21,13 @@ import pytensor.tensor as pt
 from pymc.logprob.transform_value import TransformedValue
 from pymc.logprob.transforms import Transform
 from pytensor.raise_op import CheckAndRaise
-from pytensor.tensor import TensorVariable
+from pytensor.tensor import TensorLike, TensorVariable
 
 from pmgp.gp.ops.evidence import Evidence
 from pmgp.gp.ops.marginal import MarginalLaw
-from pmgp.gp.ops.variable import Law, Tensors
+from pmgp.gp.ops.variable import Law
 from pmgp.graphs.evaluator import is_random
+from pmgp.graphs.tensors import Tensors
 from pmgp.likelihoods.colour import Colouring
 from pmgp.likelihoods.jitter import SLACK
 from pmgp.likelihoods.solve import Solve
@@ -40,11 +41,11 @@ _NO_PRIOR_DRAWS = CheckAndRaise(
 
 
 class ShapedInputs(NamedTuple):
-    values: Any  # ỹ
-    variances: Any  # S
-    readable: Any  # noise with which the covariance of f has an inverse
+    values: TensorVariable  # ỹ
+    variances: TensorVariable  # S
+    readable: TensorVariable  # noise with which the covariance of f has an inverse
     colouring: Tensors  # the first parameters of a `Colouring`
-    prior: EvidenceInputs[Any]  # whose noise is all that is white in f
+    prior: EvidenceInputs[TensorVariable]  # whose noise is all that is white in f
 
     def flat(self) -> list[Any]:
         return [*self[:3], *self.colouring, *self.prior.flat()[1:]]
@@ -59,20 +60,24 @@ class ShapedLaw(Law):
 
     def inputs(self, parameters: Tensors) -> ShapedInputs:
         end = 4 + len(self.colouring.parts)
-        prior: EvidenceInputs[Any] = EvidenceInputs.of([None, *parameters[end:]])
+        prior: EvidenceInputs[TensorVariable] = EvidenceInputs.of([None, *parameters[end:]])
         return ShapedInputs(*parameters[:3], parameters[3:end], prior)  # type: ignore[call-arg]
 
     @property
     def _prior(self) -> MarginalLaw:
         return MarginalLaw(self.colouring.options, False, None)
 
-    def shape(self, parameters: Tensors) -> tuple[Any, Any]:
+    def shape(self, parameters: Tensors) -> tuple[TensorLike, TensorLike]:
         return self._prior.shape(self.inputs(parameters).prior.flat()[1:])
 
-    def draws(self, parameters: Tensors, count: Any, seed: TensorVariable) -> TensorVariable:
+    def draws(
+        self, parameters: Tensors, count: TensorVariable, seed: TensorVariable
+    ) -> TensorVariable:
         return self._prior.draws(self.inputs(parameters).prior.flat()[1:], count, seed)
 
-    def _given_sites(self, inputs: ShapedInputs, values: Any, less: Any) -> TensorVariable:
+    def _given_sites(
+        self, inputs: ShapedInputs, values: TensorVariable, less: TensorVariable
+    ) -> TensorVariable:
         noise = inputs.variances + inputs.prior.noise
         solved = Solve(self.colouring.options)(values - less, noise, *inputs.prior.slots)
         return values - inputs.variances * solved
@@ -127,7 +132,9 @@ class ShapedLaw(Law):
         given_f = -0.5 * pt.sum((inputs.values - value) ** 2 / S + pt.log(2 * np.pi * S))
         return -0.5 * (pt.sum(z**2) + z.size * np.log(2 * np.pi)) + evidence - given_f
 
-    def log_density_range(self, parameters: Tensors, f: TensorVariable) -> tuple[Any, Any]:
+    def log_density_range(
+        self, parameters: Tensors, f: TensorVariable
+    ) -> tuple[TensorVariable, TensorVariable]:
         """Return the middle and the half-width of what the sampler can have recorded at this f.
 
         The part of z that leaves f alone is standard normal, so its squared length is χ².
@@ -154,15 +161,15 @@ class SitesTransform(Transform):
     def __init__(self, law: ShapedLaw) -> None:
         self.law = law
 
-    def backward(self, value: TensorVariable, *inputs: Any) -> TensorVariable:
+    def backward(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
         return self.law.f_of(inputs[2:], value)
 
-    def forward(self, value: TensorVariable, *inputs: Any) -> TensorVariable:
+    def forward(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
         if is_random(value):
             # PyMC also builds this graph just for its type, so only running it may raise.
             value = _NO_PRIOR_DRAWS(value, pt.isnan(value).all())
         # PyMC jitters an initial point in its own precision.
         return pt.cast(self.law.z_of(inputs[2:], value), pytensor.config.floatX)
 
-    def log_jac_det(self, value: TensorVariable, *inputs: Any) -> TensorVariable:
+    def log_jac_det(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
         return pt.constant(np.float64(0))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,14 +14,13 @@ from pymc.distributions.shape_utils import rv_size_is_none
 from pymc.pytensorf import normalize_rng_param
 from pytensor.graph.basic import Apply
 from pytensor.graph.replace import vectorize_graph
-from pytensor.tensor import TensorVariable
+from pytensor.tensor import TensorLike, TensorVariable
 from pytensor.tensor.random.utils import normalize_size_param
 
 from pmgp.binding.regression import Regression
 from pmgp.graphs.evaluator import read_masks_as_nan
 from pmgp.graphs.internals import name_op, register_distribution, register_vectorising
-
-type Tensors = Sequence[TensorVariable]
+from pmgp.graphs.tensors import Tensors
 
 _SEEDS = 2**63 - 1
 
@@ -35,7 +33,7 @@ class Law(ABC):
     regression: Regression | None = None  # the GP with its data, if this is its own variable
 
     @abstractmethod
-    def shape(self, parameters: Tensors) -> tuple[Any, Any]:
+    def shape(self, parameters: Tensors) -> tuple[TensorLike, TensorLike]:
         """Return the number of replicates and the length of the vector."""
 
     @abstractmethod
@@ -43,7 +41,9 @@ class Law(ABC):
         """Return the mean, which broadcasts against that shape."""
 
     @abstractmethod
-    def draws(self, parameters: Tensors, count: Any, seed: TensorVariable) -> TensorVariable:
+    def draws(
+        self, parameters: Tensors, count: TensorVariable, seed: TensorVariable
+    ) -> TensorVariable:
         """Return `count` draws of every replicate: (count, replicates, length)."""
 
     def log_density(self, parameters: Tensors, rows: TensorVariable) -> TensorVariable:
@@ -66,11 +66,17 @@ class GaussianProcessRV(SymbolicRandomVariable):
         name_op(self, law.label)
         super().__init__(*args, **kwargs)
 
-    def rebuild_rv(self, *parameters: Any, **options: Any) -> TensorVariable:
+    def rebuild_rv(self, *parameters: TensorVariable, **options: Any) -> TensorVariable:
         return self.rv_op(*parameters, law=self.law, **options)
 
     @classmethod
-    def rv_op(cls, *parameters: Any, law: Law, size: Any = None, rng: Any = None) -> TensorVariable:
+    def rv_op(
+        cls,
+        *parameters: TensorVariable,
+        law: Law,
+        size: TensorVariable | None = None,
+        rng: TensorVariable | None = None,
+    ) -> TensorVariable:
         outer = [
             normalize_rng_param(rng),
             normalize_size_param(size),
@@ -93,25 +99,38 @@ class GaussianProcessRV(SymbolicRandomVariable):
         return op(*outer)
 
 
-def _batch(law: Law, parameters: Tensors, size: Any) -> tuple[Any, ...]:
+def _batch(law: Law, parameters: Tensors, size: TensorVariable) -> tuple[Any, ...]:
     if not rv_size_is_none(size):
         return tuple(size)
     return (law.shape(parameters)[0],) if law.replicated else ()
 
 
-def _draws(law: Law, parameters: Tensors, size: Any, seed: TensorVariable) -> TensorVariable:
+def _draws(
+    law: Law, parameters: Tensors, size: TensorVariable, seed: TensorVariable
+) -> TensorVariable:
     (replicates, length), batch = law.shape(parameters), _batch(law, parameters, size)
     count = pt.prod(batch) // replicates if batch else 1
     return pt.cast(law.draws(parameters, count, seed).reshape((*batch, length)), law.dtype)
 
 
 def _log_density(
-    op: GaussianProcessRV, values: Tensors, rng: Any, size: Any, *parameters: Any, **_: Any
+    op: GaussianProcessRV,
+    values: Tensors,
+    rng: TensorVariable,
+    size: TensorVariable,
+    *parameters: TensorVariable,
+    **_: object,
 ) -> Any:
     return op.law.log_density_of(parameters, pt.cast(values[0], "float64"))
 
 
-def _support_point(op: GaussianProcessRV, rv: Any, rng: Any, size: Any, *parameters: Any) -> Any:
+def _support_point(
+    op: GaussianProcessRV,
+    rv: TensorVariable,
+    rng: TensorVariable,
+    size: TensorVariable,
+    *parameters: TensorVariable,
+) -> TensorVariable:
     shape, centre = (
         (*_batch(op.law, parameters, size), op.law.shape(parameters)[1]),
         op.law.centre(parameters),
@@ -119,12 +138,20 @@ def _support_point(op: GaussianProcessRV, rv: Any, rng: Any, size: Any, *paramet
     return pt.full(shape, centre if op.law.replicated else centre[0], op.law.dtype)
 
 
-def _resize(op: GaussianProcessRV, rv: Any, new_size: Any, expand: bool) -> Any:
+def _resize(
+    op: GaussianProcessRV, rv: TensorVariable, new_size: TensorLike, expand: bool
+) -> TensorVariable:
     size = (*new_size, *(tuple(rv.shape)[:-1] if expand else ()))
     return op.rebuild_rv(*rv.owner.inputs[2:], size=size)
 
 
-def _vectorise(op: GaussianProcessRV, node: Apply, rng: Any, size: Any, *parameters: Any) -> Any:
+def _vectorise(
+    op: GaussianProcessRV,
+    node: Apply,
+    rng: TensorVariable,
+    size: TensorVariable,
+    *parameters: TensorVariable,
+) -> Apply:
     """Draw once, from a seed of its own, for each entry of the parameters' leading axes."""
     pairs = list(zip(node.inputs[2:], parameters, strict=True))
     if all(new.ndim == old.ndim for old, new in pairs):
@@ -158,5 +185,5 @@ def add_variable(name: str, parameters: Tensors, law: Law, **kwargs: Any) -> Ten
     return GaussianProcess(name, parameters, law, **kwargs)
 
 
-def length_of(X: TensorVariable) -> Any:
+def length_of(X: TensorVariable) -> TensorLike:
     return X.shape[0] if X.type.shape[0] is None else np.int64(X.type.shape[0])

@@ -20,6 +20,7 @@ from pytensor.tensor import TensorType, TensorVariable
 
 from pmgp.graphs.evaluator import Evaluator, sources
 from pmgp.graphs.program import Program, digest
+from pmgp.graphs.tensors import Tensors
 from pmgp.likelihoods.offset import following
 from pmgp.likelihoods.symbolic.derivatives import derivative, without_support_tests
 from pmgp.likelihoods.symbolic.evaluation import ElementwiseProgram, as_tensors, formula_digest
@@ -35,7 +36,6 @@ from pmgp.likelihoods.symbolic.expression import (
 from pmgp.likelihoods.symbolic.logarithms import with_stable_logs
 from pmgp.likelihoods.symbolic.reader import ROW, NotElementwise, Reader
 
-type Tensors = Sequence[TensorVariable]
 type RowProgram = ElementwiseProgram | Program
 type Shapes = Sequence[tuple[int, ...] | None]
 

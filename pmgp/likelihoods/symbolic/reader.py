@@ -76,7 +76,7 @@ class Reader:
             raise NotElementwise
         return length
 
-    def _read(self, tensor: Any, index: Index) -> Expression:
+    def _read(self, tensor: Variable, index: Index) -> Expression:
         if isinstance(tensor, Constant) and np.unique(np.asarray(tensor.data)[index]).size == 1:
             return wrapped(np.asarray(tensor.data)[index].flat[0])
         if tensor is self.f:

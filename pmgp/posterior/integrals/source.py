@@ -52,7 +52,7 @@ class Graphs:
         self._functions: dict[str | int, Any] = {}
         self._lock = threading.Lock()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Graphs, (self.fit, self.quantity, self.structure)
 
     def _traces(self, key: str | int) -> bool:

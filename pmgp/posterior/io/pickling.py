@@ -17,6 +17,7 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
+from pymc.gp.cov import BaseCovariance
 from pymc.gp.gp import Base
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
@@ -55,7 +56,7 @@ def public_paths() -> dict[Any, str]:
     }
 
 
-def is_ours(module: Any) -> bool:
+def is_ours(module: object) -> bool:
     return isinstance(module, str) and module.partition(".")[0] == "pmgp"
 
 
@@ -137,7 +138,7 @@ def _by_public_path(obj: Any) -> Any:
     )
 
 
-def _by_constructor(kernel: Any) -> Any:
+def _by_constructor(kernel: BaseCovariance) -> Any:
     subclassed = constructors.is_subclassed(kernel)
     kind = type(kernel) if subclassed else constructors.constructor_of(kernel)
     arguments = constructors.arguments_of(kernel)

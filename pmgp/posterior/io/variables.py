@@ -31,7 +31,7 @@ def random_variable(kind: TensorType, name: str | None, value: Array) -> TensorV
     return variable
 
 
-def describe_model(model: Any, bound: Mapping[str, Any]) -> dict[str, Any] | None:
+def describe_model(model: pm.Model, bound: Mapping[str, Any]) -> dict[str, Any] | None:
     """Return what it takes to read a point. `bound` has the coordinates that the data met."""
     if model is None:
         return None
@@ -63,14 +63,14 @@ class _StoredTransform(Transform):
     def __init__(self, graph: TensorVariable) -> None:
         self.graph = graph
 
-    def backward(self, value: TensorVariable, *inputs: Any) -> TensorVariable:
+    def backward(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
         return self.graph
 
-    def forward(self, value: TensorVariable, *inputs: Any) -> TensorVariable:
+    def forward(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
         raise NotImplementedError("A loaded posterior has no model to sample.")
 
 
-def build_model(description: Mapping[str, Any] | None) -> Any:
+def build_model(description: Mapping[str, Any] | None) -> pm.Model:
     """Return a model with no density, outside any that is in context."""
     if description is None:
         return None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
@@ -36,7 +35,7 @@ _NO_MEAN = (
 class Transform:
     """A function g written in NumPy or in PyTensor, applied to each entry."""
 
-    def __init__(self, function: Callable[[Any], Any]) -> None:
+    def __init__(self, function: Callable[[Array], Array]) -> None:
         if not callable(function):
             raise TypeError(f"transform is {function!r}. Pass a function, such as np.exp.")
         self.function: Callable[[Array], Array] = function

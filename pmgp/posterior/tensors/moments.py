@@ -28,7 +28,7 @@ from pmgp.posterior.predict.mixture import standard_variance
 from pmgp.posterior.predict.new_points import average_mean, means_at_data
 from pmgp.posterior.predict.omitted import approximate_parts, omitted_graph
 from pmgp.posterior.quantity import Quantity, white_at
-from pmgp.posterior.tensors.precision import Solve, solved, whitener
+from pmgp.posterior.tensors.precision import PrecisionProduct, solved, whitener
 from pmgp.solvers.memory import require_memory
 
 Array = np.ndarray
@@ -89,7 +89,7 @@ def moments(
     if has_matrix:
         left = right = _times(cross, known.whitener)
     else:
-        left, right = cross, Solve(fit, draws)(cross)
+        left, right = cross, PrecisionProduct(fit, draws)(cross)
     steps = means - (mean := means.mean(axis=0))
     if diag:
         spread = pt.maximum(spread - (left * right).sum(axis=-1), 0.0) * known.factor + steps**2

@@ -51,7 +51,7 @@ def whitener(conditioned: Conditioned) -> Array:
     return out
 
 
-class Solve(HostOp):
+class PrecisionProduct(HostOp):
     """Multiplies by K⁻¹ through each draw's solver, where its matrix would be too large."""
 
     __props__ = ("token",)

@@ -7,6 +7,7 @@ from typing import Any
 
 from pymc.gp import cov as stock
 from pymc.gp.cov import BaseCovariance
+from pymc.gp.mean import Mean
 
 from pmgp.algebra.form import leaves_of
 from pmgp.binding.regression import Regression
@@ -60,7 +61,7 @@ def columns_of(regression: Regression, quantity: Quantity) -> list[int]:
     )
 
 
-def _read(means: Iterable[Any]) -> list[int]:
+def _read(means: Iterable[Mean]) -> list[int]:
     """Return the columns that these means name."""
     return [x.place if isinstance(x, ByGroup) else x.places[0] for x in naming_kernels(means)]
 

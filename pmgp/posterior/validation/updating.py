@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
@@ -16,6 +16,7 @@ from pmgp.binding import new_rows
 from pmgp.binding.regression import Regression
 from pmgp.binding.source import Draws, Origin
 from pmgp.conditioning.products import sibling
+from pmgp.data.aliases import Numeric, TableLike
 from pmgp.data.columns import Inputs
 from pmgp.data.labels import row_labels
 from pmgp.errors import InvalidKernelError, RefitNeededError, TooLargeError
@@ -45,10 +46,10 @@ _MANY_ROWS = 10_000
 class NewRows(NamedTuple):
     """The arguments of `Posterior.update`."""
 
-    X: Any
-    y: Any
-    sigma_new: Any
-    data: Mapping[str, Any] | None
+    X: TableLike
+    y: Numeric
+    sigma_new: Numeric
+    data: Mapping[str, Numeric] | None
     new_groups: bool
     repeats: bool
 

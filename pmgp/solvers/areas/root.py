@@ -8,13 +8,13 @@ from typing import Self
 
 import numpy as np
 
-from pmgp.algebra.form import KernelTerm
+from pmgp.algebra.form import KernelTerm, Terms
 from pmgp.algebra.points import Gradient, Points, distinct
 from pmgp.jit.arrays import DOUBLE, dot, sums_by
 from pmgp.solvers import costs
 from pmgp.solvers.areas.solver import OnAreas
 from pmgp.solvers.method import DrawRequest
-from pmgp.solvers.root import Jitter, Root, RootPlan, Terms, equal_rows
+from pmgp.solvers.root import Jitter, Root, RootPlan, equal_rows
 from pmgp.solvers.seam import PlanRequest
 from pmgp.sparse import loops
 

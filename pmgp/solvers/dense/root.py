@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from pmgp.algebra.form import GROUPS, leaves_of
+from pmgp.algebra.form import GROUPS, Terms, leaves_of
 from pmgp.algebra.points import Gradient, Points
 from pmgp.errors import NotPositiveDefiniteError
 from pmgp.jit.arrays import DOUBLE, all_finite, contiguous
@@ -22,7 +22,6 @@ from pmgp.solvers.root import (
     Jitter,
     Root,
     RootPlan,
-    Terms,
     can_pool,
     columns_of,
     equal_rows,

@@ -13,7 +13,7 @@ from typing import Self
 import numpy as np
 
 from pmgp.algebra.covariance import Matrix
-from pmgp.algebra.form import GROUPS, KernelTerm
+from pmgp.algebra.form import GROUPS, KernelTerm, Terms
 from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.points import Gradient, Points
 from pmgp.jit.arrays import DOUBLE, contiguous, sums_by
@@ -24,7 +24,7 @@ from pmgp.solvers.eigen import eigen
 from pmgp.solvers.kronecker.axes import grids
 from pmgp.solvers.kronecker.solver import along, axis_terms, outer, separate
 from pmgp.solvers.memory import require_memory
-from pmgp.solvers.root import TOO_LARGE, Jitter, Root, RootPlan, Terms, can_pool, equal_rows
+from pmgp.solvers.root import TOO_LARGE, Jitter, Root, RootPlan, can_pool, equal_rows
 from pmgp.solvers.seam import PlanRequest
 
 Array = np.ndarray

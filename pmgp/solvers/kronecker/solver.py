@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 
 import numpy as np
 
@@ -33,6 +33,7 @@ from pmgp.solvers.seam import (
     Spread,
     explained,
     extendable,
+    quickest,
 )
 
 Array = np.ndarray
@@ -80,16 +81,13 @@ def kronecker_plan(terms: tuple[KernelTerm, ...], request: PlanRequest) -> Plan:
         raise Declined("It takes one product of kernels, and this is a sum.")
     if len(axes := separate(terms[0])) < 2:
         raise Declined(f"{terms[0].name} is not a product of kernels on separate columns.")
-    plans, reasons, n = [], [], len(request.points)
-    for grid in grids(axes, request):
-        try:
-            plan = KroneckerPlan(terms, *grid, request)
-            plans.append(FallbackPlan(HolesPlan(plan), n) if plan.holes else plan)
-        except Declined as reason:
-            reasons.append(str(reason))
-    if not plans:
-        raise Declined(reasons[-1])
-    return min(plans, key=lambda plan: plan.seconds)
+
+    def on(own: Axes, values: list[DistinctInputs]) -> Plan:
+        plan = KroneckerPlan(terms, own, values, request)
+        return FallbackPlan(HolesPlan(plan), len(request.points)) if plan.holes else plan
+
+    # The grid with the fewest axes comes first, as its reason for declining says the most.
+    return quickest(partial(on, *grid) for grid in reversed([*grids(axes, request)]))
 
 
 class KroneckerPlan(FullLatticePlan):

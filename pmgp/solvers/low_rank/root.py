@@ -9,11 +9,11 @@ from typing import Self
 import numpy as np
 
 from pmgp.algebra.features import Loadings, basis_of, width
-from pmgp.algebra.form import KernelTerm
+from pmgp.algebra.form import KernelTerm, Terms
 from pmgp.algebra.points import Gradient, Points
 from pmgp.jit.arrays import dot, sums_by
 from pmgp.jit.threads import one_blas_thread
-from pmgp.solvers.root import Jitter, Root, RootPlan, Terms, equal_rows, has_weights
+from pmgp.solvers.root import Jitter, Root, RootPlan, equal_rows, has_weights
 from pmgp.solvers.seam import PlanRequest
 
 Array = np.ndarray

@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -79,7 +78,7 @@ def check_series(terms: tuple[KernelTerm, ...], request: PlanRequest) -> None:
         raise Declined(f"Periodic needs over {MOST_HARMONICS:,} harmonics at this lengthscale.")
 
 
-def sd_of(term: KernelTerm, points: Points) -> Any:
+def sd_of(term: KernelTerm, points: Points) -> Array:
     # A scale of exactly zero would leave its gradient at 0/0.
     return np.sqrt(np.maximum(points.scale(term), 1e-200))
 

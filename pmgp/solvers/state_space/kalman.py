@@ -24,7 +24,7 @@ from pmgp.jit.unroll import Unrollable, each_row
 Array = np.ndarray
 
 
-class Pattern(NamedTuple):
+class StateLayout(NamedTuple):
     """What is fixed by the kernel's structure."""
 
     rows: Array  # (entries,) where the transition A is not zero
@@ -82,7 +82,7 @@ class Adjoints(NamedTuple):
 
 
 @inlined
-def _load(pattern: Pattern, system: System, row: int, work: Scratch) -> None:
+def _load(pattern: StateLayout, system: System, row: int, work: Scratch) -> None:
     gap = system.gap_of[row]
     for entry in range(pattern.factors.shape[0]):
         product = system.basis[pattern.factors[entry, 0], gap]
@@ -167,7 +167,7 @@ def _project(vectors: Array, direction: Array, out: Array) -> None:
 
 
 @inlined
-def _add_outer(vectors: Array, direction: Array, scale: Any, amounts: Array) -> None:
+def _add_outer(vectors: Array, direction: Array, scale: float, amounts: Array) -> None:
     """vectors += scale · direction amountsᵀ."""
     for i in range(vectors.shape[0]):
         weight = scale * direction[i]
@@ -176,7 +176,7 @@ def _add_outer(vectors: Array, direction: Array, scale: Any, amounts: Array) -> 
 
 
 @inlined
-def _add_symmetric(lower: Array, a: Array, b: Array, scale: Any) -> None:
+def _add_symmetric(lower: Array, a: Array, b: Array, scale: float) -> None:
     """lower += scale · (a bᵀ + b aᵀ)."""
     for i in range(lower.shape[0]):
         from_b = scale * b[i]
@@ -186,7 +186,7 @@ def _add_symmetric(lower: Array, a: Array, b: Array, scale: Any) -> None:
 
 @inlined
 def filter_step(
-    pattern: Pattern, system: System, row: int, values: Array, state: State, work: Scratch
+    pattern: StateLayout, system: System, row: int, values: Array, state: State, work: Scratch
 ) -> tuple[Any, Any]:
     """Take in a row. Return its variance and precision, and leave its gain and error in `work`."""
     size, width = state.vectors.shape
@@ -209,7 +209,7 @@ def filter_step(
 
 
 @Unrollable
-def filter_rows(count: int, pattern: Pattern, state: State, work: Scratch, rest: Any) -> None:
+def filter_rows(count: int, pattern: StateLayout, state: State, work: Scratch, rest: tuple) -> None:
     """Fill `filtered`, and if recording, a tape of the state as each row finds it."""
     system, values, filtered, tape = rest
     size, width = state.vectors.shape
@@ -231,7 +231,9 @@ def filter_rows(count: int, pattern: Pattern, state: State, work: Scratch, rest:
 
 
 @Unrollable
-def reverse_rows(count: int, pattern: Pattern, state: State, work: Scratch, rest: Any) -> None:
+def reverse_rows(
+    count: int, pattern: StateLayout, state: State, work: Scratch, rest: tuple
+) -> None:
     """Add to `adjoints` the gradient of −½ Σ (precision · |error|² − weight · log precision).
 
     If recording, it is that of Σ `adjoints.values` · values with the whitened errors held fixed,
@@ -292,7 +294,7 @@ def reverse_rows(count: int, pattern: Pattern, state: State, work: Scratch, rest
 
 @inlined
 def _pull_transition(
-    pattern: Pattern, system: System, row: int, state: State, work: Scratch, adjoint: Array
+    pattern: StateLayout, system: System, row: int, state: State, work: Scratch, adjoint: Array
 ) -> None:
     gap = system.gap_of[row]
     factors = pattern.factors
@@ -314,7 +316,7 @@ def _pull_transition(
 
 
 @inlined
-def _pull_read(pattern: Pattern, work: Scratch) -> None:
+def _pull_read(pattern: StateLayout, work: Scratch) -> None:
     """FullLattice the adjoint of h in `gain`, given half = A S and moved = m before the step."""
     for entry in range(pattern.rows.shape[0]):
         i, inner, weight = pattern.rows[entry], pattern.columns[entry], work.transition[entry]
@@ -325,7 +327,7 @@ def _pull_read(pattern: Pattern, work: Scratch) -> None:
 
 
 @Unrollable
-def smooth_rows(count: int, pattern: Pattern, state: State, work: Scratch, rest: Any) -> None:
+def smooth_rows(count: int, pattern: StateLayout, state: State, work: Scratch, rest: tuple) -> None:
     """Find what later rows say about each row (the Bryson–Frazier smoother).
 
     `explained` is the variance that they remove, and `misses` the value less the mean given every
@@ -357,7 +359,9 @@ def smooth_rows(count: int, pattern: Pattern, state: State, work: Scratch, rest:
 
 
 @Unrollable
-def unfilter_rows(count: int, pattern: Pattern, state: State, work: Scratch, rest: Any) -> None:
+def unfilter_rows(
+    count: int, pattern: StateLayout, state: State, work: Scratch, rest: tuple
+) -> None:
     """Undo the filter: turn the errors in `values` into the values that would give them."""
     system, filtered, values = rest
     for row in each_row(count):
@@ -374,7 +378,7 @@ def unfilter_rows(count: int, pattern: Pattern, state: State, work: Scratch, res
 
 
 @Compiled
-def covary_rows(pattern: Pattern, state: State, work: Scratch, rest: Any) -> None:
+def covary_rows(pattern: StateLayout, state: State, work: Scratch, rest: tuple) -> None:
     """Fill the lower triangle of the posterior covariance of the rows in `places`.
 
     Each such row's gain is carried forward as the filter carries a mean. `state.vectors`, which
@@ -404,7 +408,7 @@ def covary_rows(pattern: Pattern, state: State, work: Scratch, rest: Any) -> Non
 
 
 @Compiled
-def sum_rows(pattern: Pattern, state: State, work: Scratch, rest: Any) -> None:
+def sum_rows(pattern: StateLayout, state: State, work: Scratch, rest: tuple) -> None:
     """Find the posterior variance of each owner's weighted sum of rows that are only predicted.
 
     As in `covary_rows`, but the gains of one owner's rows travel as one vector.

@@ -13,7 +13,7 @@ keeps its digits however smooth f is. The first row and column of P are zero, an
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -81,7 +81,9 @@ def _packed(i: int, j: int) -> int:
 
 
 @Unrollable
-def _covariance_rows(count: int, constants: Any, carried: Any, scratch: Any, rest: Any) -> None:
+def _covariance_rows(
+    count: int, constants: tuple, carried: tuple, scratch: tuple, rest: tuple
+) -> None:
     (weights,), (P, _), (A, _, M, AP), (steps, gamma) = constants, carried, scratch, rest
     d = len(weights)
     for row in each_row(count):
@@ -107,7 +109,7 @@ def _covariance_rows(count: int, constants: Any, carried: Any, scratch: Any, res
 
 
 @Unrollable
-def _mean_rows(count: int, constants: Any, carried: Any, scratch: Any, rest: Any) -> None:
+def _mean_rows(count: int, constants: tuple, carried: tuple, scratch: tuple, rest: tuple) -> None:
     (_, m), (steps,), d = carried, rest, len(constants[0])
     for row in each_row(count):
         gap, error = steps.gap_of[row], steps.errors[row]
@@ -121,7 +123,9 @@ def _mean_rows(count: int, constants: Any, carried: Any, scratch: Any, rest: Any
 
 
 @Unrollable
-def _reverse_rows(count: int, constants: Any, carried: Any, scratch: Any, rest: Any) -> None:
+def _reverse_rows(
+    count: int, constants: tuple, carried: tuple, scratch: tuple, rest: tuple
+) -> None:
     """Turn `by_f` into the gradient in the errors, and fill that in each row's s.
 
     That takes no derivative of A or Q, since dM/ds = F M + M Fᵀ + the noise's rate.

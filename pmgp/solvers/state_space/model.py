@@ -119,9 +119,9 @@ class StateModel:
 
     def pattern(
         self, by_row: bool = False, noise_step: int = 0, record: bool = False
-    ) -> kalman.Pattern:
+    ) -> kalman.StateLayout:
         layout = self.rows, self.columns, self.factors, self.read
-        return kalman.Pattern(*layout, by_row, noise_step, record)
+        return kalman.StateLayout(*layout, by_row, noise_step, record)
 
     def times(self, points: Points) -> Array:
         return np.zeros(len(points)) if self.time is None else points.inputs(self.time)[:, 0]

@@ -10,12 +10,12 @@ from typing import Self
 import numpy as np
 
 from pmgp.algebra.features import MOST_HARMONICS
-from pmgp.algebra.form import GROUPS, SERIES, KernelTerm, leaves_of
+from pmgp.algebra.form import GROUPS, SERIES, KernelTerm, Terms, leaves_of
 from pmgp.algebra.points import Gradient, Points
 from pmgp.errors import Declined, InvalidKernelError, NotPositiveDefiniteError
 from pmgp.jit.arrays import DOUBLE, EXTENDED, all_between, as_doubles, log_sum
 from pmgp.jit.recording import stop_recording
-from pmgp.solvers.root import Jitter, Root, RootPlan, Terms, can_pool, gathered
+from pmgp.solvers.root import Jitter, Root, RootPlan, can_pool, gathered
 from pmgp.solvers.seam import PlanRequest
 from pmgp.solvers.state_space import markov
 from pmgp.solvers.state_space.model import StateVectors

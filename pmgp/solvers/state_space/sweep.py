@@ -90,7 +90,7 @@ class Sweep:
         size = self.model.size
         return kalman.State(self.zeros(size, size), self.zeros(size, width))
 
-    def _pattern(self, record: bool) -> kalman.Pattern:
+    def _pattern(self, record: bool) -> kalman.StateLayout:
         return self.model.pattern(self.vectors.by_row, int(len(self.system.noise) > 1), record)
 
     def _scratch(self, width: int) -> kalman.Scratch:

@@ -53,7 +53,7 @@ def _first_row(system: kalman.System, size: int) -> kalman.System:
     )
 
 
-def _filter_rows(count: Any, constants: Any, state: kalman.State, _: Any, rest: Any) -> None:
+def _filter_rows(count: int, constants: tuple, state: kalman.State, _: tuple, rest: tuple) -> None:
     """Row 0 of `slopes` gathers the log evidence's derivatives, row 1 the quadratic form, and the
     rest carry the state's. If `settled`, every row is like the first and leaves S as it is.
     """

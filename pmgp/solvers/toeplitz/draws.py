@@ -14,7 +14,7 @@ import numpy as np
 from scipy import fft, special
 
 from pmgp.algebra.covariance import diagonal, matrix
-from pmgp.algebra.form import KernelTerm
+from pmgp.algebra.form import KernelTerm, Terms
 from pmgp.algebra.points import Points
 from pmgp.errors import Declined
 from pmgp.solvers.method import DrawRequest
@@ -22,7 +22,6 @@ from pmgp.solvers.seam import BLOCK_ENTRIES
 from pmgp.solvers.toeplitz.lattice import OFF_LATTICE, Lattice, stationary_column
 
 Array = np.ndarray
-type Terms = tuple[KernelTerm, ...]
 
 # On fewer rows a dense factor is as quick.
 _FEWEST_ROWS = 256

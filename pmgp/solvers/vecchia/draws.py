@@ -6,10 +6,11 @@ from contextlib import suppress
 
 import numpy as np
 
+from pmgp.algebra.form import Terms
 from pmgp.errors import InvalidKernelError, NotPositiveDefiniteError
 from pmgp.solvers.method import DrawRequest
 from pmgp.solvers.vecchia.field import Field
-from pmgp.solvers.vecchia.metric import LagKernel, Terms, embedding_of
+from pmgp.solvers.vecchia.metric import LagKernel, embedding_of
 from pmgp.solvers.vecchia.option import Layout
 from pmgp.solvers.vecchia.root import FieldRoot
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
+from pmgp.algebra.form import Terms
 from pmgp.algebra.points import Gradient, Points, distinct
 from pmgp.errors import InvalidKernelError
 from pmgp.jit.arrays import DOUBLE
 from pmgp.solvers.memory import require_memory
-from pmgp.solvers.vecchia.metric import Embedding, LagKernel, Terms, check_applies
+from pmgp.solvers.vecchia.metric import Embedding, LagKernel, check_applies
 from pmgp.solvers.vecchia.neighbours import neighbours_of
 from pmgp.solvers.vecchia.sweep import BlockBatch, BlockPass, Regressions, memory_of
 

@@ -10,12 +10,12 @@ from functools import partial
 import numpy as np
 
 from pmgp.algebra.features import width
-from pmgp.algebra.form import GROUPS, KernelTerm, leaves_of
+from pmgp.algebra.form import GROUPS, KernelTerm, Terms, leaves_of
 from pmgp.algebra.points import Points
 from pmgp.errors import Declined, InvalidKernelError
 from pmgp.solvers.grouped.shared import SharedPlan
 from pmgp.solvers.low_rank.solver import LowRankPlan, check_series
-from pmgp.solvers.method import Ability, Approximation, Choice, DrawRequest, Method
+from pmgp.solvers.method import Ability, ApproximateMethod, Choice, DrawRequest, Method
 from pmgp.solvers.observations import Observations
 from pmgp.solvers.repeats import DistinctInputs
 from pmgp.solvers.root import Jitter, RootPlan, has_weights
@@ -39,7 +39,6 @@ from pmgp.solvers.vecchia.option import Layout, Metric, TermLayout, Vecchia
 from pmgp.solvers.vecchia.root import VecchiaRootPlan
 
 Array = np.ndarray
-type Terms = tuple[KernelTerm, ...]
 
 # A term by group may have this many distinct inputs, or one for every two rows.
 _FEW_EFFECTS = 500
@@ -68,7 +67,7 @@ _LACKS: dict[Ability, str] = {
 }
 
 
-class VecchiaMethod(Approximation):
+class VecchiaMethod(ApproximateMethod):
     label, takes_any_rows, uses_bumps = "pmgp.Vecchia()", True, False
     when_too_large = "Use fewer rows, or fewer neighbors."
 

@@ -8,7 +8,7 @@ from itertools import combinations
 import numpy as np
 
 from pmgp.algebra.covariance import Covariance
-from pmgp.algebra.form import GROUPS, KernelTerm, leaves_of
+from pmgp.algebra.form import GROUPS, KernelTerm, Terms, leaves_of
 from pmgp.algebra.leaf import Leaf
 from pmgp.algebra.pairs import PairList
 from pmgp.algebra.points import Points, Role
@@ -17,7 +17,6 @@ from pmgp.jit.arrays import pinned
 from pmgp.solvers.vecchia.option import Layout, Metric
 
 Array = np.ndarray
-type Terms = tuple[KernelTerm, ...]
 # A slot with rows, and one of its columns.
 type Axis = tuple[int, int]
 

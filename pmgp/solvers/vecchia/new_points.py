@@ -6,9 +6,9 @@ import numpy as np
 from scipy import sparse
 
 from pmgp.algebra.covariance import matrix
+from pmgp.algebra.form import Terms
 from pmgp.algebra.points import Points, Target
 from pmgp.solvers.seam import BLOCK_ENTRIES
-from pmgp.solvers.vecchia.metric import Terms
 from pmgp.solvers.vecchia.sweep import Regressions
 
 Array = np.ndarray

@@ -19,7 +19,7 @@ import numpy as np
 from scipy import sparse
 
 from pmgp.algebra.covariance import prior_spread
-from pmgp.algebra.form import leaves_of
+from pmgp.algebra.form import Terms, leaves_of
 from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.errors import InseparableError, NotPositiveDefiniteError
 from pmgp.jit.arrays import log_sum
@@ -30,7 +30,7 @@ from pmgp.solvers.memory import has_room
 from pmgp.solvers.root import ROUNDING_JITTER
 from pmgp.solvers.seam import NEXT_TO_NONE, Plan, PlanRequest, Score, Solver, Spread, like_noise
 from pmgp.solvers.vecchia.field import Field
-from pmgp.solvers.vecchia.metric import Terms, at_typical_values, embedding_of
+from pmgp.solvers.vecchia.metric import at_typical_values, embedding_of
 from pmgp.solvers.vecchia.new_points import block_size, error_covariance, refuse_derivatives
 from pmgp.solvers.vecchia.option import Layout
 from pmgp.solvers.vecchia.stack import Stack

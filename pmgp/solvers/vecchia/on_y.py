@@ -77,10 +77,10 @@ class ObservationsPlan(Plan):
         return block_size(self.new_count)
 
     def solver(self, points: Points, noise: Array) -> Solver:
-        return _Observations(self, points, noise)
+        return _OnObservations(self, points, noise)
 
 
-class _Observations(Solver):
+class _OnObservations(Solver):
     def __init__(self, plan: ObservationsPlan, points: Points, noise: Array) -> None:
         super().__init__(plan, points, noise)
         self.plan, self.near, self.kernel = plan, plan.near, LagKernel(plan.terms, points)

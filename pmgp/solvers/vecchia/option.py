@@ -65,7 +65,7 @@ class Vecchia:
             raise ValueError(f"scales is {self.scales!r}. Pass a positive number for each column.")
         object.__setattr__(self, "scales", tuple(scales.tolist()))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Vecchia, (self.neighbors, self.scales)
 
 
@@ -108,7 +108,7 @@ class Layout(Vecchia):
     own: tuple[TermLayout, ...] = field(kw_only=True)
     noise: float = field(kw_only=True)  # a row's typical noise variance
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return object.__new__, (Layout,), vars(self)
 
     @property

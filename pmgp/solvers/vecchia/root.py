@@ -8,11 +8,11 @@ from typing import Self
 
 import numpy as np
 
-from pmgp.algebra.form import leaves_of
+from pmgp.algebra.form import Terms, leaves_of
 from pmgp.algebra.points import Gradient, Points
 from pmgp.jit.arrays import DOUBLE, contiguous, sums_by
 from pmgp.solvers import costs
-from pmgp.solvers.root import Jitter, Root, RootPlan, Terms
+from pmgp.solvers.root import Jitter, Root, RootPlan
 from pmgp.solvers.seam import PlanRequest
 from pmgp.solvers.vecchia import loops
 from pmgp.solvers.vecchia.field import Field

@@ -29,8 +29,10 @@ def _require_doubles() -> None:
         )
 
 
-def _call_back(op: HostOp, shapes: Sequence[tuple[int, ...]], *arrays: Any) -> list[jax.Array]:
-    def compute(*given: Any) -> list[np.ndarray]:
+def _call_back(
+    op: HostOp, shapes: Sequence[tuple[int, ...]], *arrays: jax.Array
+) -> list[jax.Array]:
+    def compute(*given: jax.Array) -> list[np.ndarray]:
         # JAX's buffers are read-only, and Numba would compile every loop again for those.
         return list(op.compute(*(np.array(each, order="C") for each in given)))
 
@@ -39,7 +41,7 @@ def _call_back(op: HostOp, shapes: Sequence[tuple[int, ...]], *arrays: Any) -> l
 
 
 @jax_funcify.register(Batched)
-def _jax_batched(op: Batched, node: Apply, **options: Any) -> Callable[..., Any]:
+def _jax_batched(op: Batched, node: Apply, **options: object) -> Callable[..., Any]:
     core = op.core.make_node(*op.core_inputs(node.inputs))
     # What has no leading axes is passed as it is, so that a constant count stays a constant.
     steady = {place for place, count in enumerate(op.leading) if not count}
@@ -56,10 +58,10 @@ def _jax_batched(op: Batched, node: Apply, **options: Any) -> Callable[..., Any]
 
 @jax_funcify.register(PriorDraws)
 @jax_funcify.register(ConditionalDraws)
-def _jax_draws(op: DrawOp, node: Apply, **_: Any) -> Callable[..., Any]:
+def _jax_draws(op: DrawOp, node: Apply, **_: object) -> Callable[..., Any]:
     _require_doubles()
 
-    def draws(count: Any, seed: Any, *arrays: Any) -> jax.Array:
+    def draws(count: jax.Array, seed: jax.Array, *arrays: jax.Array) -> jax.Array:
         _require_doubles()
         if isinstance(count, jax.core.Tracer):
             raise NotImplementedError(
@@ -77,27 +79,27 @@ def _jax_draws(op: DrawOp, node: Apply, **_: Any) -> Callable[..., Any]:
     return draws
 
 
-def _by_callback(op: Any, *arrays: Any) -> list[jax.Array]:
+def _by_callback(op: FormulaOp, *arrays: jax.Array) -> list[jax.Array]:
     _require_doubles()
     return _call_back(op, op.infer_shape(None, [jnp.shape(each) for each in arrays]), *arrays)
 
 
 @jax_funcify.register(OutcomeDraws)
-def _jax_outcomes(op: OutcomeDraws, node: Apply, **_: Any) -> Callable[..., Any]:
+def _jax_outcomes(op: OutcomeDraws, node: Apply, **_: object) -> Callable[..., Any]:
     return lambda *arrays: _by_callback(op, *arrays)[0]
 
 
 @jax_funcify.register(HessianProduct)
-def _jax_hessian_product(op: HessianProduct, node: Apply, **_: Any) -> Callable[..., Any]:
+def _jax_hessian_product(op: HessianProduct, node: Apply, **_: object) -> Callable[..., Any]:
     return partial(_by_callback, op)
 
 
 @jax_funcify.register(FormulaOp)
-def _jax_formula(op: FormulaOp, node: Apply, **_: Any) -> Callable[..., Any]:
+def _jax_formula(op: FormulaOp, node: Apply, **_: object) -> Callable[..., Any]:
     """Return the formula, with a gradient in just the inputs that JAX differentiates."""
     _require_doubles()
 
-    def plain(*arrays: Any) -> Any:
+    def plain(*arrays: jax.Array) -> Any:
         # What has no gradient of its own is left out of JAX's.
         found = _by_callback(op, *map(jax.lax.stop_gradient, arrays))
         return found if len(found) > 1 else found[0]
@@ -106,7 +108,7 @@ def _jax_formula(op: FormulaOp, node: Apply, **_: Any) -> Callable[..., Any]:
         return plain
     gradient_op = cache(op.gradient)
 
-    def forward(*primals: Any) -> Any:
+    def forward(*primals: jax.custom_derivatives.CustomVJPPrimal) -> Any:
         arrays = [each.value for each in primals]
         wanted = tuple(place for place, each in enumerate(primals) if each.perturbed)
         if isinstance(op.formula, Map):
@@ -117,7 +119,7 @@ def _jax_formula(op: FormulaOp, node: Apply, **_: Any) -> Callable[..., Any]:
         value, *gradients = _by_callback(gradient_op(wanted), *arrays)
         return value, (None, OrderedDict(zip(wanted, gradients, strict=True)))
 
-    def backward(kept: Any, adjoint: Any) -> tuple[Any, ...]:
+    def backward(kept: Any, adjoint: jax.Array) -> tuple[Any, ...]:
         arrays, found = kept
         if arrays is None:
             found = {place: adjoint[0] * gradient for place, gradient in found.items()}
