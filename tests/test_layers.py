@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tomllib
 from collections import Counter
+from functools import cache
 from graphlib import TopologicalSorter
 from itertools import chain
 from pathlib import Path
@@ -32,8 +33,13 @@ LAYERS = [
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 
 
+@cache
+def nodes_of(path):
+    return list(ast.walk(ast.parse(path.read_text())))
+
+
 def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in nodes_of(path):
         if isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Import):
@@ -91,7 +97,7 @@ def test_no_package_uses_anothers_private_names():
     assert not crossing
 
     def attributes(path, kind):
-        nodes = (x for x in ast.walk(ast.parse(path.read_text())) if isinstance(x, ast.Attribute))
+        nodes = (x for x in nodes_of(path) if isinstance(x, ast.Attribute))
         return {x.attr for x in nodes if isinstance(x.ctx, kind) and re.match("_[a-z]", x.attr)}
 
     def defined(path):
@@ -167,7 +173,7 @@ def test_only_a_solvers_folder_and_the_table_know_that_solver():
     def knows_one(path):
         owners = {(*name.split("."), "", "")[1:3] for name in imports(path)}
         imported = not owners.isdisjoint(("solvers", folder) for folder in folders)
-        return imported or any(map(names_one, ast.walk(ast.parse(path.read_text()))))
+        return imported or any(map(names_one, nodes_of(path)))
 
     outside = (path for path in modules() if path.parent.parent != ROOT / "solvers")
     assert [str(x.relative_to(ROOT)) for x in outside if knows_one(x)] == ["solvers/choice.py"]

@@ -69,7 +69,7 @@ class Recorded:
     def _follows_recorded_inputs(self, dim: str) -> bool:
         """Whether `dim` runs along the rows of an X that is recorded without that dimension."""
         regression, model = self.regression, self.regression.model
-        if regression.likelihood is None or not isinstance(regression.X, Variable):
+        if model is None or regression.likelihood is None or not isinstance(regression.X, Variable):
             return False
         observed = model.named_vars_to_dims.get(regression.likelihood.name) or ()
         of_y = {*observed, *(d for each in sources([regression.y]) for d in dims_of(model, each))}

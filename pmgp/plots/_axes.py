@@ -124,11 +124,7 @@ def label_axis(axis: Axis, result: xr.Dataset | xr.DataArray, name: str) -> None
     if kind == "M":
         tz = pd.Timestamp(0, tz=zone).tz
         # Matplotlib's date ticks take no account of a narrow panel.
-        most = int(
-            np.clip(
-                axis.axes.get_position().width * axis.figure.bbox.width / axis.figure.dpi, 5, 11
-            )
-        )
+        most = int(np.clip(axis.axes.bbox.width / axis.figure.dpi, 5, 11))
         locator = dates.AutoDateLocator(tz, minticks=2, maxticks=most)
         # Two months of days need this many at the longest step.
         locator.maxticks[dates.DAILY] = max(most, 6)

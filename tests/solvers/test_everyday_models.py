@@ -13,6 +13,7 @@ from scipy import integrate, stats
 
 import pmgp
 from pmgp.jit import replay
+from pmgp.solvers.low_rank.reduced import Reduced
 from tests.oracle import Kernels, Oracle, assert_draws_follow, logp_and_gradient, slopes
 
 C = pm.gp.cov
@@ -209,6 +210,36 @@ def test_fixed_features_keep_their_digits_at_any_prior_and_offset(level, varianc
     assert "reduced once" in gp.explain()
     assert value == pytest.approx(oracle.log_evidence(), rel=1e-8)
     assert_allclose(gradient, expected, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("signal", [1.0, 1e6])
+def test_fixed_features_are_centred_and_left_out_with_no_general_solver(signal, monkeypatch):
+    """With the larger signal, yᵀy less its fitted part would keep only four digits."""
+    monkeypatch.setattr(Reduced, "general", property(lambda _: pytest.fail("It was built.")))
+    X, variance = RNG.uniform(0, 6, (200, 1)), signal**2
+    basis = np.cos(X * [0.5, 1, 2])
+    y = signal * basis @ [0.3, -1, 0.5] + RNG.normal(size=200)
+    kernel = Kernels().weighted(np.full(3, variance)).pymc
+    post = pmgp.ConjugateGP(cov_func=kernel).condition(X, y, 1.0)
+    assert "reduced once" in post.explain()
+
+    def weights(rows):
+        covariance = np.linalg.inv(basis[rows].T @ basis[rows] + np.eye(3) / variance)
+        return covariance @ basis[rows].T @ y[rows], covariance
+
+    held = post.leave_one_out()
+    for row in (0, 77):
+        mean, covariance = weights(np.arange(200) != row)
+        assert held["mean"][row] == pytest.approx(basis[row] @ mean, abs=1e-6)
+        assert held["sd"][row] ** 2 == pytest.approx(1 + basis[row] @ covariance @ basis[row])
+    (mean, covariance), centred = weights(slice(None)), basis - basis.mean(axis=0)
+    found = post.component(kernel, center=True).predict(X)
+    assert_allclose(found["mean"], centred @ mean, rtol=1e-9, atol=1e-6)
+    assert_allclose(found["sd"] ** 2, np.diag(centred @ covariance @ centred.T), rtol=1e-6)
+    quadratic = np.sum((y - basis @ mean) ** 2) + mean @ mean / variance
+    log_determinant = -np.linalg.slogdet(covariance / variance)[1]
+    expected = -(quadratic + log_determinant + 200 * np.log(2 * np.pi)) / 2
+    assert post.log_evidence() == pytest.approx(expected, rel=1e-9)
 
 
 def steps_memory(function, *point):
