@@ -82,6 +82,30 @@ def invoke(
 
 
 @intrinsic
+def call_at(typingctx: Context, address: types.Type, arguments: types.Type) -> Intrinsic:
+    """Call the Numba function at `address`, which takes this tuple's items and returns nothing."""
+
+    def emit(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        values: Sequence[ir.Value],
+    ) -> ir.Value:
+        convention, kinds = context.call_conv, list(arguments)
+        pointer = convention.get_function_type(types.none, kinds).as_pointer()
+        callee, given = (
+            builder.inttoptr(values[0], pointer),
+            cgutils.unpack_tuple(builder, values[1]),
+        )
+        status, _ = convention.call_function(builder, callee, types.none, kinds, given)
+        with cgutils.if_unlikely(builder, status.is_error):
+            convention.return_status_propagate(builder, status)
+        return context.get_dummy_value()
+
+    return types.none(types.int64, arguments), emit
+
+
+@intrinsic
 def exchange(typingctx: Context, address: types.Type, value: types.Type) -> Intrinsic:
     """Store a word and return the one that was there, as one step that every thread sees."""
 

@@ -17,7 +17,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import register_jitable
 
-from pmgp.jit.addresses import adapter
+from pmgp.jit.addresses import adapter, call_at
 from pmgp.jit.cache import cached
 from pmgp.jit.extended_type import DOUBLE_DOUBLE
 
@@ -80,23 +80,34 @@ def variant_of(function: Callable[..., Any], variant: Hashable, **names: Any) ->
 
 
 class MachineCode:
-    """`function`, compiled for these arguments alone. Calls to `entry` skip type checks."""
+    """`function`, compiled for these arguments alone. Calls to `entry` skip type checks.
+
+    The code that takes many arrays from Python is as slow to compile as a short loop. So a function
+    that `is_one_of_many` with the same signature shares that code, and must return nothing.
+    """
 
     def __init__(
         self,
         function: Callable[..., Any],
         arguments: tuple[Any, ...],
         fastmath: tuple[str, ...] = ("contract",),
+        is_one_of_many: bool = False,
     ) -> None:
         signature = tuple(numba_type(argument) for argument in arguments)
         # Double-double arithmetic recovers each rounding error, so nothing in it may be fused.
         flags = False if DOUBLE_DOUBLE.name in str(signature) else set(fastmath)
         options = {"nogil": True, "error_model": "numpy", "fastmath": flags, "_nrt": False}
+        options |= {"no_cfunc_wrapper": True, "no_cpython_wrapper": is_one_of_many}
         with _COMPILING:
-            self._dispatcher = cached(
-                numba.njit(no_cfunc_wrapper=True, **options)(function), function
-            )
-            self.entry = self._dispatcher.compile(signature)
+            self._dispatcher = cached(numba.njit(**options)(function), function)
+            entry = self._dispatcher.compile(signature)
+        self.entry: Callable[..., Any] = self._by_address if is_one_of_many else entry
+        self._caller: Callable[..., None] | None = None
+
+    def _by_address(self, *arguments: Any) -> None:
+        given = self.addresses[1], arguments
+        self._caller = self._caller or _call_at.code_for(given).entry
+        self._caller(*given)
 
     @cached_property
     def _result(self) -> Any:
@@ -152,6 +163,8 @@ class Compiled:
     `variant` must tell those apart.
     """
 
+    is_one_of_many = False
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -167,7 +180,9 @@ class Compiled:
         key = describe(arguments)
         if (code := self._codes.get(key)) is None:
             function = variant_of(self.function, (key, self.variant), **self.names)
-            code = self._codes[key] = MachineCode(function, arguments, self.fastmath)
+            code = self._codes[key] = MachineCode(
+                function, arguments, self.fastmath, self.is_one_of_many
+            )
         return code
 
     def __call__(self, *arguments: Any) -> Any:
@@ -193,6 +208,11 @@ class Compiled:
         if errors:
             raise errors[0]
         return results[0]
+
+
+@Compiled
+def _call_at(address: int, arguments: tuple[Any, ...]) -> None:
+    call_at(address, arguments)
 
 
 def compiled_sums(function: Callable[..., Any]) -> Compiled:

@@ -185,7 +185,7 @@ class Unrollable(Compiled):
 class Specialised(Compiled):
     """Code that only saves time. It rests on Numba's internals, so it may fail to compile."""
 
-    failed = False
+    failed, is_one_of_many = False, True
 
     def code_for(self, arguments: tuple[Any, ...]) -> MachineCode:
         try:
