@@ -1,5 +1,6 @@
 """Evaluate small PyTensor graphs without waiting for a compiler."""
 
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from pytensor.compile.rewriting import inline_ofg_node
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.replace import clone_replace
-from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
+from pytensor.graph.rewriting.basic import GraphRewriter, dfs_rewriter, node_rewriter
 from pytensor.graph.traversal import ancestors, graph_inputs, toposort
 from pytensor.graph.utils import MissingInputError
 from pytensor.scalar.basic import Pow
@@ -31,9 +32,22 @@ def _inline(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
     return inline_ofg_node(node)
 
 
+class _Mode(Mode):
+    """It keeps its rewrites, as looking them up takes longer than a small graph's whole run."""
+
+    _kept: tuple[int, GraphRewriter] | None = None
+
+    @property
+    def optimizer(self) -> GraphRewriter:
+        # A module that is imported later may register more of them.
+        if self._kept is None or self._kept[0] != len(sys.modules):
+            self._kept = len(sys.modules), super().optimizer
+        return self._kept[1]
+
+
 def without_compiler(rewrites: str | None = None) -> Mode:
     """Return a mode that runs on NumPy. It inlines inner graphs, which PyTensor compiles to C."""
-    return Mode("py", rewrites).register((dfs_rewriter(_inline, ignore_newtrees=False), -1))
+    return _Mode("py", rewrites).register((dfs_rewriter(_inline, ignore_newtrees=False), -1))
 
 
 _PLAIN = without_compiler()
