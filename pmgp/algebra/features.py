@@ -55,10 +55,20 @@ class FeatureProduct:
                 pull(share.sum(axis=tuple(1 + x for x in others)) if others else share, gradient)
 
 
-def basis_of(leaves: Sequence[Leaf], points: Points, cuts: Cuts) -> Array:
-    """Return the product of these leaves' bases at the data, (n, count), without their sds."""
-    bases = [(leaf.basis(points, points, cuts), None) for leaf in leaves]
-    return FeatureProduct(bases, 0, len(points)).series[0]
+def basis_of(
+    leaves: Sequence[Leaf], points: Points, cuts: Cuts, data: Points | None = None
+) -> Array:
+    """Return the product of these leaves' bases, (n, count), at the data or at other points.
+
+    The features are this times `sds_of`. Most parameters move those alone, which costs no rows.
+    """
+    bases = [(x.basis(points, points if data is None else data, cuts), None) for x in leaves]
+    return points.derivative(FeatureProduct(bases, points.order, len(points)).series)
+
+
+def sds_of(leaves: Sequence[Leaf], points: Points, cuts: Cuts) -> FeatureProduct:
+    """Return the prior sds of the weights on `basis_of`, as one row of features."""
+    return FeatureProduct([leaf.basis_sds(points, cuts) for leaf in leaves], 0, 1)
 
 
 class Loadings(FeatureProduct):

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from pmgp.algebra.covariance import diagonal, matrix
+from pmgp.algebra.features import basis_of, sds_of, width
 from pmgp.algebra.form import OPAQUE, KernelTerm
 from pmgp.algebra.points import Points, Role, Target
 from pmgp.conditioning.conditioned import BatchSolver
@@ -52,6 +53,10 @@ def kernel_times(
     """Return k(at, data) @ weights."""
     if not term.leaves:
         return data.scale(term) * np.full(len(at), weights.sum())
+    if all(x.is_dot_product for x in term.leaves) and width(term.leaves, data, {}) <= len(data):
+        variances = data.scale(term) * sds_of(term.leaves, data, {}).series[0, 0] ** 2
+        left, right = (basis_of(term.leaves, each, {}, data) for each in (at, data))
+        return left @ (variances * (weights @ right))
     pairs = len(at) * len(data)
     by_solver = pairs > _FEWEST_PAIRS or planner.method.approximated((term,))
     if by_solver and data.scale(term) > 0 and not term.having(OPAQUE):

@@ -27,8 +27,9 @@ Array = np.ndarray
 type Operand = Traced | Array | float
 type Shape = int | Sequence[int]
 
-# A loop is at least this long if any axis is. A product with a shorter side is not worth BLAS.
-_SHORT, _THIN = 8, 4
+# A loop is at least this long if any axis is. A product with a shorter side is not worth BLAS,
+# unless it reads a wide matrix that is too large for the cache, which the loop would do repeatedly.
+_SHORT, _THIN, _WIDE, _CACHED = 8, 4, 16, 2**15
 _LONGEST_STACK, _HIGHEST_POWER = 64, 16
 
 
@@ -184,7 +185,8 @@ def _matmul(a: Any, b: Any) -> Traced:
         return _sum_of_products(a[:, None], b, [b.ndim - 2])
     if a.ndim == 2 and b.ndim == 3 and 0 < len(b) <= _LONGEST_STACK:
         return _concatenate([_matmul(a, each)[None] for each in b])
-    if max(a.ndim, b.ndim) > 2 or min(*a.shape, *b.shape) <= _THIN:
+    is_large = any(x.size > _CACHED and min(x.shape) >= _WIDE for x in (a, b))
+    if max(a.ndim, b.ndim) > 2 or min(*a.shape, *b.shape) <= (1 if is_large else _THIN):
         return _sum_of_products(a[..., None], b[..., None, :, :], [max(a.ndim, b.ndim) - 1])
     a, b = (Traced(x.array, x.memory) if isinstance(x, Traced) else x for x in (a, b))
     out = empty((len(a), b.shape[1]))

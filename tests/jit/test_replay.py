@@ -84,6 +84,12 @@ def test_a_replay_gives_what_numpy_gives_for_other_values(name, rows, columns, o
         assert replayed.check(a, b) == python_calls
 
 
+def test_a_large_matrix_times_a_few_columns_replays():
+    replayed, rng = Replayed(lambda a, b: a.T @ (a @ b)), np.random.default_rng(0)
+    pairs = [(rng.normal(size=(900, 40)), rng.normal(size=(40, 3))) for _ in range(2)]
+    assert [replayed.check(*each) for each in pairs] == [1, 0]
+
+
 def test_each_branch_is_recorded_once_and_never_taken_for_the_other():
     def branching(a, b):
         if not all_finite(a):

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
-from pmgp.algebra.features import Loadings, width
+from pmgp.algebra.features import Loadings, basis_of, sds_of, width
 from pmgp.algebra.form import KernelTerm
 from pmgp.errors import Declined
 from pmgp.solvers.low_rank.solver import check_series
@@ -25,6 +23,12 @@ def draw(term: KernelTerm, job: DrawRequest) -> np.ndarray:
         or width(term.leaves, points, cuts) > most
     ):
         raise Declined("The term has too many features.")
-    features = Loadings(term.leaves, points, points, cuts).values
-    weights = job.rng.standard_normal((features.shape[1], job.count))
-    return features @ (math.sqrt(points.scale(term)) * weights)
+    if term.leaves and all(leaf.is_dot_product for leaf in term.leaves):
+        basis, sds = (
+            basis_of(term.leaves, points, cuts),
+            sds_of(term.leaves, points, cuts).series[0].T,
+        )
+    else:
+        basis, sds = Loadings(term.leaves, points, points, cuts).values, np.ones((1, 1))
+    weights = job.rng.standard_normal((basis.shape[1], job.count))
+    return basis @ (np.sqrt(points.scale(term)) * sds * weights)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pmgp.algebra.features import FeatureProduct, Loadings, basis_of
+from pmgp.algebra.features import basis_of, sds_of
 from pmgp.algebra.form import KernelTerm, leaves_of
 from pmgp.algebra.points import Gradient, Points, Target
 from pmgp.errors import Declined, InvalidKernelError
@@ -113,10 +113,7 @@ class Reduced(Shortcut):
         super().__init__(plan, points, noise)
         self.plan, self.blocks, self.v = plan, lapack.one_block(plan.count), noise.item()
         self.G, self.totals = plan.gram(points)
-        self.products = [
-            FeatureProduct([leaf.basis_sds(points, plan.harmonics) for leaf in term.leaves], 0, 1)
-            for term in plan.own
-        ]
+        self.products = [sds_of(term.leaves, points, plan.harmonics) for term in plan.own]
         self.sds = [sd_of(term, points) for term in plan.own]
         self.s = np.concatenate(
             [x.series[0, 0] * sd for x, sd in zip(self.products, self.sds, strict=True)]
@@ -239,13 +236,16 @@ class Reduced(Shortcut):
         m, start, cuts = len(target.points), 0, self.plan.harmonics
         mean = DOUBLE.zeros((m, R.shape[1]))
         features = DOUBLE.zeros((self.plan.count, 0 if spread == "none" else m))
-        for term, product, sd in zip(self.plan.own, self.products, self.sds, strict=True):
+        for term, product in zip(self.plan.own, self.products, strict=True):
             own = slice(start, start := start + product.series.shape[2])
             if term.index in target.terms:
-                values = Loadings(term.leaves, target.points, self.points, cuts).values
-                mean += values @ (fitted.z[own] * sd)
+                basis, s = (
+                    basis_of(term.leaves, target.points, cuts, self.points),
+                    self.s[own, None],
+                )
+                mean += basis @ (fitted.z[own] * s)
                 if spread != "none":
-                    features[own] = values.T * sd
+                    features[own] = basis.T * s
         if spread == "none":
             return mean, np.zeros(())
         white = self.blocks.solve(self.factor, features).T
