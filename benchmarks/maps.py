@@ -51,19 +51,24 @@ def against_gpboost() -> Iterator[Row]:
         model = field(X, y)
         return model.gp.posterior(model.initial_point(), progressbar=False).log_evidence()
 
-    first_value(*scattered(2000))  # Loads or compiles the machine code.
+    def peer_for(X: np.ndarray, approximation: str) -> Any:
+        options = {"cov_function": "matern", "cov_fct_shape": 1.5, "num_parallel_threads": 1}
+        return gpboost.GPModel(gp_coords=X, gp_approx=approximation, num_neighbors=30, **options)
+
+    # With this much noise pmgp approximates f. GPBoost's form on f takes many minutes on all the
+    # rows, so it checks the value on fewer, and its quicker, rougher form on y is the one timed.
+    X, y = scattered(5000)
+    on_f = peer_for(X, "vecchia_latent")
+    expected = -on_f.neg_log_likelihood(np.array([1.0, 0.1]), y, aux_pars=np.array([0.09]))
+    # GPBoost orders the rows at random, so the two approximations are close but not the same.
+    np.testing.assert_allclose(first_value(X, y), expected, rtol=0, atol=2e-3 * len(y))
     X, y = scattered(100_000)
-    options = {"cov_function": "matern", "cov_fct_shape": 1.5, "num_parallel_threads": 1}
-    set_up, ours = once(lambda: first_value(X, y))
-    their_set_up, peer = once(
-        lambda: gpboost.GPModel(gp_coords=X, gp_approx="vecchia", num_neighbors=30, **options)
-    )
+    set_up, _ = once(lambda: first_value(X, y))
+    their_set_up, peer = once(lambda: peer_for(X, "vecchia"))
 
     def their_value() -> float:
         return -peer.neg_log_likelihood(np.array([0.09, 1.0, 0.1]), y)
 
-    # GPBoost orders the rows at random, so the two approximations are close but not the same.
-    np.testing.assert_allclose(ours, their_value(), rtol=0, atol=2e-3 * len(y))
     call = gradient_call(field(X, y))
     *times, theirs = best_times(
         *(lambda by=by: call(by) for by in (-0.5, 0, 0.5)), their_value, rounds=2
