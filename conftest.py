@@ -6,6 +6,7 @@ import matplotlib
 import numpy as np
 import pandas as pd
 import pymc as pm
+import pytensor
 import pytest
 from hypothesis import settings
 from threadpoolctl import threadpool_limits
@@ -18,6 +19,8 @@ matplotlib.use("Agg")
 gc.set_threshold(50_000, 20, 20)
 # The tests run in two processes, and their matrices are small.
 threadpool_limits(1)
+# PyTensor notes the Python stack for every variable, though only its error messages show it.
+pytensor.config.traceback__limit = 0
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

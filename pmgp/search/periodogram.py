@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import numpy as np
-from scipy import fft, ndimage, signal
+import scipy
+from scipy import fft, ndimage
 
 from pmgp.search.factors import FEWEST_CYCLES
 from pmgp.search.series import Series
@@ -29,6 +30,7 @@ def peaks(series: Series, values: np.ndarray) -> list[float]:
     height = power / (np.max(medians, axis=0) + 1e-300)
     height[: int(_OVERSAMPLING * FEWEST_CYCLES) - 1] = 0
     # The largest side lobes of a peak lie within two cycles of it.
-    found = signal.find_peaks(np.r_[height, 0], distance=2 * _OVERSAMPLING)[0]
+    # SciPy loads this module on first use, which keeps it out of `import pmgp`.
+    found = scipy.signal.find_peaks(np.r_[height, 0], distance=2 * _OVERSAMPLING)[0]
     cycles = found[np.argsort(-height[found], kind="stable")] / _OVERSAMPLING
     return np.maximum(cycles, FEWEST_CYCLES).tolist() or [FEWEST_CYCLES]

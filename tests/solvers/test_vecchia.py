@@ -343,7 +343,9 @@ def test_threads_change_no_digit_and_a_failure_on_any_gives_minus_infinity(squar
         results.append(function(1.0, -2.0, -1.0))
         assert len(started) == count - 1
     assert_array_equal(*results)
-    assert_allclose(results[0][1:], slopes(lambda x: function(*x)[0], [1, -2, -1]), rtol=1e-7)
+    # A shorter step would magnify the rounding of a log density in the thousands.
+    expected = slopes(lambda x: function(*x)[0], [1, -2, -1], step=1e-3)
+    assert_allclose(results[0][1:], expected, rtol=1e-7)
     assert function(1.0, np.nan, -1.0)[0] == -np.inf
 
 

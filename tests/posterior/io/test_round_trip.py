@@ -14,6 +14,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
 import xarray as xr
@@ -78,7 +79,14 @@ def test_a_pickle_names_only_what_is_public(name):
     inner = {each for each in texts(payload) if re.match(r"pmgp[.:]", each)}
     assert {each.replace(":", ".") for each in inner - {"pmgp.cov"}} <= PUBLIC
     assert not {"_map", "_factor", "_density", "_pair"} & texts(payload)
-    assert not [each for each in texts(payload) if "pytensor/" in each], "a stack trace"
+
+
+def test_a_pickle_holds_no_stack_trace(monkeypatch):
+    monkeypatch.setattr(pytensor.config, "traceback__limit", 8)
+    ls = pt.exp(pt.constant(0.5))
+    assert __file__ in str(ls.tag.trace)
+    post = pmgp.ConjugateGP(cov_func=pm.gp.cov.Matern32(1, ls)).condition([0, 1], [1, 2], 0.3)
+    assert not [each for each in texts(post.__reduce__()[1][2]) if ".py" in each]
 
 
 def test_the_cases_hold_each_of_the_kernels():
