@@ -115,7 +115,7 @@ class Leaf(LeafSlots, ABC):
         return None
 
     def by_axis(self) -> list[Leaf]:
-        """Return it as a product of leaves that share no column."""
+        """Return this kernel as a product of leaves that share no column."""
         return [self]
 
     @property
@@ -224,7 +224,7 @@ class Leaf(LeafSlots, ABC):
         return None
 
     def modes(self, points: Points, column: int) -> list[ExpPolynomial] | None:
-        """Return it as a sum of polynomials times exponentials of the lag, if it is one."""
+        """Return k as a sum of polynomials times exponentials of the lag, if it is one."""
         return None
 
     def at_lags(self, points: Points, column: int, lags: Array) -> Array:

@@ -27,6 +27,8 @@ _NODES, _WEIGHTS = unit_gauss(8)
 
 
 class LineKernel(Protocol):
+    """A kernel of one input that can integrate itself over intervals."""
+
     def within(self, start: Array, length: Array) -> Array:
         """Return the mean of k(s, t) with s and t in one interval."""
 

@@ -91,7 +91,7 @@ class Points:
         return self.in_extended() if other.is_extended else self
 
     def peeked(self) -> Points:
-        """Return them with plain arrays, even inside a recording."""
+        """Return these points with plain arrays, even inside a recording."""
         return replace(self, values=[peek(each) for each in self.values])
 
     def places(self, rows: Array) -> Array:

@@ -53,7 +53,7 @@ def _checksum(values: Array) -> float:
 
 
 def fingerprint(regression: Regression, data: Mapping[Variable, Array]) -> Fingerprint:
-    """Return it for these values of y and the shared variables, and for their own otherwise."""
+    """Return the model's fingerprint. `data` may replace y and the shared variables' values."""
     outcome, prior = regression.observation.require_outcome("A fingerprint"), regression.prior
     graphs = [regression.y, *outcome.inputs, *prior.flat()]
     parents = [each for each in ancestors(graphs) if is_random(each) and each.name]

@@ -43,6 +43,8 @@ class _Readers:
 
 @dataclass(frozen=True)
 class GroupBinder:
+    """Matches the group columns of X to the kernels and mean functions that read them."""
+
     structure: Structure
     means: Sequence[Mean]
     table: Table

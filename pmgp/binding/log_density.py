@@ -115,7 +115,7 @@ class RecordedDensity:
         return on_these_data
 
     def _has_the_earlier_neighbours(self, data: Values) -> bool | None:
-        """Return the same with the approximation that earlier versions made."""
+        """Return `_has_the_density` under the Vecchia approximation of earlier versions."""
         gap, options = self.gap, self.options
         self.options = replace(options, solver=solver_without_data(self.regression))
         found = self._has_the_density(data)
@@ -123,7 +123,7 @@ class RecordedDensity:
         return found
 
     def _has_the_earlier_density(self, data: Values) -> bool | None:
-        """Return the same with the jitter of earlier versions, in every `LatentGP` of the model."""
+        """Return `_has_the_density` with the jitter of earlier versions in every `LatentGP`."""
         gap, shares, f = self.gap, earlier_shares(self.model.basic_RVs), {}
         with suppress(ValueError, KeyError):
             f = self.alone.earlier(data, self.picks)

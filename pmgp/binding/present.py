@@ -20,7 +20,10 @@ Array = np.ndarray
 
 
 class Present:
-    """`model` may be a clone of the GP's own, so variables are matched by name."""
+    """A model's current data and variables, to put in the place of those at the fit.
+
+    `model` may be a clone of the GP's own, so variables are matched by name.
+    """
 
     def __init__(self, model: pm.Model, trace: Trace) -> None:
         self.model, self.trace = model, trace
@@ -43,7 +46,7 @@ class Present:
         return False
 
     def graphs(self, regression: Regression, graphs: Sequence[Variable]) -> list[Variable]:
-        """Return them on the present data, and on stand-ins that have `values` for each draw."""
+        """Return the graphs on the current data, and on stand-ins with `values` for each draw."""
         named = self.model.named_vars
 
         def parents(each: Variable) -> list[Variable]:

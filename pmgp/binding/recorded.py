@@ -44,7 +44,10 @@ def shaped(variable: Variable, values: Array, leading: int, name: str | None = N
 
 @dataclass(frozen=True)
 class Recorded:
-    """Each look-up gives a copy. `name` is for the observations, whose tensor has another one."""
+    """The draws and the data in a trace, looked up by the model's variables.
+
+    Each look-up gives a copy. `name` is for the observations, whose tensor has another one.
+    """
 
     regression: Regression
     draws: Mapping[Hashable, xr.DataArray]

@@ -20,14 +20,14 @@ _SUFFIX = "_neighbors"
 
 
 def record_solver(regression: Regression) -> None:
-    """Add it to the model in context, once the regression has its place there."""
+    """Add the solver's settings to the model in context, as a constant that traces will hold."""
     if (method := regression.options.method.approximation) and (record := method.record()):
         constant = pt.constant(np.frombuffer(record, np.uint8).copy(), regression.name + _SUFFIX)
         pm.modelcontext(None).register_data_var(constant)
 
 
 def with_recorded_solver(regression: Regression, source: Source) -> Regression:
-    """Return it with the source's neighbours, which other data or another machine may not give."""
+    """Return the regression with the trace's neighbours. Other data or machines may find others."""
     if not ((method := regression.options.method.approximation) and is_trace(source)):
         return regression
     if (held := Trace.of(source).held("constant_data").get(regression.name + _SUFFIX)) is None:

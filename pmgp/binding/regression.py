@@ -73,6 +73,8 @@ class Likelihood:
 
 @dataclass(frozen=True, eq=False)
 class Regression:
+    """A GP's kernel and mean, its inputs and observations, and how those arise from f."""
+
     structure: Structure
     means: tuple[Mean, ...]
     X: Any  # (n, p): an array or a tensor
@@ -140,7 +142,7 @@ class Regression:
         return PlannerOptions(self.structure.form, self.solver, self.random_slots)
 
     def observed_by(self, observation: ObservationModel, **changes: Any) -> Regression:
-        """Return it with another observation model, and the very graphs of this prior."""
+        """Return a copy with another observation model, and the same graphs of the prior."""
         other = replace(self, observation=observation, **changes)
         vars(other)["prior"] = self.prior
         return other

@@ -149,7 +149,10 @@ def leave_one_out(conditioned: Conditioned, omitted: Array = _NONE) -> HeldOut:
 
 
 def _from_blocks(R: Array, groups: list[Array], omitted: Array, solver: Solver) -> list[_LeftOut]:
-    """With the block TᵀT of K⁻¹, a group's errors are (TᵀT)⁻¹ times its rows of K⁻¹R."""
+    """Predict each group from the others, through its block of K⁻¹.
+
+    With the block TᵀT of K⁻¹, a group's errors are (TᵀT)⁻¹ times its rows of K⁻¹R.
+    """
     solved, bound, found = solver.solve(R), solver.precision_bound(), []
     for rows, block in zip(groups, solver.precision_blocks(groups), strict=True):
         T, failed = linalg.lapack.dpotrf(block)

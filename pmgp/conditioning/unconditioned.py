@@ -67,5 +67,7 @@ class NoDataPlanner(Planner):
 
 
 class Unconditioned(Conditioned):
+    """A `Conditioned` with K⁻¹ = 0, so that each of its results is the prior's."""
+
     def evidence_terms(self) -> tuple[Array, Array, Array]:
         return np.zeros(self.k), np.zeros(self.k), np.zeros(self.k)

@@ -70,6 +70,8 @@ class Design:
 
 @dataclass(frozen=True)
 class Study:
+    """One coverage simulation: how its data are drawn and fitted, and which band is scored."""
+
     design: Design
     analysis: Analysis
     Xnew: TableLike

@@ -34,6 +34,8 @@ def is_trace(source: object) -> TypeGuard[xr.DataTree | xr.Dataset]:
 
 @dataclass(frozen=True)
 class Trace:
+    """The draws of a sampler's result, with any data and statistics that it recorded."""
+
     draws: xr.Dataset  # over (chain, draw)
     tree: xr.DataTree
     group: str | None  # the one that the draws are, if they are a whole group of the tree

@@ -18,7 +18,10 @@ _ON_A_LINE = "numbers", "dates", "durations"
 
 
 class Covariates:
-    """`frame` has the terms' columns as the user holds them."""
+    """The data of a formula's terms.
+
+    `frame` has the terms' columns as the user holds them.
+    """
 
     def __init__(self, data: TableLike, terms: list[FormulaTerm], time_unit: Duration) -> None:
         self.table, self.unit = read_table("data", data), parse_time_unit(time_unit)

@@ -31,7 +31,10 @@ _FEWEST_AXIS_KNOTS, _MOST_AXIS_KNOTS, _MOST_GIVEN_AXIS_KNOTS = 7, 20, 50
 
 @dataclass(frozen=True)
 class Kernels:
-    """`scale` is the size of a large effect, and `wanted` has the knots of terms with no k."""
+    """Builds each term's kernel, with its priors.
+
+    `scale` is the size of a large effect, and `wanted` has the knots of terms with no k.
+    """
 
     terms: list[FormulaTerm]
     covariates: Covariates

@@ -28,7 +28,9 @@ _HOW = (
 
 @dataclass(frozen=True)
 class FormulaTerm:
-    """`kind` is a function's name, "product" for columns that multiply, or "group" for `(x | g)`.
+    """One term on the right of a formula, such as `s(x, k=10)`.
+
+    `kind` is a function's name, "product" for columns that multiply, or "group" for `(x | g)`.
 
     A product of no columns is the intercept.
     """

@@ -31,7 +31,10 @@ def prior_process(
     source: Source,
     X: TableLike,
 ) -> Posterior:
-    """`own` has the GP's data, if it has met any, and `bind` gives it others."""
+    """Return the prior at the hyperparameters in `source`.
+
+    `own` has the GP's data, if it has met any, and `bind` gives it others.
+    """
 
     def on(X: TableLike) -> Regression:
         rows = len(read_table("X", typical(X) if isinstance(X, Variable) else X).columns[0])

@@ -33,7 +33,7 @@ def _inline(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
 
 
 class _Mode(Mode):
-    """It keeps its rewrites, as looking them up takes longer than a small graph's whole run."""
+    """A mode that keeps its rewrites, which take longer to look up than a small graph to run."""
 
     _kept: tuple[int, GraphRewriter] | None = None
 

@@ -65,7 +65,7 @@ class Loading:
         return replace(self, matrix=matrix, rows=tuple(x.take(index) for x in self.rows)).trimmed()
 
     def trimmed(self) -> Loading:
-        """Return it without the columns that no row reads."""
+        """Return this loading without the columns that no row reads."""
         assert self.matrix is not None
         used = np.flatnonzero(np.bincount(self.matrix.indices, minlength=len(self.columns)))
         if len(used) == len(self.columns):
@@ -157,7 +157,9 @@ def _added(loadings: Sequence[Loading]) -> tuple[Loading, ...]:
 
 
 class Linearity:
-    """`affine` has every tensor below `outputs` that is proved affine in the `normals`.
+    """The result of following some standard normals through a graph.
+
+    `affine` has every tensor below `outputs` that is proved affine in the `normals`.
 
     `reads` has the normals that each tensor depends on in any way, and `taken` the normals and
     the places in them that each GP's square root takes.

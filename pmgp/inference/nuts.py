@@ -27,7 +27,10 @@ class Sampled(NamedTuple):
 
 
 def sample(target: MarginalPosterior, fit: Peak | None, draws: int, **options: Any) -> Sampled:
-    """`options` go to `pm.sample`. With no `fit`, it starts around the initial point."""
+    """Return NUTS's draws of the parameters that are not integrated out.
+
+    `options` go to `pm.sample`. With no `fit`, it starts around the initial point.
+    """
     size, extra = len(target.initial), sum(map(size_of, target.joint_normals))
     with pm.Model(model=None):
         free = pm.Flat("coordinates", shape=size + extra)

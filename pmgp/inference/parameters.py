@@ -31,7 +31,9 @@ _SATURATING = scalar_math.Sigmoid, scalar_math.Erf, scalar_math.Erfc, Softmax
 
 
 class Parameters:
-    """`inputs` has each free variable's unconstrained value, whose example is the initial point.
+    """A model's free variables, transformed to the real line.
+
+    `inputs` has each free variable's unconstrained value, whose example is the initial point.
 
     The f of `LatentGP.observe` has the normals of its prior there, which spares it the pilot fit.
     """

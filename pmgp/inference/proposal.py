@@ -104,7 +104,7 @@ class Mixture:
         return rng.permutation(np.vstack(parts))
 
     def widened(self) -> Mixture:
-        """Return it with heavy tails, to keep the weights bounded."""
+        """Return this mixture with heavy tails, which keep the importance weights bounded."""
         return replace(self, parts=[replace(x, root=1.5 * x.root, df=3.0) for x in self.parts])
 
 

@@ -68,7 +68,10 @@ class Block:
 
 @dataclass
 class ModelReading:
-    """`normals` has each integrated variable's standard normals, and `left` why others are not."""
+    """Which of a model's variables are integrated out, and which are left to the sampler.
+
+    `normals` has each integrated variable's standard normals, and `left` why others are not.
+    """
 
     parameters: Parameters
     folder: Folder
@@ -108,7 +111,7 @@ def read(parameters: Parameters, left: Mapping[Variable, str] | None = None) -> 
 
 
 def _distribution(variable: Variable) -> Variable:
-    """Return it as a PyMC distribution. That of `LatentGP.observe` is inside its law."""
+    """Return an observed variable as a PyMC distribution, also that of `LatentGP.observe`."""
     if not isinstance(law := getattr(variable.owner.op, "law", None), GivenF):
         return variable
     stand_ins = law.outcome.f, *law.outcome.stand_ins
@@ -224,7 +227,7 @@ def _follows_rows(eta: Variable, nodes: Sequence[Apply]) -> bool:
 
 
 def _independent(affine: Affine, proof: Linearity, n: int) -> Affine | Reasons:
-    """Return it with loadings that share no normals, in forms that `kernel_of` takes."""
+    """Return `affine` with loadings that share no normals, in forms that `kernel_of` takes."""
     by_normals: dict[Variable, list[Loading]] = {}
     for each in affine.loadings:
         by_normals.setdefault(proof.taken.get(each.source, [each.source])[0], []).append(each)

@@ -83,7 +83,9 @@ class RowLaw:
 
 
 class StandIn:
-    """`around` is the mean and the variance of η that the quadratic is fitted over.
+    """A Gaussian in the place of a likelihood: a quadratic in each row's linear predictor η.
+
+    `around` is the mean and the variance of η that the quadratic is fitted over.
 
     `at_the_fit` evaluates a graph at parameters that go with those. The sites follow the
     likelihood's own parameters, unless they are `fixed` at those.
@@ -130,7 +132,7 @@ class StandIn:
         return pt.switch(pt.isnan(total), -np.inf, total)
 
     def log_evidence(self) -> TensorVariable:
-        """Return it exactly for a normal likelihood, and else with the weight at the centre.
+        """Return the log evidence: exact for a normal likelihood, and else weighted at the centre.
 
         Far from the η that they were fitted at, the quadratics overshoot. That weight undoes it.
         """

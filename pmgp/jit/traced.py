@@ -252,7 +252,10 @@ def _as_method(function: Any) -> Callable[..., Any]:
 
 
 class Traced(Varying, NDArrayOperatorsMixin):
-    """It is no `ndarray`, so NumPy cannot take its present values for a constant."""
+    """An array of varying values, each of whose NumPy operations is recorded.
+
+    It is no `ndarray`, so NumPy cannot take its present values for a constant.
+    """
 
     shape = property(lambda self: self._array.shape)
     ndim = property(lambda self: self._array.ndim)

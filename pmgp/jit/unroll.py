@@ -47,6 +47,8 @@ def _each_row(count: Any) -> Any:
 
 
 class Emitter:
+    """Writes the LLVM instructions for arithmetic on stand-ins, and folds what is constant."""
+
     def __init__(self, context: BaseContext, builder: ir.IRBuilder) -> None:
         self.context, self.builder = context, builder
         self.registers: list[_Registers] = []

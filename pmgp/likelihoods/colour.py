@@ -148,7 +148,7 @@ class Colouring:
     def of(
         cls, problem: Problem, points: Points, jitter: Jitter
     ) -> tuple[Colouring, list[TensorVariable]]:
-        """Return it for a prior whose slots are now `points`, and its first parameters."""
+        """Return the map from normals to f for a prior at `points`, and its first parameters."""
         structure, options, X = problem.structure, problem.options, problem.X
         parts = options.method.roots(structure.form.terms, request_for(options, points), jitter)
         takers = sum(part.takes_jitter for part in parts)

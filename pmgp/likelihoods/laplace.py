@@ -74,7 +74,10 @@ def laplace_inputs(
 
 @dataclass(frozen=True)
 class AtTheMode:
-    """If `rough`, it is a pilot: any likelihood will do, and so will a point near the mode."""
+    """What a formula of Laplace's approximation is built from.
+
+    If `rough`, it is a pilot: any likelihood will do, and so will a point near the mode.
+    """
 
     options: PlannerOptions
     likelihood: RowLikelihood
@@ -219,6 +222,8 @@ class _AtMode:
 
 @dataclass(frozen=True)
 class LaplaceEvidence(AtTheMode, LogDensity):
+    """Laplace's log evidence, as a function of the flat `LaplaceInputs`."""
+
     def values(self, *arrays: Array) -> Sequence[Array]:
         return [_AtMode(self, arrays, frozenset()).terms().sum(keepdims=True)]
 

@@ -152,7 +152,7 @@ class _SiteRegression:
         return Normal(y - held.error[0], variance), posterior
 
     def fitted(self, mean: Array, S: Array, weights: Array) -> tuple[Normal, Normal]:
-        """Return the same for the sites with this posterior mean, K `weights` above the prior's."""
+        """Return `given` for the sites with this posterior mean, K `weights` above the prior's."""
         S = np.minimum(S, self.widest)
         cavity, posterior = self.given(np.zeros_like(S), S)
         cavity = cavity._replace(mean=mean - cavity.variance * weights)

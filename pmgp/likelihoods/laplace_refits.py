@@ -19,7 +19,10 @@ Array = np.ndarray
 
 
 class LaplaceRefits:
-    """Each search for a mode starts from the whole fit's mean, and runs until that is forgotten."""
+    """For one draw, f at each fold's held rows given its kept ones.
+
+    Each search for a mode starts from the whole fit's mean, and runs until that is forgotten.
+    """
 
     def __init__(
         self, formula: LaplaceSites, inputs: LaplaceInputs, values: Values, folds: Sequence[Fold]

@@ -60,7 +60,10 @@ class _Graphs(NamedTuple):
 
 @dataclass(frozen=True)
 class Pilot(Formula):
-    """Its inputs are y, for its length, and whatever data may be set."""
+    """A quick fit of the hyperparameters and of f, as an Op.
+
+    Its inputs are y, for its length, and whatever data may be set.
+    """
 
     key: str
     graphs: _Graphs = field(compare=False, repr=False)

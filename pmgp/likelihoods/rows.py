@@ -111,7 +111,7 @@ class RowLikelihood:
     def logp_given(
         self, f: TensorVariable, y: TensorVariable, parameters: Tensors
     ) -> TensorVariable:
-        """Return the same from `parameters`, which several values of f may share."""
+        """Return the rows' log likelihoods from `parameters`, which several f may share."""
         with _BUILDING:
             logp = self._density.graph(pt.cast(f, "float64"), parameters)
         return pt.switch(pt.isnan(y), 0.0, logp) if may_be_missing(y) else logp

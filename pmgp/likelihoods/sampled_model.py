@@ -38,7 +38,10 @@ Array = np.ndarray
 
 @dataclass(frozen=True, eq=False)
 class SampledModel(RefittedModel):
-    """`outcome` is None after `LatentGP.prior`, whose f may feed anything."""
+    """f is a variable of the model, and the trace has its draws.
+
+    `outcome` is None after `LatentGP.prior`, whose f may feed anything.
+    """
 
     f: TensorVariable
     outcome: Outcome | None = None

@@ -63,7 +63,7 @@ class SolveColumns(Formula):
 
 @dataclass(frozen=True)
 class Solve(Map):
-    """Its inputs are one column R, the noise and the slots."""
+    """(K + noise)⁻¹R. Its inputs are one column R, the noise and the slots."""
 
     options: PlannerOptions
 

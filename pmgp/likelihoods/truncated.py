@@ -55,7 +55,10 @@ def _states(node: Apply) -> list[Variable]:
 
 
 class TruncatedDraws(Op):
-    """Its inputs are a generator, the size, the two bounds and the parameters of `base`."""
+    """Draws from the distribution `base`, between two bounds.
+
+    Its inputs are a generator, the size, the two bounds and the parameters of `base`.
+    """
 
     def __init__(self, base: Apply, like: TensorVariable) -> None:
         self.type, self.core_ndims = like.type, base.op.ndims_params

@@ -24,7 +24,10 @@ from pmgp.structure.reader import read
 
 
 class PriorFit(Fit):
-    """Its X has no y. It defines the columns, and the rows that centring averages over."""
+    """A `Fit` whose results are those of the prior.
+
+    Its X has no y. It defines the columns, and the rows that centring averages over.
+    """
 
     has_data, _kind = False, Unconditioned
 

@@ -38,6 +38,8 @@ def positive_prior(value: float, spread: float = 1.0) -> str:
 
 @dataclass(frozen=True)
 class BaseKernel(ABC):
+    """One kind of factor in a candidate: its parameters, their priors, and how it is described."""
+
     name: str
 
     role = Role.ROWS

@@ -319,7 +319,7 @@ def method_of(solver: Requested) -> Method:
 
 
 def approximation_of(solver: Requested) -> ApproximateMethod:
-    """Return the same for a `solver=` that is known not to be exact."""
+    """Return `method_of` a `solver=` that is known not to be exact."""
     method = method_of(solver).approximation
     assert method is not None
     return method

@@ -48,7 +48,7 @@ def dense(sizes: np.ndarray, leaves: Iterable[Leaf]) -> Cost:
 
 
 def state_space(n: int, size: int, entries: int, unrolled: bool, by_row: bool) -> Cost:
-    """`entries` is how many of the transition's are not zero."""
+    """Return a Kalman filter's cost. Its transition has `entries` that are not zero."""
     step = size * (size + entries)
     row = 2e-8 + 1.7e-9 * step if unrolled else 2e-7 + 1.5e-9 * step + 2e-8 * entries
     return REPLAYED * (1 + 2 * size * by_row) + n * (

@@ -24,6 +24,8 @@ type Ability = Literal["integrals", "sampling covariance", "conditional density"
 
 @dataclass(frozen=True)
 class Choice:
+    """The plan that was taken, and what became of the other solvers."""
+
     plan: Plan
     declined: dict[str, str] = field(default_factory=dict)  # why each other solver does not apply
     slower: dict[str, float] = field(default_factory=dict)  # the seconds of those that do

@@ -59,6 +59,8 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Observations:
+    """A Gaussian regression as arrays: y (k, n), its mean, its noise and the kernel's slots."""
+
     y: Array  # (k, n), NaN where not observed
     mean: Array  # broadcasts against y
     noise: Array  # (n,), or (1,)

@@ -115,7 +115,10 @@ def _reverse(
     covariance: Array,
     by_prior: Conditionals,
 ) -> None:
-    """With Σ among a list's members, the gradients are 2 Σ s in b and g ε − sᵀΣ s in d."""
+    """Differentiate the elimination, from the first node on.
+
+    With Σ among a list's members, the gradients are 2 Σ s in b and g ε − sᵀΣ s in d.
+    """
     (starts, members), s, beta = lists, scratch[0], scratch[1]
     for k in range(starts.size - 1):
         first, last, d = starts[k], starts[k + 1] - 1, prior.variances[k]

@@ -120,7 +120,10 @@ def _place_pairs(
     block: Array,
     pairs: PairPlaces,
 ) -> None:
-    """`users` has the nodes that list each node, and `entries` where they do."""
+    """Fill `pairs`, with the nearest member in the place of an entry that the pattern lacks.
+
+    `users` has the nodes that list each node, and `entries` where they do.
+    """
     starts, members = lists
     for node in range(starts.size - 1):
         own = members[starts[node] : starts[node + 1]]

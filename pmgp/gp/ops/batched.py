@@ -18,7 +18,7 @@ Array = np.ndarray
 
 
 class Batched(HostOp):
-    """`core` for each entry of some leading axes. `leading` is how many each input has."""
+    """Runs the Op `core` for each entry of some leading axes, of which each input has `leading`."""
 
     __props__ = ("core", "leading")
 

@@ -86,7 +86,7 @@ class ConditionalDraws(DrawOp):
 
 @dataclass(eq=False)
 class ConditionalLaw(Law):
-    """Its parameters are the `ConditionalInputs`."""
+    """The Gaussian at new inputs given the data. Its parameters are the `ConditionalInputs`."""
 
     name: str
     options: PlannerOptions

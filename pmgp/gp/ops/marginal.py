@@ -72,7 +72,7 @@ class PriorDraws(DrawOp):
 
 @dataclass(eq=False)
 class MarginalLaw(Law):
-    """Its parameters are the `EvidenceInputs` after y."""
+    """The marginal likelihood of y. Its parameters are the `EvidenceInputs` after y."""
 
     options: PlannerOptions
     replicated: bool

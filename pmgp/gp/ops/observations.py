@@ -115,7 +115,7 @@ class OutcomeDraws(HostOp):
 
 @dataclass(eq=False)
 class _Observations(Law):
-    """Its last parameters are the outcome's inputs."""
+    """The distribution of y under a likelihood. Its last parameters are the outcome's inputs."""
 
     regression: Regression = field()
     outcome: Outcome

@@ -59,6 +59,8 @@ class Law(ABC):
 
 
 class GaussianProcessRV(SymbolicRandomVariable):
+    """The Op of a GP's random variable. Its `law` gives the draws and the log density."""
+
     ndim_supp = 1
 
     def __init__(self, *args: Any, law: Law, **kwargs: Any) -> None:
@@ -170,6 +172,8 @@ register_vectorising(GaussianProcessRV, _vectorise)
 
 
 class GaussianProcess(pm.Distribution):
+    """The PyMC distribution that makes a `GaussianProcessRV`."""
+
     rv_type = GaussianProcessRV
     rv_op = GaussianProcessRV.rv_op
 
@@ -179,7 +183,7 @@ class GaussianProcess(pm.Distribution):
 
 
 def add_variable(name: str, parameters: Tensors, law: Law, **kwargs: Any) -> TensorVariable:
-    """Add it to the model in context. Samplers hold a free variable in PyTensor's precision."""
+    """Add a GP's random variable to the model in context. A free one has PyTensor's precision."""
     if not {"observed", "default_transform"} & set(kwargs):
         law.dtype = pytensor.config.floatX
     return GaussianProcess(name, parameters, law, **kwargs)

@@ -31,7 +31,7 @@ _NOT_NEGATIVE = ps.exp, ps.sigmoid, ps.softplus, ps.erfc, ps.erfcx, ps.sqr, ps.s
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Expression:
-    """`op` of `args`; or with no `op`, a constant `value` or the tensor `symbol`."""
+    """A scalar formula: `op` of `args`, or else a constant `value` or a tensor `symbol`."""
 
     op: ps.ScalarOp | str | None
     args: tuple[Expression, ...]

@@ -54,7 +54,10 @@ def read_scalar(graph: Variable) -> Expression:
 
 
 class Reader:
-    """`length` gives the length of a tensor's axis, or None if that axis runs over the rows."""
+    """Turns one entry of a tensor into an `Expression`.
+
+    `length` gives the length of a tensor's axis, or None if that axis runs over the rows.
+    """
 
     def __init__(self, f: Variable | None, length: Callable[[Variable, int], int | None]) -> None:
         self.f, self._length_of = f, length

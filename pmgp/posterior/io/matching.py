@@ -31,7 +31,10 @@ class LoadedCopies(Copies):
 
 
 def _alike(first: Any, second: Any, met: dict[tuple[int, int], Any]) -> bool:
-    """`met` holds the pairs whose comparison has begun, since an object may refer to itself."""
+    """Whether two objects have equal contents.
+
+    `met` holds the pairs whose comparison has begun, since an object may refer to itself.
+    """
     if first is second or (id(first), id(second)) in met:
         return True
     if isinstance(first, Variable) and isinstance(second, Variable):

@@ -118,7 +118,7 @@ class _AtTheData:
     def edf_at_f(
         self, fit: Fit, weights: Callable[[int], Array] | None, _: Conditioned, draw: int
     ) -> list[Array]:
-        """Return them for the likelihood's curvature at a draw of f, or NaN if it is not known."""
+        """Return the degrees of freedom for the likelihood's curvature at a draw of f, or NaN."""
         if weights is None:
             return [np.array(np.nan)] * (len(self.parts) + 1)
         inputs, own = EvidenceInputs.of(fit.data(draw)), weights(draw)

@@ -30,6 +30,8 @@ _LEAST_WEIGHT = 1e-6
 
 
 class NeighbourErrors:
+    """How far a Vecchia posterior's means, sds and evidence are from better ones."""
+
     def __init__(
         self, post: Posterior, Xnew: TableLike, fixed: Mapping[str, ArrayLike] | None
     ) -> None:

@@ -194,7 +194,7 @@ class Banded(Solver):
         )
 
     def _take_regression(self) -> _Regression:
-        """Return it for a caller that overwrites its factor."""
+        """Return the regression and forget it, for a caller that overwrites its factor."""
         regression = self.regression
         del self.regression
         return regression

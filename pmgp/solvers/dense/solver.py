@@ -70,7 +70,7 @@ def _copy_runs(places: Array, lengths: Array, flat: Array, buffer: Array, store:
 
 
 class DensePlan(Plan):
-    """`block_of` numbers the independent blocks, if there are any."""
+    """One Cholesky factor, or one for each independent block that `block_of` numbers."""
 
     def __init__(
         self, terms: tuple[KernelTerm, ...], n: int, block_of: Array | None = None

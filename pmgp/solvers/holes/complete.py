@@ -18,6 +18,8 @@ def with_holes_last(cell: Array, size: int) -> Array:
 
 
 class FullLatticePlan(Plan):
+    """The plan for a lattice with a row in every cell. `holes` of them are not observed."""
+
     cell: Array  # of each observed row, and then of each hole
     holes: int
     probe_seconds: float  # what the holes add to its solver's own work

@@ -25,7 +25,10 @@ _SPARE_BYTES = 2**28
 
 
 class FallbackPlan(Plan):
-    """`safer` is the dense solver, unless the choice has found a cheaper one that also applies."""
+    """A lattice's plan, with a `safer` one behind it.
+
+    `safer` is the dense solver, unless the choice has found a cheaper one that also applies.
+    """
 
     def __init__(self, quick: Plan, n: int) -> None:
         self.quick, self.safer = quick, cast(Plan, DensePlan(quick.terms, n))

@@ -70,7 +70,7 @@ class GridRootPlan(RootPlan):
 
 
 class GridRoot(Root):
-    """It has a normal for every cell, so holes and ties need no care."""
+    """f = (S₁ ⊗ S₂ ⊗ …) z, with a normal for every cell, so that holes and ties need no care."""
 
     def __init__(self, terms: list[tuple[KernelTerm]], axes: list[tuple[Array, Array]]) -> None:
         self.terms, self.firsts = terms, [first for _, first in axes]

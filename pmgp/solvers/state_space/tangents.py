@@ -122,7 +122,10 @@ def _has_settled(matrix: Array, slopes: Array, variance: float, earlier: Array) 
 
 
 def _take_piece(arguments: Any, gap: float, settled_at: Array, earlier: Array) -> None:
-    """`gap` is the one that all the piece's rows have, or NaN."""
+    """Filter some rows, and skip the covariance's recursion once it has converged.
+
+    `gap` is the one that all the piece's rows have, or NaN.
+    """
     count, _, state, _, (_, _, filtered, _, slopes) = arguments
     if _SETTLED_FILTER is None:
         _FILTER(arguments)

@@ -36,7 +36,10 @@ class Shifts:
     def of(
         cls, terms: tuple[KernelTerm, ...], new: Points, lattice: Lattice, allowed: float
     ) -> Shifts | None:
-        """`new` is measured from the lattice's origin. Each may be moved by `allowed`."""
+        """Return the new points as whole steps from one of them, or None if they are not.
+
+        `new` is measured from the lattice's origin. Each may be moved by `allowed`.
+        """
         x, n = new.values[0][:, lattice.column], lattice.size
         if len(x) < _FEWEST_POINTS or (new.orders is not None and np.ptp(new.orders)):
             return None

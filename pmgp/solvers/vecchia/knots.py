@@ -23,7 +23,10 @@ _ORDER = 4
 
 
 class KnotsPlan(SharedPlan):
-    """It needs more distinct inputs than knots. Each knot is the farthest from those before."""
+    """A term as its regression on `count` knots, on top of an inner plan.
+
+    It needs more distinct inputs than knots. Each knot is the farthest from those before.
+    """
 
     def __init__(self, term: KernelTerm, count: int, inner: Plan, request: PlanRequest) -> None:
         x = self.x = LagKernel((term,), request.points).inputs(request.points)

@@ -179,7 +179,7 @@ def restricted(layout: Layout, every: Terms, terms: Terms) -> Layout:
 
 
 def embedding_of(terms: Terms, layout: Layout, data: Points) -> Embedding:
-    """`layout` is for these terms alone."""
+    """Return the map to where neighbours are sought. `layout` is for these terms alone."""
     if layout.on_f and len(terms) == 1:
         return Embedding(terms, axes_of(terms), layout.own[0].metric, data)
     return Embedding(terms, sorted(axes_of(terms)), layout.whole, data)

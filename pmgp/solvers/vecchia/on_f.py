@@ -55,7 +55,10 @@ _LOCK = threading.Lock()
 
 
 class FieldsPlan(Plan):
-    """`parts` has each field's terms, and the layout for those."""
+    """The plan for a sum of fields, each with its own Vecchia prior.
+
+    `parts` has each field's terms, and the layout for those.
+    """
 
     name, is_linear, ample_jitter = "vecchia", True, 1e-6
     gains_from_threads = False
@@ -118,7 +121,10 @@ class FieldsPlan(Plan):
 
 
 class Fields(Solver):
-    """It takes the first pattern on which the factor holds, of those wider than `above`."""
+    """The fields' posterior, through a sparse incomplete factor.
+
+    It takes the first pattern on which the factor holds, of those wider than `above`.
+    """
 
     def __init__(self, plan: FieldsPlan, points: Points, noise: Array, above: int = -1) -> None:
         super().__init__(plan, points, noise)

@@ -34,7 +34,10 @@ Array = np.ndarray
 
 
 class ObservationsPlan(Plan):
-    """`for_parts` makes the plan that can tell the terms apart."""
+    """The plan for Vecchia's approximation to the density of y itself.
+
+    `for_parts` makes the plan that can tell the terms apart.
+    """
 
     name, is_linear, ample_jitter = "vecchia", True, 10 / DOUBLE_LOSS
     gains_from_threads = False

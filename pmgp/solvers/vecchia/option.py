@@ -76,7 +76,7 @@ class Metric(NamedTuple):
     cosines: tuple[tuple[float, ...], ...] = ()  # none, if the axes are at right angles
 
     def on(self, places: list[int]) -> Metric:
-        """Return it on some of its axes. With no scales, all are 1."""
+        """Return this metric on some of its axes. With no scales, all are 1."""
         if not self.scales:
             return Metric((1.0,) * len(places))
         cosines = tuple(tuple(self.cosines[i][j] for j in places) for i in places if self.cosines)

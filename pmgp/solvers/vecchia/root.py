@@ -25,7 +25,7 @@ Array = np.ndarray
 
 @dataclass(frozen=True)
 class VecchiaRootPlan(RootPlan):
-    """`layout` is for these terms alone."""
+    """The sparse root of some terms' sum. `layout` is for these terms alone."""
 
     layout: Layout = field(kw_only=True)
 

@@ -15,7 +15,10 @@ from pmgp.sparse.adjacency import Adjacency
 
 @dataclass(frozen=True)
 class AreasLeaf(Leaf):
-    """Its map is in the numbers that the column is encoded as, and so is None until those are."""
+    """The BYM2 kernel of a map of areas.
+
+    Its map is in the numbers that the column is encoded as, and so is None until those are.
+    """
 
     borders: Adjacency | None = field(kw_only=True)
 

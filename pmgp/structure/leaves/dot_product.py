@@ -70,7 +70,7 @@ class DotProduct(Leaf):
 
 
 class WeightedProduct(DotProduct):
-    """Its slot holds a basis, and each function has an sd of its own. So the basis may be fixed."""
+    """k = Σⱼ sⱼ² φⱼ(x) φⱼ(x′). The sds s have their own slot, so the basis φ may be fixed."""
 
     parameter_names = may_be_zero = matrices = ("sds",)
 

@@ -100,7 +100,7 @@ class ExpQuad(GaussianProfile):
         return math.prod(cuts[axis] for axis in self.by_axis())
 
     def features(self, points: Points, data: Points, cuts: Cuts) -> Evaluated:
-        """They are the bumps that reach the data."""
+        """Return the Gaussian bumps that reach the data, and their pullback."""
         if self.width > 1:
             product = Loadings(axes := self.by_axis(), points, data, cuts)
             return product.series, partial(product.pull, axes)

@@ -47,7 +47,10 @@ def _even_and_odd(s: Array, damping: Any) -> tuple[Array, Array]:
 def _pull_damping(
     damping: float, terms: int, s: Array, decay: Array, basis: Array, adjoint: Array, out: Array
 ) -> None:
-    """`bend` is (odd − s · even)/q. Where that cancels, some `terms` of its series take over."""
+    """Add the gradient in the damping to `out`.
+
+    `bend` is (odd − s · even)/q. Where that cancels, some `terms` of its series take over.
+    """
     for g in range(s.size):
         t, even, odd = s[g], 0.5 * (basis[0, g] + basis[3, g]), basis[1, g]
         small = t * t * (1.0 - damping) * (1.0 + damping)

@@ -146,7 +146,7 @@ class Periodic(GaussianProfile):
         return self.slot, self.slot_of("period")
 
     def basis(self, points: Points, data: Points, cuts: Cuts) -> Array:
-        """It is 1, then cos jθ, then sin jθ."""
+        """Return the basis 1, then cos jθ, then sin jθ, as a Taylor series."""
         period = self.scalar(points, "period")
         angles = points.series(self) * (2 * np.pi / period)
         angles[0] = _phases(points.inputs(self), data.inputs(self)[0], period)
