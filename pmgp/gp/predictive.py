@@ -47,7 +47,7 @@ def sample_posterior_predictive(
     sample_vars: Names = None,
     freeze_vars: Names = None,
     fresh: bool | Names = False,
-    random_seed: Seed | None = None,
+    random_seed: Seed = None,
     progressbar: bool = True,
     extend_inferencedata: bool = False,
     **kwargs: Any,

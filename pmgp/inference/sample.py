@@ -47,7 +47,7 @@ def sample(
     chains: int | None = None,
     cores: int | None = None,
     model: pm.Model | None = None,
-    random_seed: Seed | None = None,
+    random_seed: Seed = None,
     progressbar: bool = True,
     var_names: Sequence[str] | None = None,
     **kwargs: Any,

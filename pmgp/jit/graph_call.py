@@ -21,12 +21,13 @@ from numba.extending import intrinsic
 
 from pmgp.jit import replay
 from pmgp.jit.addresses import WORD, Intrinsic
+from pmgp.jit.replay import ARGUMENT_WORDS
 
 Array = np.ndarray
 
 # A request is the table, the key, the steady inputs' mask, the arguments' address, the number of
-# inputs and that of all arguments. Each argument is an address, two sizes and two strides.
-_REQUEST_WORDS, _ARGUMENT_WORDS = 6, 5
+# inputs and that of all arguments.
+_REQUEST_WORDS = 6
 _SYMBOL = "pmgp_in_python"
 
 
@@ -58,7 +59,7 @@ def _view(words: Sequence[int], rank: int, is_read_only: bool) -> Array:
 def _in_python(request: int) -> None:
     _, key, _, start, count, total = (ctypes.c_int64 * _REQUEST_WORDS).from_address(request)
     function, roles, ranks = _CALLEES[key]
-    arguments = (ctypes.c_int64 * _ARGUMENT_WORDS * total).from_address(start)
+    arguments = (ctypes.c_int64 * ARGUMENT_WORDS * total).from_address(start)
     arrays = [_view(x[:], ranks[i], i < count) for i, x in enumerate(arguments)]
     # The graph may free an input that the function still holds, unless it is a constant.
     inputs = (
@@ -98,7 +99,7 @@ def replay_or_call(
         signature: Signature,
         values: Sequence[ir.Value],
     ) -> ir.Value:
-        request = cgutils.alloca_once(builder, WORD, _REQUEST_WORDS + _ARGUMENT_WORDS * len(kinds))
+        request = cgutils.alloca_once(builder, WORD, _REQUEST_WORDS + ARGUMENT_WORDS * len(kinds))
         start = builder.ptrtoint(cgutils.gep(builder, request, _REQUEST_WORDS), WORD)
         words = [*values[:2], start, WORD(len(inputs)), WORD(len(kinds))]
         arrays = [x for group in values[2:] for x in cgutils.unpack_tuple(builder, group)]

@@ -46,7 +46,7 @@ binding.add_symbol(_SYMBOL, address_of(_TABLE))
 
 # An argument is a matrix: its address, its two sizes and its two strides in bytes. A program has
 # its status, its key and the number of its steps, then four words for each argument and step.
-_ARGUMENT, _MASK_BITS = 5, 62
+ARGUMENT_WORDS, _MASK_BITS = 5, 62
 # A known input is one that the key stands for, so that nothing needs to compare it.
 CHANGING, STEADY, KNOWN, _OUTPUT = range(4)
 
@@ -108,7 +108,7 @@ def _owner(key: int, steady: int, arguments: int, inputs: int) -> int:
 
 @inlined
 def _argument(arguments: int, i: int) -> tuple[int, int, int, int, int]:
-    words = words_at(arguments + 8 * _ARGUMENT * i)
+    words = words_at(arguments + 8 * ARGUMENT_WORDS * i)
     return words[0], words[1], words[2], words[3], words[4]
 
 
@@ -154,7 +154,7 @@ def _replay_each(
 ) -> int:
     """Replay `count` sets of arguments in turn. Return how many were done before one was not."""
     for done in range(count):
-        own = arguments + 8 * _ARGUMENT * total * done
+        own = arguments + 8 * ARGUMENT_WORDS * total * done
         if _try(table_at, key, steady, own, inputs, total) != _DONE:
             return done
     return count
